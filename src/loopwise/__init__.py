@@ -1,0 +1,28 @@
+"""An optimizing compiler for neural networks that run over time."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from loopwise.errors import FeedError as FeedError
+from loopwise.errors import LoopwiseError as LoopwiseError
+from loopwise.errors import ModelError as ModelError
+from loopwise.errors import OptionError as OptionError
+from loopwise.errors import UnsupportedError as UnsupportedError
+
+if TYPE_CHECKING:
+    from loopwise.graph import Graph as Graph
+
+# Names are imported on first use, so that a program pays only for the parts that it calls.
+_HOMES = {
+    "Graph": "loopwise.graph",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'loopwise' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]

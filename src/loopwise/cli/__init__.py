@@ -1,0 +1,1 @@
+"""The `loopwise` command. Each subcommand is a thin layer over the public functions."""

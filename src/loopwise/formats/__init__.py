@@ -1,0 +1,1 @@
+"""Model files in and out. Protobuf stays in this package."""

@@ -1,0 +1,104 @@
+"""Weights in and out of `TensorProto`, external data included."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
+
+from loopwise.errors import ModelError
+from loopwise.graph import Array, DType, Weights
+
+
+def dtype_of(code: int) -> DType | None:
+    try:
+        return np.dtype(helper.tensor_dtype_to_np_dtype(code))
+    except KeyError:
+        return None
+
+
+def read_weights(proto: TensorProto, folder: Path | None) -> Weights:
+    dtype, shape = dtype_of(proto.data_type), tuple(proto.dims)
+    if dtype is None or any(size < 0 for size in shape):
+        raise ModelError(
+            f'Tensor "{proto.name}" has element type {proto.data_type} and shape {list(shape)}, '
+            "which ONNX does not allow.\n  The file is damaged; export the model again."
+        )
+    if proto.data_location == TensorProto.EXTERNAL:
+        # Read now: a compiled model must not change, or crash, when the file later does.
+        return Weights(dtype, shape, _read_external(proto, dtype, folder), proto)
+    return Weights(dtype, shape, lambda: _decode(proto), proto)
+
+
+def read_sparse_weights(proto: SparseTensorProto, folder: Path | None) -> Weights:
+    values, indices = read_weights(proto.values, folder), read_weights(proto.indices, folder)
+    shape = tuple(proto.dims)
+
+    def densify() -> Array:
+        try:
+            dense = np.zeros(shape, values.dtype)
+            if indices.array.ndim == 1:
+                dense.reshape(-1)[indices.array] = values.array
+            else:
+                dense[tuple(indices.array.T)] = values.array
+        except (IndexError, ValueError, MemoryError) as error:
+            raise ModelError(f'Sparse tensor "{proto.values.name}" is damaged: {error}') from error
+        return dense
+
+    inside = TensorProto.EXTERNAL not in (proto.values.data_location, proto.indices.data_location)
+    return Weights(values.dtype, shape, densify, proto if inside else None)
+
+
+def _decode(proto: TensorProto) -> Array:
+    try:
+        return numpy_helper.to_array(proto)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ModelError(
+            f'Tensor "{proto.name}" does not hold the {list(proto.dims)} elements that it '
+            f"declares ({error}).\n  The file is damaged; export the model again."
+        ) from error
+
+
+def _read_external(proto: TensorProto, dtype: DType, folder: Path | None) -> Array:
+    entries = {entry.key: entry.value for entry in proto.external_data}
+    location = entries.get("location", "")
+    problem = f'Cannot read the weights of "{proto.name}" from "{location}".\n  '
+    if folder is None:
+        raise ModelError(
+            f"{problem}The model came without a path, so its folder is not known. "
+            "Pass the path of the .onnx file instead."
+        )
+    try:
+        path = (folder / location.replace("\\", "/")).resolve()
+        if not path.is_relative_to(folder.resolve()):
+            raise ModelError(
+                f"{problem}External data must lie inside the model's folder, once links are "
+                "followed. Copy the file there, and name it by a relative path."
+            )
+        if not path.is_file():
+            raise ModelError(f'{problem}There is no such file. Copy it into "{folder}".')
+        offset, count = int(entries.get("offset", 0)), math.prod(proto.dims)
+        available = path.stat().st_size - offset
+        length = int(entries.get("length", min(count * dtype.itemsize, available)))
+        if offset < 0 or not 0 <= length <= available:
+            raise ValueError(f"it is too short for {length} bytes at offset {offset}")
+        data = np.fromfile(path, np.uint8, length, offset=offset)
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise ModelError(f"{problem}{error}. Copy or export the model again.") from error
+    if length == count * dtype.itemsize and not dtype.hasobject:
+        return data.view(dtype).reshape(tuple(proto.dims))
+    packed = TensorProto(
+        name=proto.name, data_type=proto.data_type, dims=proto.dims, raw_data=data.tobytes()
+    )
+    return _decode(packed)
+
+
+def write_weights(weights: Weights, proto: TensorProto) -> None:
+    """Fill `proto` with the data itself, wherever it came from."""
+    origin = weights.origin if isinstance(weights.origin, TensorProto) else None
+    if origin is not None:
+        proto.CopyFrom(origin)
+    if origin is None or origin.data_location == TensorProto.EXTERNAL:
+        for field in ("external_data", "data_location", "dims"):
+            proto.ClearField(field)
+        proto.MergeFrom(numpy_helper.from_array(weights.array))

@@ -1,0 +1,67 @@
+"""What a graph shares with its subgraphs: operator versions, and what is known of dimensions."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from loopwise.graph.dims import Dim, Symbol, at_most, evaluate, symbols
+from loopwise.graph.types import DType
+
+
+@dataclass(frozen=True, slots=True)
+class Schema:
+    """What the standard says of one operator at one opset."""
+
+    version: int
+    defaults: Mapping[str, Any]
+    type_objection: Callable[[tuple[DType | None, ...]], str | None]  # Given operands' types.
+    origin: Any = None
+
+
+class Assumptions:
+    """Conditions on symbols that a compile relies on, and that each run must therefore check.
+
+    A condition is only ever assumed if it holds for `example`, the sizes at hand.
+    """
+
+    def __init__(self, example: Mapping[Symbol, int]) -> None:
+        self.example = example
+        self.nonnegative: dict[Dim, None] = {}
+
+    def add(self, *dims: Dim) -> bool:
+        """Assume that none of `dims` is negative, if the example allows it."""
+        if not all(symbols(dim) <= self.example.keys() for dim in dims):
+            return False
+        if any(evaluate(dim, self.example) < 0 for dim in dims):
+            return False
+        self.nonnegative.update(dict.fromkeys(dim for dim in dims if not at_most(0, dim)))
+        return True
+
+
+@dataclass(slots=True)
+class Context:
+    opsets: dict[str, int]
+    find_schema: Callable[[str, int], Schema | None]
+    origin: Any = None  # The model's record, for the fields that graphs do not model.
+    assumptions: Assumptions | None = None  # None: only what can be proved may be used.
+    preserve: frozenset[str] = frozenset()
+    sizes: set[Dim] = field(default_factory=set)  # Not negative, as some tensor has that extent.
+
+    @property
+    def opset(self) -> int:
+        return self.opsets.get("", 0)
+
+    def schema(self, op_type: str, domain: str = "") -> Schema | None:
+        return None if domain else self.find_schema(op_type, self.opset)
+
+    def at_most(self, left: Dim, right: Dim) -> bool:
+        """Whether `left <= right` is proved, or is from now on assumed."""
+        if at_most(left, right) or (self.assumptions is None and right - left in self.sizes):
+            return True
+        return self.assumptions is not None and self.assumptions.add(right - left)
+
+    def equal(self, left: Dim, right: Dim) -> bool:
+        """Whether `left == right` is proved, or is from now on assumed."""
+        if left == right:
+            return True
+        return self.assumptions is not None and self.assumptions.add(left - right, right - left)

@@ -1,0 +1,118 @@
+"""The one door for changes to a graph: listeners see every edit, and transactions roll back."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from loopwise.errors import EditError
+from loopwise.graph.core import Graph, Node, Twins, Value, copy_node
+from loopwise.graph.order import put_before, rank_behind_operands
+
+
+class Listener:
+    """Hears of each edit after it is made. A rollback is heard as the opposite edits."""
+
+    def node_added(self, node: Node) -> None:
+        pass
+
+    def input_changed(self, node: Node, slot: int, old: Value | None) -> None:
+        pass
+
+    def node_removed(self, node: Node) -> None:
+        pass
+
+    def validate(self) -> None:
+        """Called as a transaction ends. Raise `EditError` to veto it."""
+
+
+class Editor:
+    """Edits one graph. Subgraphs are closed, so each takes an editor of its own."""
+
+    def __init__(self, graph: Graph, listeners: Iterable[Listener] = ()) -> None:
+        self.graph = graph
+        self.listeners = list(listeners)
+        self._undo: list[Callable[[], None]] | None = None
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Keep all the edits made inside, or none if an exception or a veto ends it."""
+        outer = self._undo
+        steps: list[Callable[[], None]] = []
+        self._undo = steps
+        try:
+            yield
+            for listener in self.listeners:
+                listener.validate()
+        except BaseException:
+            self._undo = None
+            for step in reversed(steps):
+                step()
+            raise
+        else:
+            if outer is not None:
+                outer.extend(steps)
+        finally:
+            self._undo = outer
+
+    def add(
+        self,
+        op_type: str,
+        inputs: Iterable[Value | None],
+        attributes: Mapping[str, Any] | None = None,
+        *,
+        outputs: int = 1,
+        name: str = "",
+    ) -> Node:
+        results = [Value() for _ in range(outputs)]
+        return self.insert(Node(self.graph, op_type, inputs, results, attributes or {}, name))
+
+    def insert(self, node: Node) -> Node:
+        node.rank = rank_behind_operands(node)
+        self.graph.link(node)
+        if self._undo is not None:
+            self._undo.append(lambda: self.remove(node))
+        for listener in self.listeners:
+            listener.node_added(node)
+        return node
+
+    def remove(self, node: Node) -> None:
+        for value in node.outputs:
+            if value.uses:
+                raise EditError(f"Cannot remove {node}: {value.readers[0]} still reads {value}.")
+        self.graph.unlink(node)
+        if self._undo is not None:
+            rank = node.rank
+            self._undo.append(lambda: self._restore(node, rank))
+        for listener in self.listeners:
+            listener.node_removed(node)
+
+    def _restore(self, node: Node, rank: int) -> None:
+        self.insert(node)
+        node.rank = max(node.rank, rank)
+
+    def set_input(self, node: Node, slot: int, value: Value | None) -> None:
+        old = node.inputs[slot]
+        if value is old:
+            return
+        if value and value.producer and not put_before(value.producer, node):
+            raise EditError(f"{node} cannot read {value}, which depends on it: that is a cycle.")
+        if old:
+            del old.uses[node, slot]
+        if value:
+            value.uses[node, slot] = None
+        node.inputs[slot] = value
+        if self._undo is not None:
+            self._undo.append(lambda: self.set_input(node, slot, old))
+        for listener in self.listeners:
+            listener.input_changed(node, slot, old)
+
+    def replace(self, old: Value, new: Value) -> None:
+        """Make every reader of `old`, graph outputs included, read `new`."""
+        for node, slot in list(old.uses):
+            self.set_input(node, slot, new)
+
+    def inline(self, body: Graph, arguments: Sequence[Value]) -> tuple[list[Node], list[Value]]:
+        """Copy in `body`, given its inputs and then its captures. Returns its nodes and outputs."""
+        twins = Twins(zip(body.inputs + body.captures, arguments, strict=True))
+        nodes = [self.insert(copy_node(node, self.graph, twins)) for node in body.nodes()]
+        return nodes, [twins[value] for value in body.outputs]

@@ -1,0 +1,1 @@
+"""The tensor language that operators lower to, the loop IR under it, and `Program`."""

@@ -1,0 +1,202 @@
+"""Collects what operators lower to: tensors, writes to buffers, loops and branches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from loopwise.graph import dims
+from loopwise.graph.dims import Dim, Shape, Symbol
+from loopwise.graph.types import BOOL, Array, DType
+from loopwise.kernel.interpret import is_constant, tabulate
+from loopwise.kernel.program import Branch, Fail, Loop
+from loopwise.kernel.reductions import fold
+from loopwise.kernel.scalar import Const, Scalar
+from loopwise.kernel.tensors import (
+    PARTS_LIMIT,
+    Assembly,
+    Buffer,
+    Computed,
+    Load,
+    Part,
+    Position,
+    Role,
+    Tensor,
+    View,
+    fresh_axes,
+    loads,
+    loop_symbols,
+)
+
+_TABLE_LIMIT = 1 << 14  # The most elements by which folding may outgrow what it reads.
+
+
+@dataclass(eq=False, slots=True)
+class Write:
+    """Stores `value` at `target`, for each position of `axes`."""
+
+    axes: Position
+    target: Load
+    value: Scalar
+    origin: str
+    final: bool = True  # Nothing overwrites it while it is needed, so it may be made earlier.
+    ordered: bool = False
+
+
+Item: TypeAlias = "Computed | Assembly | Write | Loop[Item] | Branch[Item] | Fail"
+Formula: TypeAlias = Callable[[Position], Scalar]
+Body: TypeAlias = Callable[[Dim, Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
+
+
+def view(shape: Shape, formula: Formula) -> Tensor:
+    axes = fresh_axes(shape)
+    return View(shape, axes, formula(axes))
+
+
+def filled(shape: Shape, value: float, dtype: DType) -> Tensor:
+    return view(shape, lambda _: Const(value, dtype))
+
+
+def constant(data: Array) -> Tensor:
+    """A literal if all elements have the same bits, else a buffer."""
+    if data.size and data.flat[0].tobytes() == data.flat[-1].tobytes():
+        bits = data.view(f"u{data.itemsize}")
+        if (bits == bits.flat[0]).all():
+            return filled(data.shape, data.flat[0], data.dtype)
+    return Buffer.constant(data)
+
+
+def copies(source: Tensor, target: Callable[[Position], Load], origin: str) -> list[Write]:
+    """The writes that put each element of `source` at `target(position)`."""
+    parts = source.parts if isinstance(source, Assembly) else [Part((0,) * source.rank, source)]
+    writes = []
+    for start, tensor in parts:
+        axes = fresh_axes(tensor.shape)
+        position = tuple(axis + first for axis, first in zip(axes, start, strict=True))
+        writes.append(Write(axes, target(position), tensor[axes], origin))
+    return writes
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.items: list[Item] = []
+        self.origin = ""
+
+    def compute(self, shape: Shape, formula: Formula) -> Tensor:
+        axes = fresh_axes(shape)
+        body = formula(axes)
+        sizes = dims.static(shape)
+        if sizes is not None and is_constant(body, loop_symbols(axes)):
+            read = sum(load.data.size for load, _ in loads([body]) if load.data is not None)
+            if 0 < np.prod(sizes, dtype=object) <= read + _TABLE_LIMIT:
+                return constant(tabulate(body, loop_symbols(axes)).reshape(sizes))
+        tensor = Computed(shape, axes, body, self.origin)
+        self.items.append(tensor)
+        return tensor
+
+    def addressable(self, tensor: Tensor) -> Tensor:
+        """The same elements in a tensor that a `Load` may index with data."""
+        if not isinstance(tensor, View):
+            return tensor
+        stored = Computed(tensor.shape, tensor.axes, tensor.body, self.origin)
+        self.items.append(stored)
+        return stored
+
+    def assemble(self, shape: Shape, parts: Sequence[Part]) -> Tensor:
+        """A tensor from boxes that cover `shape` and do not overlap."""
+        flat: list[Part] = []
+        for start, tensor in parts:
+            if 0 in tensor.shape:
+                continue
+            if isinstance(tensor, Assembly) and len(flat) + len(tensor.parts) <= PARTS_LIMIT:
+                for inner, leaf in tensor.parts:
+                    flat.append(Part(tuple(a + b for a, b in zip(start, inner, strict=True)), leaf))
+            else:
+                flat.append(Part(start, tensor))
+        if not flat:
+            return filled(shape, 0, parts[0].tensor.dtype)
+        if len(flat) == 1 and flat[0].tensor.shape == shape:
+            return flat[0].tensor
+        assembly = Assembly(shape, flat, self.origin)
+        self.items.append(assembly)
+        return assembly
+
+    def scratch(self, dtype: DType, shape: Shape) -> Buffer:
+        return Buffer(dtype, shape, Role.SCRATCH, self.origin)
+
+    def write(self, buffer: Buffer, source: Tensor, *leading: Dim, final: bool = True) -> None:
+        """Copy `source` to `buffer[*leading]`."""
+        for write in copies(source, lambda at: Load(buffer, (*leading, *at)), self.origin):
+            write.final = final
+            self.items.append(write)
+
+    def scatter(self, shape: Shape, update: Callable[[Position], tuple[Load, Scalar]]) -> None:
+        """Make one store for each position of `shape`, in order. It may read its own target."""
+        axes = fresh_axes(shape)
+        self.items.append(Write(axes, *update(axes), self.origin, final=False, ordered=True))
+
+    @contextmanager
+    def inside(self, block: list[Item]) -> Iterator[None]:
+        outer, origin = self.items, self.origin
+        self.items = block
+        try:
+            yield
+        finally:
+            self.items, self.origin = outer, origin
+
+    def branch(self, condition: Tensor) -> Branch[Item]:
+        """A branch on a tensor of one boolean. Fill its sides with `inside`."""
+        flag = self.scratch(BOOL, condition.shape)
+        self.write(flag, condition, final=False)
+        branch: Branch[Item] = Branch(flag, [], [])
+        self.items.append(branch)
+        return branch
+
+    def fail(self, message: str) -> None:
+        self.items.append(Fail(message))
+
+    def forbid(self, shape: Shape, is_wrong: Formula, message: str) -> None:
+        """End the run with `message` if `is_wrong` holds anywhere in `shape`."""
+        wrong = self.compute(shape, is_wrong)
+        if isinstance(wrong, View) and isinstance(wrong.body, Const) and not wrong.body.value:
+            return
+        branch = self.branch(self.compute((), lambda _: fold("max", shape, wrong.__getitem__)))
+        branch.if_true.append(Fail(message))
+
+    def loop(
+        self, count: Dim, initial: Sequence[Tensor], body: Body
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Run `body(step, states)`, which gives the next states and this step's results.
+
+        Returns the last states, and each result stacked along a new first axis.
+        """
+        if count == 1:
+            states, results = body(0, initial)
+            return list(states), [_as_only_row(result) for result in results]
+        # A state has two slots that swap roles at each step, so advancing it copies nothing.
+        slots = [self.scratch(state.dtype, (2, *state.shape)) for state in initial]
+        for slot, state in zip(slots, initial, strict=True):
+            self.write(slot, state, 0, final=False)
+        loop: Loop[Item] = Loop(Symbol("step", count), [])
+        step = loop.counter
+        with self.inside(loop.body):
+            states, results = body(step, [_row(slot, step % 2) for slot in slots])
+            for slot, state in zip(slots, states, strict=True):
+                self.write(slot, state, 1 - step % 2)
+            stacks = [self.scratch(result.dtype, (count, *result.shape)) for result in results]
+            for stack, result in zip(stacks, results, strict=True):
+                self.write(stack, result, step)
+        self.items.append(loop)
+        return [_row(slot, count % 2) for slot in slots], list(stacks)
+
+
+def _row(tensor: Tensor, row: Dim) -> Tensor:
+    return view(tensor.shape[1:], lambda at: tensor[row, *at])
+
+
+def _as_only_row(tensor: Tensor) -> Tensor:
+    return view((1, *tensor.shape), lambda at: tensor[at[1:]])

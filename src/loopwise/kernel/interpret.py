@@ -1,0 +1,127 @@
+"""Evaluates expressions with NumPy. This defines the primitives, and folds constants."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from loopwise.graph import dims
+from loopwise.graph.dims import Symbol
+from loopwise.graph.types import Array
+from loopwise.kernel.scalar import Apply, Const, Index, Scalar, walk
+from loopwise.kernel.tensors import Load
+
+
+def _divide(left: Array, right: Array) -> Any:
+    return left / right if left.dtype.kind == "f" else (left - np.fmod(left, right)) // right
+
+
+PRIMITIVES: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "rem": np.fmod,
+    "neg": np.negative,
+    "abs": np.abs,
+    "min": np.minimum,
+    "max": np.maximum,
+    "fma": lambda left, right, addend: left * right + addend,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "select": np.where,
+    "cast": np.asarray,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+    "copysign": np.copysign,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "log": np.log,
+    "tanh": np.tanh,
+    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x.astype(np.float64))),
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "pow": np.power,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
+}
+
+
+def grid(axes: Sequence[Symbol]) -> dict[Symbol, Any]:
+    """Every position of loops with static extents, as arrays that broadcast against each other."""
+    extents = [int(dims.bounds(axis.limit or 0)[1]) for axis in axes]
+    return dict(zip(axes, np.indices(extents, sparse=True), strict=True))
+
+
+def interpret(
+    root: Scalar, positions: Mapping[Symbol, Any], given: Mapping[Scalar, Array] | None = None
+) -> Array:
+    """The value of an expression with no reduction, whose leaves are constant or `given`."""
+    results = dict(given or {})
+    with np.errstate(all="ignore"):
+        for node in walk([root]):
+            if isinstance(node, Apply):
+                args = [results[arg] for arg in node.args]
+                is_bitcast = node.op == "bitcast"
+                result = args[0].view(node.dtype) if is_bitcast else PRIMITIVES[node.op](*args)
+            elif isinstance(node, Const):
+                result = node.value
+            elif isinstance(node, Index):
+                result = dims.evaluate(node.dim, positions)
+            elif isinstance(node, Load) and node.data is not None:
+                index = (
+                    results[at] if isinstance(at, Scalar) else dims.evaluate(at, positions)
+                    for at in node.index
+                )
+                result = node.data[tuple(index)]
+            else:
+                continue
+            results[node] = np.asarray(result).astype(node.dtype, copy=False)
+    return results[root]
+
+
+def tabulate(root: Scalar, axes: Sequence[Symbol]) -> Array:
+    """The value of `root` at every position of `axes`. The result may be a read-only view."""
+    positions = grid(axes)
+    shape = tuple(steps.size for steps in positions.values())
+    if isinstance(root, Load) and root.data is not None and not root.args and all(shape):
+        slopes = [[dims.stride(at, axis) for at in root.position] for axis in axes]
+        if all(isinstance(slope, int) for row in slopes for slope in row):
+            first = [dims.evaluate(at, dict.fromkeys(axes, 0)) for at in root.position]
+            tail: Any = (*(slice(at, None) for at in first), ...)
+            corner = root.data[tail]
+            strides = [int(np.dot(np.array(row), root.data.strides)) for row in slopes]
+            return np.lib.stride_tricks.as_strided(corner, shape, strides, writeable=False)
+    return np.broadcast_to(interpret(root, positions), shape)
+
+
+def is_constant(root: Scalar, axes: Sequence[Symbol]) -> bool:
+    """Whether `tabulate` can evaluate `root` over `axes`."""
+    allowed = frozenset(axes)
+    for node in walk([root]):
+        if isinstance(node, Load):
+            if node.data is None or any(not dims.symbols(at) <= allowed for at in node.position):
+                return False
+        elif isinstance(node, Index):
+            if not dims.symbols(node.dim) <= allowed:
+                return False
+        elif not isinstance(node, Apply | Const):
+            return False
+    return all(isinstance(axis.limit, int) for axis in axes)

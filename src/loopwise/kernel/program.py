@@ -1,0 +1,107 @@
+"""A `Program`: the commands of one run, and where their buffers lie. It knows nothing of LLVM."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeAlias, TypeVar
+
+from loopwise.graph.dims import Dim, Symbol
+from loopwise.kernel.scalar import Scalar
+from loopwise.kernel.tensors import Buffer, Load
+
+Step = TypeVar("Step")
+
+
+@dataclass(eq=False, slots=True)
+class Loop(Generic[Step]):
+    """Runs `body` once for each value of `counter`, in order."""
+
+    counter: Symbol
+    body: list[Step]
+
+
+@dataclass(eq=False, slots=True)
+class Branch(Generic[Step]):
+    condition: Buffer  # One boolean.
+    if_true: list[Step]
+    if_false: list[Step]
+
+
+@dataclass(eq=False, slots=True)
+class Fail:
+    """Ends the run with an error for the user."""
+
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    """How a kernel's loops map onto vector registers."""
+
+    vector: Symbol | None = None  # A loop of the kernel, or an axis of its reductions.
+    lanes: int = 1
+    unroll: Mapping[Symbol, int] = field(default_factory=dict)  # Vectors or rows in one tile.
+
+
+@dataclass(eq=False, slots=True)
+class Kernel:
+    """For each position of `loops`, stores each of `values` at the matching target.
+
+    This one form is a map; a reduce or a contract if the values hold a `Reduce`; and a scatter if
+    a target's index comes from data. Positions may run in any order unless `ordered`.
+    """
+
+    loops: tuple[Symbol, ...]
+    targets: list[Load]
+    values: list[Scalar]
+    origins: list[str]
+    ordered: bool = False
+    tiling: Tiling = field(default_factory=Tiling)
+
+    @property
+    def roots(self) -> list[Scalar]:
+        return [*self.targets, *self.values]
+
+    def set_roots(self, roots: Sequence[Scalar]) -> None:
+        count = len(self.targets)
+        self.targets = [root for root in roots[:count] if isinstance(root, Load)]
+        self.values = list(roots[count:])
+
+    @property
+    def sources(self) -> list[Scalar]:
+        """All that is computed or read: the values, and the indexes of the targets."""
+        return [*self.values, *(arg for target in self.targets for arg in target.args)]
+
+
+Command: TypeAlias = "Kernel | Loop[Command] | Branch[Command] | Fail"
+
+
+def blocks(command: Loop[Step] | Branch[Step]) -> list[list[Step]]:
+    return [command.body] if isinstance(command, Loop) else [command.if_true, command.if_false]
+
+
+def flatten(commands: Sequence[Command]) -> Iterator[Command]:
+    """Each command, followed by those nested in it."""
+    for command in commands:
+        yield command
+        if isinstance(command, Loop | Branch):
+            for block in blocks(command):
+                yield from flatten(block)
+
+
+def kernels(commands: Sequence[Command]) -> list[Kernel]:
+    return [command for command in flatten(commands) if isinstance(command, Kernel)]
+
+
+@dataclass(slots=True)
+class Program:
+    """Every load in its kernels has a flat address: one `Dim`, and perhaps an offset from data."""
+
+    sizes: list[Symbol]  # Given with each run.
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    commands: list[Command]
+    offsets: dict[Buffer, Dim]  # In bytes: of scratch in the arena, of constants in the weights.
+    arena_bytes: Dim
+    weight_bytes: int

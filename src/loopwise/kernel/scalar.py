@@ -1,0 +1,231 @@
+"""Expressions for one element. They form a DAG: a node that is used twice is computed once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from loopwise.graph.dims import Dim, Symbol
+from loopwise.graph.types import BOOL, INT64, DType
+
+COMPARISONS = frozenset({"lt", "le", "eq"})
+
+
+class Scalar:
+    """Python's operators build expressions. `/` and `%` truncate integers, as C does."""
+
+    __slots__ = ("args", "dtype")
+
+    def __init__(self, dtype: DType, args: tuple[Scalar, ...] = ()) -> None:
+        self.dtype = dtype
+        self.args = args
+
+    def rebuilt(self, args: tuple[Scalar, ...]) -> Scalar:
+        """The same node over other arguments."""
+        return self
+
+    def to(self, dtype: DType) -> Scalar:
+        if dtype == self.dtype:
+            return self
+        if isinstance(self, Const):
+            return Const(self.value, dtype)
+        return Apply("cast", dtype, (self,))
+
+    def bits_as(self, dtype: DType) -> Scalar:
+        return Apply("bitcast", dtype, (self,))
+
+    def equals(self, other: Operand) -> Scalar:
+        return apply("eq", self, other)
+
+    def is_nan(self) -> Scalar:
+        return ~self.equals(self)
+
+    def __add__(self, other: Operand) -> Scalar:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Operand) -> Scalar:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Scalar:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Scalar:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Scalar:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Scalar:
+        return apply("div", other, self)
+
+    def __mod__(self, other: Operand) -> Scalar:
+        return apply("rem", self, other)
+
+    def __neg__(self) -> Scalar:
+        return apply("neg", self)
+
+    def __abs__(self) -> Scalar:
+        return apply("abs", self)
+
+    def __lt__(self, other: Operand) -> Scalar:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Scalar:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Scalar:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Scalar:
+        return apply("le", other, self)
+
+    def __and__(self, other: Operand) -> Scalar:
+        return apply("and", self, other)
+
+    def __or__(self, other: Operand) -> Scalar:
+        return apply("or", self, other)
+
+    def __xor__(self, other: Operand) -> Scalar:
+        return apply("xor", self, other)
+
+    def __invert__(self) -> Scalar:
+        return apply("not", self)
+
+    def __lshift__(self, other: Operand) -> Scalar:
+        return apply("shl", self, other)
+
+    def __rshift__(self, other: Operand) -> Scalar:
+        return apply("shr", self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Operand: TypeAlias = Scalar | float
+
+
+class Const(Scalar):
+    __slots__ = ("value",)
+
+    def __init__(self, value: float | np.generic, dtype: DType) -> None:
+        super().__init__(dtype)
+        with np.errstate(all="ignore"):
+            self.value: float = np.asarray(value).astype(dtype).item()
+
+
+class Index(Scalar):
+    """A position or an extent, as a number."""
+
+    __slots__ = ("dim",)
+
+    def __init__(self, dim: Dim) -> None:
+        super().__init__(INT64)
+        self.dim = dim
+
+
+class Apply(Scalar):
+    """A primitive operation. `kernel.interpret` defines what each one means."""
+
+    __slots__ = ("op",)
+
+    def __init__(self, op: str, dtype: DType, args: tuple[Scalar, ...]) -> None:
+        super().__init__(dtype, args)
+        self.op = op
+
+    def rebuilt(self, args: tuple[Scalar, ...]) -> Scalar:
+        return Apply(self.op, self.dtype, args)
+
+
+class Reduce(Scalar):
+    """Its argument folded with `op` over every position of `axes`. Reductions do not nest.
+
+    A contraction has two arguments and sums their products. A running reduction is the prefix
+    form: its one axis is a loop of the kernel itself, and it gives the result so far.
+    """
+
+    __slots__ = ("axes", "op", "running")
+
+    def __init__(
+        self, op: str, axes: tuple[Symbol, ...], args: tuple[Scalar, ...], running: bool = False
+    ) -> None:
+        super().__init__(args[0].dtype, args)
+        self.op = op
+        self.axes = axes
+        self.running = running
+
+    def rebuilt(self, args: tuple[Scalar, ...]) -> Scalar:
+        return Reduce(self.op, self.axes, args, self.running)
+
+    @property
+    def is_contraction(self) -> bool:
+        return len(self.args) == 2
+
+
+def identity(op: str, dtype: DType) -> Const:
+    """What a reduction gives over no elements."""
+    if op in ("add", "mul"):
+        return Const(op == "mul", dtype)
+    if dtype.kind == "f":
+        return Const(-np.inf if op == "max" else np.inf, dtype)
+    if dtype == BOOL:
+        return Const(op == "min", dtype)
+    limits = np.iinfo(dtype)
+    return Const(limits.min if op == "max" else limits.max, dtype)
+
+
+def as_scalar(dim: Dim, dtype: DType = INT64) -> Scalar:
+    return Const(dim, dtype) if isinstance(dim, int) else Index(dim).to(dtype)
+
+
+def _typed(operands: Sequence[Operand]) -> tuple[Scalar, ...]:
+    dtype = next(operand.dtype for operand in operands if isinstance(operand, Scalar))
+    args = tuple(item if isinstance(item, Scalar) else Const(item, dtype) for item in operands)
+    assert all(arg.dtype == dtype for arg in args), "operands must be cast to one type"
+    return args
+
+
+def apply(op: str, *operands: Operand) -> Scalar:
+    args = _typed(operands)
+    return Apply(op, BOOL if op in COMPARISONS else args[0].dtype, args)
+
+
+def select(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
+    """Both sides are always computed."""
+    args = _typed((if_true, if_false))
+    return Apply("select", args[0].dtype, (condition, *args))
+
+
+def maximum(left: Operand, right: Operand) -> Scalar:
+    """NaN if either side is."""
+    return apply("max", left, right)
+
+
+def minimum(left: Operand, right: Operand) -> Scalar:
+    """NaN if either side is."""
+    return apply("min", left, right)
+
+
+def walk(roots: Iterable[Scalar], into_reductions: bool = True) -> Iterator[Scalar]:
+    """Each node once, after its arguments."""
+    seen: set[Scalar] = set()
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        node, is_ready = pending.pop()
+        if is_ready:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            pending.append((node, True))
+            if into_reductions or not isinstance(node, Reduce):
+                pending.extend((arg, False) for arg in reversed(node.args))
+
+
+def transform(roots: Sequence[Scalar], change: Callable[[Scalar], Scalar]) -> list[Scalar]:
+    """Apply `change` to each node, from the leaves up. Shared nodes stay shared."""
+    done: dict[Scalar, Scalar] = {}
+    for node in walk(roots):
+        args = tuple(done[arg] for arg in node.args)
+        done[node] = change(node if args == node.args else node.rebuilt(args))
+    return [done[root] for root in roots]

@@ -1,0 +1,190 @@
+"""Tensors as operators describe them, before anything decides which of them reach memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum
+from typing import NamedTuple, TypeAlias
+
+from loopwise.graph import dims
+from loopwise.graph.dims import Dim, Shape, Symbol
+from loopwise.graph.types import Array, DType
+from loopwise.kernel.scalar import Index, Reduce, Scalar, as_scalar, transform, walk
+
+Position: TypeAlias = tuple[Dim, ...]
+
+PARTS_LIMIT = 64  # Beyond this many parts, looking through an assembly costs more than it saves.
+
+
+class Tensor:
+    """`tensor[i, j]` is the expression for one element."""
+
+    __slots__ = ("dtype", "origin", "shape")
+
+    def __init__(self, dtype: DType, shape: Shape, origin: str = "") -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.origin = origin  # The node that it comes from, in the user's names.
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, position: Position) -> Scalar:
+        return Load(self, position)
+
+
+class Role(Enum):
+    INPUT = "input"
+    OUTPUT = "output"
+    CONSTANT = "constant"
+    SCRATCH = "scratch"
+
+
+class Buffer(Tensor):
+    """A tensor in memory."""
+
+    __slots__ = ("data", "role")
+
+    def __init__(
+        self, dtype: DType, shape: Shape, role: Role, origin: str = "", data: Array | None = None
+    ) -> None:
+        super().__init__(dtype, shape, origin)
+        self.role = role
+        self.data = data
+
+    @staticmethod
+    def constant(data: Array) -> Buffer:
+        return Buffer(data.dtype, data.shape, Role.CONSTANT, data=data)
+
+    @property
+    def nbytes(self) -> Dim:
+        return dims.product(self.shape) * self.dtype.itemsize
+
+
+class Computed(Tensor):
+    """A tensor defined by a formula. Fusion decides whether it is stored or inlined."""
+
+    __slots__ = ("axes", "body")
+
+    def __init__(self, shape: Shape, axes: Position, body: Scalar, origin: str = "") -> None:
+        super().__init__(body.dtype, shape, origin)
+        self.axes = axes
+        self.body = body
+
+    def body_at(self, position: Position) -> Scalar:
+        return substitute([self.body], bind(self.axes, position))[0]
+
+
+class View(Computed):
+    """Index arithmetic or a literal: so cheap that each reader takes the formula itself."""
+
+    __slots__ = ()
+
+    def __getitem__(self, position: Position) -> Scalar:
+        return self.body_at(position)
+
+
+class Part(NamedTuple):
+    start: Position
+    tensor: Tensor
+
+
+class Assembly(Tensor):
+    """A tensor tiled by boxes, each of them another tensor: a Concat, a Pad, an update."""
+
+    __slots__ = ("parts",)
+
+    def __init__(self, shape: Shape, parts: Sequence[Part], origin: str = "") -> None:
+        super().__init__(parts[0].tensor.dtype, shape, origin)
+        self.parts = parts
+
+    def __getitem__(self, position: Position) -> Scalar:
+        for start, tensor in self.parts if len(self.parts) <= PARTS_LIMIT else ():
+            inner = tuple(at - first for at, first in zip(position, start, strict=True))
+            if all(
+                size == whole or (dims.at_most(0, at) and dims.at_most(at + 1, size))
+                for at, size, whole in zip(inner, tensor.shape, self.shape, strict=True)
+            ):
+                return tensor[inner]
+        return Load(self, position)
+
+
+class Load(Scalar):
+    """One element of a tensor. An index that comes from data is an int64 `Scalar`."""
+
+    __slots__ = ("index", "tensor")
+
+    def __init__(self, tensor: Tensor, index: tuple[Dim | Scalar, ...]) -> None:
+        assert len(index) == tensor.rank
+        super().__init__(tensor.dtype, tuple(at for at in index if isinstance(at, Scalar)))
+        self.tensor = tensor
+        self.index = index
+
+    @property
+    def position(self) -> Position:
+        """The index, with zero where it comes from data."""
+        return tuple(0 if isinstance(at, Scalar) else at for at in self.index)
+
+    @property
+    def data(self) -> Array | None:
+        """The array that is read, if it is a constant."""
+        return self.tensor.data if isinstance(self.tensor, Buffer) else None
+
+    def rebuilt(self, args: tuple[Scalar, ...]) -> Scalar:
+        rest = iter(args)
+        index = tuple(next(rest) if isinstance(at, Scalar) else at for at in self.index)
+        return Load(self.tensor, index)
+
+
+def fresh_axes(shape: Shape) -> Position:
+    """A loop variable for each dimension, or 0 where there is nothing to loop over."""
+    return tuple(0 if size == 1 else Symbol("i", size) for size in shape)
+
+
+def loop_symbols(axes: Position) -> tuple[Symbol, ...]:
+    return tuple(axis for axis in axes if isinstance(axis, Symbol))
+
+
+def extent(axis: Symbol) -> Dim:
+    assert axis.limit is not None
+    return axis.limit
+
+
+def bind(axes: Position, position: Position) -> dict[Symbol, Dim]:
+    return {axis: at for axis, at in zip(axes, position, strict=True) if isinstance(axis, Symbol)}
+
+
+def move(position: Position, values: Mapping[Symbol, Dim]) -> Position:
+    return tuple(dims.substitute(at, values) for at in position)
+
+
+def substitute(roots: Sequence[Scalar], values: Mapping[Symbol, Dim]) -> list[Scalar]:
+    """The expressions with loop variables replaced, those that reductions run over too."""
+
+    def change(node: Scalar) -> Scalar:
+        if isinstance(node, Load):
+            index = (i if isinstance(i, Scalar) else dims.substitute(i, values) for i in node.index)
+            return Load(node.tensor, tuple(index))
+        if isinstance(node, Index):
+            return as_scalar(dims.substitute(node.dim, values))
+        if isinstance(node, Reduce) and any(axis in values for axis in node.axes):
+            moved = (dims.symbols(at) for at in move(node.axes, values))
+            axes = tuple(axis for group in moved for axis in sorted(group, key=lambda s: s.serial))
+            return Reduce(node.op, axes, node.args, node.running)
+        return node
+
+    return transform(roots, change) if values else list(roots)
+
+
+def loads(roots: Sequence[Scalar]) -> Iterator[tuple[Load, Reduce | None]]:
+    """Each load, with the reduction that it lies in."""
+    for node in walk(roots, into_reductions=False):
+        if isinstance(node, Load):
+            yield node, None
+        elif isinstance(node, Reduce):
+            yield from ((inner, node) for inner in walk(node.args) if isinstance(inner, Load))
+
+
+def reductions(roots: Sequence[Scalar]) -> list[Reduce]:
+    return [node for node in walk(roots, into_reductions=False) if isinstance(node, Reduce)]

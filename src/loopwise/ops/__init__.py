@@ -1,0 +1,30 @@
+"""One definition for each operator, in files by family. Importing a family registers it."""
+
+from loopwise.ops import (  # noqa: F401
+    activations,
+    control,
+    convolution,
+    elementwise,
+    generators,
+    indexing,
+    matmul,
+    normalization,
+    pooling,
+    recurrent,
+    reduction,
+    reshaping,
+    resize,
+    slicing,
+)
+from loopwise.ops.base import OPERATORS, Op, definition
+from loopwise.ops.inference import KeepTypes, evaluate_node, infer_graph, infer_node
+
+__all__ = [
+    "OPERATORS",
+    "KeepTypes",
+    "Op",
+    "definition",
+    "evaluate_node",
+    "infer_graph",
+    "infer_node",
+]

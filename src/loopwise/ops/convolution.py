@@ -1,0 +1,222 @@
+"""Convolution and transposed convolution. Both are contractions over a padded input."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from loopwise.graph import Dim, Node, Shape, TensorType, dims
+from loopwise.kernel import views
+from loopwise.kernel.builder import Builder, filled
+from loopwise.kernel.reductions import contract
+from loopwise.kernel.scalar import Const, Scalar
+from loopwise.kernel.tensors import Position, Tensor
+from loopwise.kernel.views import replaced
+from loopwise.ops.base import Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.matmul import operand
+from loopwise.ops.operands import agree, require, require_shape, shape_of, unknown_shape
+from loopwise.ops.windows import (
+    Window,
+    WindowReader,
+    padding_mode,
+    per_axis,
+    share_padding,
+    sliding_windows,
+)
+
+
+def _shapes(node: Node) -> tuple[Shape, tuple[int, ...]]:
+    """Of the input and of the weights."""
+    weights = dims.static(shape_of(node.input(1), at_least=3))
+    if weights is None:
+        raise Undetermined
+    x, groups = node.input(0), node.get("group")
+    require(groups > 0 and weights[0] % groups == 0, f"{groups} groups do not fit its weights")
+    require(
+        node.get("kernel_shape", weights[2:]) == weights[2:], "kernel_shape is not its weights'"
+    )
+    return unknown_shape(len(weights)) if x.shape is None else shape_of(x, len(weights)), weights
+
+
+def _with_bias(build: Builder, y: Tensor, bias: Tensor | None, like: Tensor) -> Tensor:
+    def element(at: Position) -> Scalar:
+        return (y[at] + bias[at[1:2]].to(y.dtype) if bias else y[at]).to(like.dtype)
+
+    return build.compute(y.shape, element)
+
+
+def convolve(
+    build: Builder, x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int
+) -> Tensor:
+    reader = WindowReader(build, x, windows, Const(0, x.dtype))
+    filters, depth = weights.shape[:2]
+
+    def element(at: Position) -> Scalar:
+        batch, channel, outputs = at[0], at[1], at[2:]
+        first = channel // (filters // groups) * depth if groups > 1 else 0
+        return contract(
+            (*reader.extents, depth),
+            lambda k: (
+                reader.read(batch, first + k[-1], outputs, k[:-1]),
+                weights[channel, k[-1], *reader.taps(k[:-1])],
+            ),
+        )
+
+    return build.compute((x.shape[0], filters, *(w.outputs for w in windows)), element)
+
+
+@operator()
+class Conv(Op):
+    @staticmethod
+    def windows(node: Node) -> list[Window]:
+        shape, weights = _shapes(node)
+        return sliding_windows(node, shape[2:], weights[2:])
+
+    def infer(self, node: Node) -> Types:
+        shape, weights = _shapes(node)
+        agree(node, shape[1], weights[1] * node.get("group"), "its input's and weights' channels")
+        require_shape(node, node.optional(2), weights[:1])
+        spatial = (window.outputs for window in self.windows(node))
+        return TensorType(node.input(0).dtype, (shape[0], weights[0], *spatial))
+
+    def lower(
+        self, node: Node, build: Builder, x: Tensor, weights: Tensor, bias: Tensor | None = None
+    ) -> Tensors:
+        wide = operand(build, x), operand(build, weights)
+        return _with_bias(
+            build, convolve(build, *wide, self.windows(node), node.get("group")), bias, x
+        )
+
+
+class Spread(NamedTuple):
+    """Input `i` adds to the outputs `i * stride + tap * dilation - before`."""
+
+    outputs: Dim
+    taps: int
+    stride: int
+    dilation: int
+    before: Dim
+
+
+@operator()
+class ConvTranspose(Op):
+    @staticmethod
+    def spreads(node: Node) -> list[Spread]:
+        shape, weights = _shapes(node)
+        rank, mode = len(shape) - 2, padding_mode(node)
+        pads = per_axis(node, "pads", 2 * rank, 0) if mode == "NOTSET" else (0,) * (2 * rank)
+        strides, dilations = (per_axis(node, name, rank, 1) for name in ("strides", "dilations"))
+        extra = per_axis(node, "output_padding", rank, 0)
+        wanted = node.get("output_shape", ())[-rank:]
+        require(len(wanted) in (0, rank) and all(weights[2:]), "its shapes do not fit its input")
+        spreads = []
+        for axis, (size, taps, stride) in enumerate(
+            zip(shape[2:], weights[2:], strides, strict=True)
+        ):
+            whole = (size - 1) * stride + (taps - 1) * dilations[axis] + 1 + extra[axis]
+            before: Dim = pads[axis]
+            outputs = whole - before - pads[axis + rank]
+            if wanted or mode.startswith("SAME"):
+                outputs = wanted[axis] if wanted else size * stride
+                before = share_padding(mode, dims.maximum(whole - outputs, 0))[0]
+            spreads.append(Spread(outputs, taps, stride, dilations[axis], before))
+        return spreads
+
+    def infer(self, node: Node) -> Types:
+        shape, weights = _shapes(node)
+        channels = weights[1] * node.get("group")
+        agree(node, shape[1], weights[0], "its input's and weights' channels")
+        require_shape(node, node.optional(2), (channels,))
+        spatial = (spread.outputs for spread in self.spreads(node))
+        return TensorType(node.input(0).dtype, (shape[0], channels, *spatial))
+
+    def lower(
+        self, node: Node, build: Builder, x: Tensor, weights: Tensor, bias: Tensor | None = None
+    ) -> Tensors:
+        source, spreads = operand(build, x), self.spreads(node)
+        for axis, spread in enumerate(spreads):
+            if spread.stride > 1 and spread.dilation > 1:
+                source = _interleave_zeros(build, source, axis + 2, spread.stride)
+                spreads[axis] = spread._replace(stride=1)
+        phases = _Phases(build, source, operand(build, weights), spreads, node.get("group"))
+        return _with_bias(build, phases.result(), bias, x)
+
+
+def _interleave_zeros(build: Builder, x: Tensor, axis: int, stride: int) -> Tensor:
+    columns = views.reshape(build, x, replaced(x.shape, axis, x.shape[axis], 1))
+    margins = [(0, stride - 1 if each == axis + 1 else 0) for each in range(columns.rank)]
+    padded = views.pad(build, columns, margins, Const(0, x.dtype))
+    return views.reshape(build, padded, replaced(x.shape, axis, x.shape[axis] * stride))
+
+
+class _Phases:
+    """A transposed convolution without its zeros.
+
+    Position `frame * stride + phase` of the uncropped result meets only the taps `phase`,
+    `phase + stride`, ..., so each phase is an ordinary convolution. Phases with equally many taps
+    are one contraction, over the axes [batch, channel, frame, phase, frame, phase, ...].
+    """
+
+    def __init__(
+        self, build: Builder, x: Tensor, weights: Tensor, spreads: list[Spread], groups: int
+    ) -> None:
+        self.build, self.x, self.weights = build, x, weights
+        self.spreads, self.groups = spreads, groups
+        self.windows = []
+        for size, (outputs, taps, stride, dilation, before) in zip(
+            x.shape[2:], spreads, strict=True
+        ):
+            first, rounds = before // stride, -(-taps // stride)
+            frames = (before + outputs - 1) // stride + 1 - first
+            lead = (rounds - 1) * dilation - first
+            self.windows.append(Window(size, frames, rounds, 1, dilation, lead, 0))
+        self.reader = WindowReader(build, x, self.windows, Const(0, x.dtype))
+
+    def result(self) -> Tensor:
+        y = self._joined([])
+        sizes = (w.outputs * s.stride for w, s in zip(self.windows, self.spreads, strict=True))
+        y = views.reshape(self.build, y, (*y.shape[:2], *sizes))
+        for axis, spread in enumerate(self.spreads):
+            y = views.cut(self.build, y, axis + 2, spread.before % spread.stride, spread.outputs)
+        return y
+
+    def _joined(self, chosen: list[range]) -> Tensor:
+        if len(chosen) == len(self.spreads):
+            return self._contraction(chosen)
+        spread = self.spreads[len(chosen)]
+        fuller = spread.taps % spread.stride
+        runs = [phases for phases in (range(fuller), range(fuller, spread.stride)) if phases]
+        parts = [self._joined([*chosen, phases]) for phases in runs]
+        return views.concatenate(self.build, parts, 3 + 2 * len(chosen))
+
+    def _contraction(self, chosen: list[range]) -> Tensor:
+        depth, filters = self.weights.shape[0] // self.groups, self.weights.shape[1]
+        shape: Shape = (self.x.shape[0], filters * self.groups)
+        steps = []  # For each axis, the reader's steps at which these phases have a tap.
+        for phases, spread, window in zip(chosen, self.spreads, self.windows, strict=True):
+            shape += (window.outputs, len(phases))
+            missing = window.taps - len(range(phases[0], spread.taps, spread.stride))
+            steps.append(range(max(missing - window.live_taps[0], 0), len(window.live_taps)))
+        if not all(steps):
+            return filled(shape, 0, self.x.dtype)
+
+        def factors(at: Position, k: Position) -> tuple[Scalar, Scalar]:
+            group = at[1] // filters if self.groups > 1 else 0
+            channel = group * depth + k[-1]
+            moved = tuple(step + run[0] for step, run in zip(k[:-1], steps, strict=True))
+            taps = (
+                (window.taps - 1 - tap) * spread.stride + phase + phases[0]
+                for tap, phase, phases, spread, window in zip(
+                    self.reader.taps(moved),
+                    at[3::2],
+                    chosen,
+                    self.spreads,
+                    self.windows,
+                    strict=True,
+                )
+            )
+            return (
+                self.reader.read(at[0], channel, at[2::2], moved),
+                self.weights[channel, at[1] - group * filters, *taps],
+            )
+
+        extents = (*map(len, steps), depth)
+        return self.build.compute(shape, lambda at: contract(extents, lambda k: factors(at, k)))

@@ -1,0 +1,157 @@
+"""Operators that read or write at positions that another tensor gives."""
+
+import numpy as np
+
+from loopwise.graph import Array, Dim, Node, Shape, TensorType, dims
+from loopwise.graph.types import BOOL, INT64
+from loopwise.kernel import views
+from loopwise.kernel.builder import Builder
+from loopwise.kernel.scalar import Scalar, apply, as_scalar, select
+from loopwise.kernel.tensors import Load, Position, Tensor
+from loopwise.ops.base import Arrays, Invalid, Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.operands import axis_index, require, require_shape, shape_of
+
+
+def checked_positions(node: Node, build: Builder, indices: Tensor, size: Dim, axis: int) -> Tensor:
+    """`indices` as int64 counted from the start. One outside `size` ends the run."""
+    limit = as_scalar(size)
+    build.forbid(
+        indices.shape,
+        lambda at: (indices[at].to(INT64) < -limit) | (indices[at].to(INT64) >= limit),
+        f"{node} is given an index out of range: {node.input(1)} holds a position "
+        f"outside axis {axis} of {node.input(0)}.",
+    )
+
+    def position(at: Position) -> Scalar:
+        index = indices[at].to(INT64)
+        return select(index < 0, index + limit, index)
+
+    return build.compute(indices.shape, position)
+
+
+def regular_positions(node: Node, indices: Array, size: Dim) -> tuple[Dim, list[int]] | None:
+    """If constant indices are in range and form a grid: the first, and the step on each axis."""
+    if not indices.size:
+        return None
+    indices = indices.astype(np.int64)
+    low, high = int(indices.min()), int(indices.max())
+    if not node.context.at_most(max(-low, high + 1), size):
+        return None
+    if low < 0 <= high:
+        if not isinstance(size, int):
+            return None
+        indices, high = indices % size, 0
+    first = int(indices.flat[0])
+    steps = [
+        int(indices.take([1], axis).flat[0]) - first if count > 1 else 0
+        for axis, count in enumerate(indices.shape)
+    ]
+    if not np.array_equal(indices - first, np.tensordot(steps, np.indices(indices.shape), 1)):
+        return None
+    return first + (size if high < 0 else 0), steps
+
+
+@operator()
+class Gather(Op):
+    moves_data = True
+
+    def infer(self, node: Node) -> Types:
+        shape = shape_of(node.input(0))
+        axis = axis_index(node.get("axis"), len(shape))
+        return TensorType(
+            node.input(0).dtype, views.replaced(shape, axis, *shape_of(node.input(1)))
+        )
+
+    def evaluate(self, node: Node, x: Array, indices: Array) -> Arrays:
+        size = x.shape[node.get("axis")]
+        if indices.dtype == object or ((indices < -size) | (indices >= size)).any():
+            return None
+        return np.asarray(x.take(indices, node.get("axis")), x.dtype)
+
+    def lower(self, node: Node, build: Builder, x: Tensor, indices: Tensor) -> Tensors:
+        axis = node.get("axis") % x.rank
+        end, shape = axis + indices.rank, shape_of(node.outputs[0])
+        fixed = node.input(1).array
+        grid = None if fixed is None else regular_positions(node, fixed, x.shape[axis])
+        if grid is not None:
+            first, steps = grid
+
+            def origin_of(at: Position) -> Position:
+                moved = dims.total(i * step for i, step in zip(at[axis:end], steps, strict=True))
+                return (*at[:axis], first + moved, *at[end:])
+
+            return views.reindex(build, x, shape, origin_of)
+        positions = checked_positions(node, build, indices, x.shape[axis], axis)
+        table = build.addressable(x)
+        return build.compute(
+            shape, lambda at: Load(table, (*at[:axis], positions[at[axis:end]], *at[end:]))
+        )
+
+
+def combine_update(node: Node, old: Scalar, new: Scalar) -> Scalar:
+    reduction = node.get("reduction", "none")
+    if old.dtype == BOOL:
+        reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
+    return new if reduction == "none" else apply(reduction, old, new)
+
+
+def require_reduction(node: Node) -> None:
+    if node.get("reduction", "none") not in ("none", "add", "mul", "min", "max"):
+        raise Invalid(f'it has no reduction "{node.get("reduction")}"')
+
+
+@operator()
+class ScatterND(Op):
+    def infer(self, node: Node) -> Types:
+        require_reduction(node)
+        shape, indices = node.input(0).shape, node.input(1).shape
+        if shape is not None and indices is not None:
+            depth = shape_of(node.input(1), at_least=1)[-1]
+            if isinstance(depth, int):
+                require(depth <= len(shape), "its indices have more entries than there are axes")
+                require_shape(node, node.input(2), indices[:-1] + shape[depth:])
+        return node.input(0).type
+
+    def lower(
+        self, node: Node, build: Builder, x: Tensor, indices: Tensor, updates: Tensor
+    ) -> Tensors:
+        depth, outer = indices.shape[-1], indices.rank - 1
+        if not isinstance(depth, int):
+            raise Undetermined
+        box = self._box(node, x.shape)
+        if box is not None:
+            return views.overwrite(build, x, box[0], views.reshape(build, updates, box[1]))
+        columns = [
+            checked_positions(node, build, views.pick(build, indices, outer, axis), size, axis)
+            for axis, size in enumerate(x.shape[:depth])
+        ]
+        result = build.scratch(x.dtype, x.shape)
+        build.write(result, x, final=False)
+
+        def update(at: Position) -> tuple[Load, Scalar]:
+            target = Load(result, (*(column[at[:outer]] for column in columns), *at[outer:]))
+            return target, combine_update(node, target, updates[at])
+
+        build.scatter(updates.shape, update)
+        return result
+
+    @staticmethod
+    def _box(node: Node, shape: Shape) -> tuple[Position, Shape] | None:
+        """The corner and size of the box that constant indices fill in order, if they do.
+
+        Exporters spell `cache[:, 2:6] = update` this way.
+        """
+        indices = node.input(1).array
+        if indices is None or not indices.size or node.get("reduction", "none") != "none":
+            return None
+        rows = indices.reshape(-1, indices.shape[-1])
+        first, sizes = rows[0].tolist(), (rows[-1] - rows[0] + 1).tolist()
+        if min(first) < 0 or min(sizes) < 1 or np.prod(sizes, dtype=object) != len(rows):
+            return None
+        if (rows != np.indices(sizes).reshape(len(sizes), -1).T + first).any():
+            return None
+        ends = zip(first, sizes, shape, strict=False)
+        if not all(node.context.at_most(start + size, whole) for start, size, whole in ends):
+            return None
+        rest = shape[len(first) :]
+        return (*first, *[0] * len(rest)), (*sizes, *rest)

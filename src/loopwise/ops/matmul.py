@@ -1,0 +1,89 @@
+"""Matrix products."""
+
+from loopwise.graph import Node, TensorType
+from loopwise.graph.types import FLOAT64
+from loopwise.kernel import views
+from loopwise.kernel.builder import Builder
+from loopwise.kernel.reductions import contract
+from loopwise.kernel.scalar import Scalar
+from loopwise.kernel.tensors import Position, Tensor
+from loopwise.kernel.views import broadcast_at
+from loopwise.ops.base import Op, Tensors, Types, operator
+from loopwise.ops.operands import agree, broadcast, require_broadcast_to, shape_of, unknown_shape
+from loopwise.ops.reduction import converted, widened
+
+
+def operand(build: Builder, x: Tensor) -> Tensor:
+    """`x` in the type that its products are summed in."""
+    return converted(build, x, widened(x).dtype)
+
+
+def matrix_product(node: Node, build: Builder, left: Tensor, right: Tensor) -> Tensor:
+    """Of two stacks of matrices, whose leading axes broadcast."""
+    batch = broadcast(node, [left.shape[:-2], right.shape[:-2]])
+
+    def element(at: Position) -> Scalar:
+        *stack, row, column = at
+        return contract(
+            left.shape[-1:],
+            lambda k: (
+                broadcast_at(left, (*stack, row, *k)),
+                broadcast_at(right, (*stack, *k, column)),
+            ),
+        )
+
+    return build.compute((*batch, left.shape[-2], right.shape[-1]), element)
+
+
+@operator()
+class MatMul(Op):
+    def infer(self, node: Node) -> Types:
+        left, right = (shape_of(node.input(slot), at_least=1) for slot in range(2))
+        agree(node, left[-1], right[-min(len(right), 2)], "the sizes that it sums over")
+        batch = broadcast(node, [left[:-2], right[:-2]])
+        columns = right[-1:] if len(right) > 1 else ()
+        return TensorType(node.input(0).dtype, (*batch, *left[-2:-1], *columns))
+
+    def lower(self, node: Node, build: Builder, left: Tensor, right: Tensor) -> Tensors:
+        rows = views.reshape(build, left, (1, *left.shape)) if left.rank == 1 else left
+        columns = views.reshape(build, right, (*right.shape, 1)) if right.rank == 1 else right
+        product = matrix_product(node, build, operand(build, rows), operand(build, columns))
+        return views.reshape(
+            build, converted(build, product, left.dtype), shape_of(node.outputs[0])
+        )
+
+
+@operator()
+class Gemm(Op):
+    def infer(self, node: Node) -> Types:
+        left, right = (
+            (unknown_shape(2) if value.shape is None else shape_of(value, 2))[:: -1 if flip else 1]
+            for value, flip in (
+                (node.input(0), node.get("transA")),
+                (node.input(1), node.get("transB")),
+            )
+        )
+        agree(node, left[1], right[0], "the sizes that it sums over")
+        require_broadcast_to(node, node.optional(2), (left[0], right[1]))
+        return TensorType(node.input(0).dtype, (left[0], right[1]))
+
+    def lower(
+        self, node: Node, build: Builder, left: Tensor, right: Tensor, bias: Tensor | None = None
+    ) -> Tensors:
+        rows = views.transpose(build, left, (1, 0)) if node.get("transA") else left
+        columns = views.transpose(build, right, (1, 0)) if node.get("transB") else right
+        product = matrix_product(node, build, operand(build, rows), operand(build, columns))
+        alpha, beta = node.get("alpha"), node.get("beta")
+        is_exact = product.dtype.kind == "f" or alpha % 1 == beta % 1 == 0
+        dtype = product.dtype if is_exact else FLOAT64
+
+        def scaled(x: Scalar, factor: float) -> Scalar:
+            return x.to(dtype) if factor == 1 else x.to(dtype) * factor
+
+        def element(at: Position) -> Scalar:
+            result = scaled(product[at], alpha)
+            if bias and beta != 0:
+                result += scaled(broadcast_at(bias, at), beta)
+            return result.to(left.dtype)
+
+        return build.compute(product.shape, element)

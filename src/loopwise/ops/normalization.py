@@ -1,0 +1,148 @@
+"""Operators that scale a tensor by statistics of itself, or by stored ones."""
+
+from collections.abc import Collection
+
+from loopwise.graph import DType, Node, TensorType
+from loopwise.graph.types import DTYPE_OF_CODE
+from loopwise.kernel.builder import Builder, view
+from loopwise.kernel.scalar import Scalar, apply
+from loopwise.kernel.tensors import Position, Tensor
+from loopwise.kernel.views import broadcast_at, reshape
+from loopwise.ops.base import Op, Tensors, Types, operator
+from loopwise.ops.operands import axis_index, require_broadcast_to, require_shape, shape_of
+from loopwise.ops.reduction import converted, mean_axes, reduce_axes, reduced_shape, widened
+
+
+def moments(build: Builder, x: Tensor, axes: Collection[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the variance. Two passes, so that a large mean costs no digits."""
+    mean = mean_axes(build, x.shape, axes, x.__getitem__)
+
+    def squared_distance(at: Position) -> Scalar:
+        distance = x[at] - broadcast_at(mean, at)
+        return distance * distance
+
+    return mean, mean_axes(build, x.shape, axes, squared_distance)
+
+
+def inverse_deviation(node: Node, build: Builder, variance: Tensor) -> Tensor:
+    epsilon = node.get("epsilon")
+    return build.compute(variance.shape, lambda at: 1 / apply("sqrt", variance[at] + epsilon))
+
+
+def _normalize(
+    build: Builder, x: Tensor, mean: Tensor, factors: list[Tensor], bias: Tensor | None
+) -> Tensor:
+    def element(at: Position) -> Scalar:
+        result = x[at].to(mean.dtype) - broadcast_at(mean, at)
+        for factor in factors:
+            result *= broadcast_at(factor, at).to(mean.dtype)
+        return (result + broadcast_at(bias, at).to(mean.dtype) if bias else result).to(x.dtype)
+
+    return build.compute(x.shape, element)
+
+
+def _per_channel(x: Tensor, parameter: Tensor) -> Tensor:
+    """A parameter that starts at axis 1 of `x`, shaped to broadcast against it."""
+    shape = (*parameter.shape, *[1] * max(x.rank - 1 - parameter.rank, 0))
+    return view(shape, lambda at: parameter[at[: parameter.rank]].to(widened(x).dtype))
+
+
+@operator()
+class BatchNormalization(Op):
+    def infer(self, node: Node) -> Types:
+        x = node.input(0)
+        if x.shape is not None:
+            channels = (x.shape[1:2] if node.get("spatial", 1) else x.shape[1:]) or (1,)
+            for parameter in node.inputs[1:]:
+                require_shape(node, parameter, channels)
+        return [x.type, *[node.input(3).type] * 4]
+
+    def lower(self, node: Node, build: Builder, x: Tensor, *parameters: Tensor) -> Tensors:
+        scale, bias, mean, variance = (_per_channel(x, tensor) for tensor in parameters)
+        statistics = []
+        if node.get("training_mode", len(node.outputs) > 1):
+            axes = [axis for axis in range(x.rank) if not 1 <= axis <= parameters[0].rank]
+            batch = [
+                reshape(build, moment, mean.shape) for moment in moments(build, widened(x), axes)
+            ]
+            statistics = [
+                self._blend(node, build, *pair)
+                for pair in zip((mean, variance), batch, strict=True)
+            ]
+            statistics += batch
+            mean, variance = batch
+        spread = inverse_deviation(node, build, variance)
+        factor = build.compute(scale.shape, lambda at: scale[at] * spread[at])
+        stored = parameters[2]
+        extras = [
+            reshape(build, converted(build, s, stored.dtype), stored.shape) for s in statistics
+        ]
+        return [_normalize(build, x, mean, [factor], bias), *extras]
+
+    @staticmethod
+    def _blend(node: Node, build: Builder, old: Tensor, new: Tensor) -> Tensor:
+        momentum = node.get("momentum")
+        return build.compute(old.shape, lambda at: old[at] * momentum + new[at] * (1 - momentum))
+
+
+@operator()
+class InstanceNormalization(Op):
+    def infer(self, node: Node) -> Types:
+        for parameter in node.inputs[1:]:
+            require_shape(node, parameter, shape_of(node.input(0), at_least=2)[1:2])
+        return node.input(0).type
+
+    def lower(self, node: Node, build: Builder, x: Tensor, scale: Tensor, bias: Tensor) -> Tensors:
+        mean, variance = moments(build, widened(x), range(2, x.rank))
+        factors = [inverse_deviation(node, build, variance), _per_channel(x, scale)]
+        return _normalize(build, x, mean, factors, _per_channel(x, bias))
+
+
+@operator()
+class LayerNormalization(Op):
+    def result_dtypes(self, node: Node) -> list[DType | None]:
+        return [node.input(0).dtype, *[DTYPE_OF_CODE.get(node.get("stash_type"))] * 2]
+
+    def infer(self, node: Node) -> Types:
+        shape = shape_of(node.input(0))
+        axes = range(axis_index(node.get("axis"), len(shape)), len(shape))
+        for parameter in node.inputs[1:]:
+            require_broadcast_to(node, parameter, shape)
+        statistic = TensorType(self.result_dtypes(node)[1], reduced_shape(shape, axes))
+        return [node.input(0).type, statistic, statistic]
+
+    def lower(
+        self, node: Node, build: Builder, x: Tensor, scale: Tensor, bias: Tensor | None = None
+    ) -> Tensors:
+        mean, variance = moments(build, widened(x), range(node.get("axis") % x.rank, x.rank))
+        spread = inverse_deviation(node, build, variance)
+        stash = self.result_dtypes(node)[1] or mean.dtype
+        result = _normalize(build, x, mean, [spread, scale], bias)
+        return [result, converted(build, mean, stash), converted(build, spread, stash)]
+
+
+@operator("Softmax", "LogSoftmax")
+class Softmax(Op):
+    @staticmethod
+    def axes(node: Node) -> range:
+        """Before opset 13, all the axes from the named one on."""
+        rank = len(shape_of(node.input(0)))
+        axis = axis_index(node.get("axis"), rank)
+        return range(axis, axis + 1 if node.version >= 13 else rank)
+
+    def infer(self, node: Node) -> Types:
+        self.axes(node)
+        return node.input(0).type
+
+    def lower(self, node: Node, build: Builder, x: Tensor) -> Tensors:
+        axes, wide = self.axes(node), widened(x)
+        peak = reduce_axes(build, "max", x.shape, axes, wide.__getitem__)
+        powers = build.compute(x.shape, lambda at: apply("exp", wide[at] - broadcast_at(peak, at)))
+        sums = reduce_axes(build, "add", x.shape, axes, powers.__getitem__)
+        if node.op_type == "LogSoftmax":
+            logs = build.compute(sums.shape, lambda at: -apply("log", sums[at]))
+            return _normalize(build, x, peak, [], logs)
+        scales = build.compute(sums.shape, lambda at: 1 / sums[at])
+        return build.compute(
+            x.shape, lambda at: (powers[at] * broadcast_at(scales, at)).to(x.dtype)
+        )

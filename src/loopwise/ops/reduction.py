@@ -1,0 +1,189 @@
+"""Operators that fold a tensor along axes."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from loopwise.graph import Array, DType, Node, Shape, TensorType, dims
+from loopwise.graph.types import FLOAT32, FLOAT64, INT64
+from loopwise.kernel import views
+from loopwise.kernel.builder import Builder, view
+from loopwise.kernel.reductions import fold, running
+from loopwise.kernel.scalar import Scalar, apply, as_scalar, identity, select
+from loopwise.kernel.tensors import Position, Tensor
+from loopwise.ops.base import OPERATORS, Arrays, Op, Tensors, Types, operator
+from loopwise.ops.operands import axis_index, axis_indexes, int_list, require, shape_of
+
+_NUMPY_FOLDS: dict[str, Any] = {"ReduceSum": np.sum, "ReduceProd": np.prod}
+
+
+def reduced_shape(shape: Shape, axes: Collection[int], keep: bool = True) -> Shape:
+    return tuple(1 if at in axes else n for at, n in enumerate(shape) if keep or at not in axes)
+
+
+def reduce_axes(
+    build: Builder, op: str, shape: Shape, axes: Collection[int], term: Callable[[Position], Scalar]
+) -> Tensor:
+    """`term`, which is defined on `shape`, folded along `axes`. They stay, with size 1."""
+
+    def element(at: Position) -> Scalar:
+        def inner(moving: Position) -> Scalar:
+            steps = iter(moving)
+            return term(tuple(next(steps) if axis in axes else i for axis, i in enumerate(at)))
+
+        return fold(op, tuple(n for axis, n in enumerate(shape) if axis in axes), inner)
+
+    return build.compute(reduced_shape(shape, axes), element)
+
+
+def mean_axes(
+    build: Builder, shape: Shape, axes: Collection[int], term: Callable[[Position], Scalar]
+) -> Tensor:
+    sums = reduce_axes(build, "add", shape, axes, term)
+    count = as_scalar(dims.product(shape[axis] for axis in axes), sums.dtype)
+    return build.compute(sums.shape, lambda at: sums[at] / count)
+
+
+def widened(x: Tensor) -> Tensor:
+    """Half precision is too coarse to accumulate in."""
+    return view(x.shape, lambda at: x[at].to(FLOAT32)) if x.dtype == np.float16 else x
+
+
+def converted(build: Builder, x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype == dtype else build.compute(x.shape, lambda at: x[at].to(dtype))
+
+
+def _on_reals(op: str, x: Scalar) -> Scalar:
+    return apply(op, x if x.dtype.kind == "f" else x.to(FLOAT64))
+
+
+class Reduction(Op):
+    """A map, a fold, and a map after it."""
+
+    static_operands = (1,)
+
+    def __init__(
+        self,
+        op: str = "add",
+        before: Callable[[Scalar], Scalar] = lambda x: x,
+        after: Callable[[Scalar], Scalar] = lambda x: x,
+    ) -> None:
+        self.op, self.before, self.after = op, before, after
+
+    def axes(self, node: Node) -> tuple[int, ...]:
+        rank = len(shape_of(node.input(0)))
+        if node.op_type.startswith("Global"):
+            return tuple(range(2, rank))
+        everything = () if node.get("noop_with_empty_axes") else range(rank)
+        return axis_indexes(dict.fromkeys(int_list(node, "axes", 1) or everything), rank)
+
+    def infer(self, node: Node) -> Types:
+        x = node.input(0)
+        shape = reduced_shape(shape_of(x), self.axes(node), node.get("keepdims", 1))
+        return TensorType(x.dtype, shape)
+
+    def evaluate(self, node: Node, x: Array, *_: Any) -> Arrays:
+        function = _NUMPY_FOLDS.get(node.op_type)
+        if function is None or x.dtype.kind == "f":
+            return None
+        return np.asarray(function(x, self.axes(node), dtype=x.dtype))
+
+    def propagate(self, node: Node) -> Arrays:
+        x = node.input(0)
+        if x.known is None or x.dtype != INT64 or node.op_type not in _NUMPY_FOLDS:
+            return None
+        return np.asarray(_NUMPY_FOLDS[node.op_type](x.known, self.axes(node)), object)
+
+    def reduce(self, build: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        return reduce_axes(build, self.op, x.shape, axes, lambda at: self.before(x[at]))
+
+    def lower(self, node: Node, build: Builder, x: Tensor, *_: Any) -> Tensors:
+        folded = self.reduce(build, widened(x), self.axes(node))
+        result = build.compute(folded.shape, lambda at: self.after(folded[at]).to(x.dtype))
+        return views.reshape(build, result, shape_of(node.outputs[0]))
+
+
+@operator("ReduceMean", "GlobalAveragePool")
+class Mean(Reduction):
+    def reduce(self, build: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        return mean_axes(build, x.shape, axes, x.__getitem__)
+
+
+@operator()
+class ReduceLogSumExp(Reduction):
+    def reduce(self, build: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        real = x if x.dtype.kind == "f" else converted(build, x, FLOAT64)
+        peak = reduce_axes(build, "max", x.shape, axes, real.__getitem__)
+        shift = build.compute(peak.shape, lambda at: select(abs(peak[at]) < np.inf, peak[at], 0))
+        sums = reduce_axes(
+            build,
+            "add",
+            x.shape,
+            axes,
+            lambda at: apply("exp", real[at] - views.broadcast_at(shift, at)),
+        )
+        return build.compute(sums.shape, lambda at: apply("log", sums[at]) + shift[at])
+
+
+OPERATORS.update(
+    ReduceSum=Reduction(),
+    ReduceProd=Reduction("mul"),
+    ReduceMin=Reduction("min"),
+    ReduceMax=Reduction("max"),
+    GlobalMaxPool=Reduction("max"),
+    ReduceL1=Reduction(before=abs),
+    ReduceSumSquare=Reduction(before=lambda x: x * x),
+    ReduceL2=Reduction(before=lambda x: x * x, after=lambda x: _on_reals("sqrt", x)),
+    ReduceLogSum=Reduction(after=lambda x: _on_reals("log", x)),
+)
+
+
+@operator("ArgMax", "ArgMin")
+class ArgExtreme(Op):
+    def result_dtypes(self, node: Node) -> list[DType]:
+        return [INT64]
+
+    def infer(self, node: Node) -> Types:
+        shape = shape_of(node.input(0))
+        axis = axis_index(node.get("axis"), len(shape))
+        require(shape[axis] != 0, "its axis is empty")
+        return TensorType(INT64, reduced_shape(shape, (axis,), node.get("keepdims")))
+
+    def lower(self, node: Node, build: Builder, x: Tensor) -> Tensors:
+        axis, x = node.get("axis") % x.rank, widened(x)
+        best = reduce_axes(build, node.op_type[3:].lower(), x.shape, (axis,), x.__getitem__)
+        tie = "max" if node.get("select_last_index") else "min"
+
+        def candidate(at: Position) -> Scalar:
+            wins = x[at].equals(views.broadcast_at(best, at)) | x[at].is_nan()
+            return select(wins, as_scalar(at[axis]), identity(tie, INT64))
+
+        result = reduce_axes(build, tie, x.shape, (axis,), candidate)
+        return views.reshape(build, result, shape_of(node.outputs[0]))
+
+
+@operator("CumSum", "CumProd")
+class Cumulative(Op):
+    static_operands = (1,)
+
+    def infer(self, node: Node) -> Types:
+        if node.input(0).shape is not None and node.input(1).weights is not None:
+            self.axis(node)
+        return node.input(0).type
+
+    @staticmethod
+    def axis(node: Node) -> int:
+        named = int_list(node, "axis", 1) or ()
+        require(len(named) == 1, "it needs exactly one axis")
+        return axis_index(named[0], len(shape_of(node.input(0))))
+
+    def lower(self, node: Node, build: Builder, x: Tensor, _: Tensor) -> Tensors:
+        axis, op = self.axis(node), "add" if node.op_type == "CumSum" else "mul"
+        source = views.flip(build, x, axis) if node.get("reverse") else x
+        result = build.compute(x.shape, lambda at: running(op, at[axis], source[at]))
+        if node.get("exclusive"):
+            margins = [(int(each == axis), 0) for each in range(x.rank)]
+            shifted = views.pad(build, result, margins, identity(op, x.dtype))
+            result = views.cut(build, shifted, axis, 0, x.shape[axis])
+        return views.flip(build, result, axis) if node.get("reverse") else result

@@ -1,0 +1,57 @@
+"""The keyword options, which mean the same wherever they apply."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from loopwise.errors import OptionError, quoted, suggestion
+
+Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
+Names: TypeAlias = Iterable[str] | str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    shapes: Shapes = field(default_factory=dict)
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    skip: frozenset[str] = frozenset()
+    preserve: frozenset[str] = frozenset()
+
+    @staticmethod
+    def of(
+        shapes: Shapes | None = None,
+        constants: Mapping[str, Any] | None = None,
+        skip: Names = None,
+        preserve: Names = None,
+    ) -> "Options":
+        """Copies what the caller gave, and adds what the environment says."""
+        try:
+            return Options(
+                {name: tuple(shape) for name, shape in (shapes or {}).items()},
+                {name: np.array(value) for name, value in (constants or {}).items()},
+                _pass_names(skip) | _pass_names(os.environ.get("LOOPWISE_SKIP")),
+                frozenset([preserve] if isinstance(preserve, str) else preserve or ()),
+            )
+        except (AttributeError, TypeError, ValueError) as error:
+            raise OptionError(
+                f"Cannot read the options: {error}.\n  They look like "
+                'shapes={"x": [1, 80, "T"]}, constants={"sr": 16000} and skip={"fuse"}.'
+            ) from error
+
+    def runs(self, name: str) -> bool:
+        return name not in self.skip and "all" not in self.skip
+
+    def require_known_passes(self, known: Sequence[str]) -> None:
+        for name in sorted(self.skip.difference(known, ["all"])):
+            raise OptionError(
+                f'Cannot skip "{name}": there is no such pass or rule.{suggestion(name, known)}\n'
+                f"  There are {quoted(known)}."
+            )
+
+
+def _pass_names(names: Names) -> frozenset[str]:
+    given = names.split(",") if isinstance(names, str) else names or ()
+    return frozenset(name.strip() for name in given) - {""}

@@ -1,0 +1,63 @@
+"""Expands functions into their bodies, and finds the operators that cannot be compiled."""
+
+from loopwise.errors import ModelError, UnsupportedError
+from loopwise.formats.functions import function_body, has_function_body
+from loopwise.graph import Editor, Graph, Node
+from loopwise.ops import definition, infer_node
+from loopwise.rewrite.folding import inline_node
+
+_DEEPEST_CALL = 64
+_MOST_NODES = 2_000_000
+
+
+def expand_functions(graph: Graph) -> None:
+    """Replace each node that has no definition of ours, but is a function, by its body."""
+    if all(definition(node) for each in graph.walk() for node in each.members):
+        return
+    editor = Editor(graph)
+    pending = [(node, 0) for node in reversed(graph.nodes())]
+    while pending:
+        node, depth = pending.pop()
+        body = None if definition(node) else function_body(node)
+        if body is None:
+            _infer_and_descend(node)
+            continue
+        if depth == _DEEPEST_CALL or len(graph.members) > _MOST_NODES:
+            raise ModelError(
+                f"{node.op_type} does not stop expanding: it calls itself, nests more than "
+                f"{_DEEPEST_CALL} deep or grows past {_MOST_NODES:,} nodes.\n  "
+                "Write repetition with Loop or Scan."
+            )
+        arguments = [value for value in node.operands if value]
+        if len(arguments) != len(body.inputs) or len(node.outputs) > len(body.outputs):
+            raise ModelError(f"{node} has more inputs or outputs than the function that it calls.")
+        pending += [
+            (inner, depth + 1) for inner in reversed(inline_node(editor, node, body, arguments))
+        ]
+
+
+def _infer_and_descend(node: Node) -> None:
+    """Some bodies depend on the types of their operands, so inference keeps pace."""
+    infer_node(node)
+    if node.attributes and node.subgraphs:
+        for subgraph in node.subgraphs:
+            if subgraph.fault is None:
+                expand_functions(subgraph)
+        infer_node(node)
+
+
+def require_supported(graph: Graph) -> None:
+    unknown: dict[str, list[Node]] = {}
+    for each in graph.walk():
+        for node in each.members:
+            if not definition(node) and not has_function_body(node):
+                unknown.setdefault(f"{node.domain}.{node.op_type}".lstrip("."), []).append(node)
+    if unknown:
+        lines = [
+            f"  {name}: {nodes[0]}" + (f" and {len(nodes) - 1} more" if len(nodes) > 1 else "")
+            for name, nodes in unknown.items()
+        ]
+        raise UnsupportedError(
+            "\n".join(["The model uses operators that loopwise cannot compile:", *lines])
+            + "\n  Export the model without them, or cut it before and after them."
+        )
