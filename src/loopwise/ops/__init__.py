@@ -7,6 +7,7 @@ from loopwise.ops import (  # noqa: F401
     elementwise,
     generators,
     indexing,
+    loops,
     matmul,
     normalization,
     pooling,
