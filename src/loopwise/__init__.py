@@ -10,11 +10,15 @@ from loopwise.errors import OptionError as OptionError
 from loopwise.errors import UnsupportedError as UnsupportedError
 
 if TYPE_CHECKING:
+    from loopwise.api.model import Model as Model
+    from loopwise.api.model import compile as compile
     from loopwise.graph import Graph as Graph
 
 # Names are imported on first use, so that a program pays only for the parts that it calls.
 _HOMES = {
     "Graph": "loopwise.graph",
+    "Model": "loopwise.api.model",
+    "compile": "loopwise.api.model",
 }
 
 

@@ -96,7 +96,7 @@ def kernels(commands: Sequence[Command]) -> list[Kernel]:
 
 @dataclass(slots=True)
 class Program:
-    """Every load in its kernels has a flat address: one `Dim`, and perhaps an offset from data."""
+    """Every load in its kernels is an `Access`."""
 
     sizes: list[Symbol]  # Given with each run.
     inputs: list[Buffer]
@@ -105,3 +105,4 @@ class Program:
     offsets: dict[Buffer, Dim]  # In bytes: of scratch in the arena, of constants in the weights.
     arena_bytes: Dim
     weight_bytes: int
+    work: int  # Estimated processor cycles of one run.

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-# Kernels may read, and ignore, this far beyond either end of the arena and of the weights.
-SLACK_BYTES = 512
 ALIGNMENT = 64
+NEAR_STRIDE = 4  # Up to here, a strided access is a wide one and a shuffle.
 
 
 @dataclass(frozen=True, slots=True)

@@ -116,7 +116,6 @@ class Load(Scalar):
     __slots__ = ("index", "tensor")
 
     def __init__(self, tensor: Tensor, index: tuple[Dim | Scalar, ...]) -> None:
-        assert len(index) == tensor.rank
         super().__init__(tensor.dtype, tuple(at for at in index if isinstance(at, Scalar)))
         self.tensor = tensor
         self.index = index
@@ -134,7 +133,26 @@ class Load(Scalar):
     def rebuilt(self, args: tuple[Scalar, ...]) -> Scalar:
         rest = iter(args)
         index = tuple(next(rest) if isinstance(at, Scalar) else at for at in self.index)
-        return Load(self.tensor, index)
+        return type(self)(self.tensor, index)
+
+
+class Access(Load):
+    """A load once layouts are chosen. Its index is a flat address, then any offset from data."""
+
+    __slots__ = ()
+
+    @property
+    def buffer(self) -> Buffer:
+        assert isinstance(self.tensor, Buffer)
+        return self.tensor
+
+    @property
+    def address(self) -> Dim:
+        return self.position[0]
+
+    @property
+    def data(self) -> None:
+        return None
 
 
 def fresh_axes(shape: Shape) -> Position:
@@ -165,13 +183,14 @@ def substitute(roots: Sequence[Scalar], values: Mapping[Symbol, Dim]) -> list[Sc
     def change(node: Scalar) -> Scalar:
         if isinstance(node, Load):
             index = (i if isinstance(i, Scalar) else dims.substitute(i, values) for i in node.index)
-            return Load(node.tensor, tuple(index))
+            return type(node)(node.tensor, tuple(index))
         if isinstance(node, Index):
             return as_scalar(dims.substitute(node.dim, values))
         if isinstance(node, Reduce) and any(axis in values for axis in node.axes):
             moved = (dims.symbols(at) for at in move(node.axes, values))
-            axes = tuple(axis for group in moved for axis in sorted(group, key=lambda s: s.serial))
-            return Reduce(node.op, axes, node.args, node.running)
+            axes = (axis for group in moved for axis in sorted(group, key=lambda s: s.serial))
+            loops = dict.fromkeys(axis for axis in axes if axis.limit is not None)
+            return Reduce(node.op, tuple(loops), node.args, node.running)
         return node
 
     return transform(roots, change) if values else list(roots)
@@ -184,6 +203,26 @@ def loads(roots: Sequence[Scalar]) -> Iterator[tuple[Load, Reduce | None]]:
             yield node, None
         elif isinstance(node, Reduce):
             yield from ((inner, node) for inner in walk(node.args) if isinstance(inner, Load))
+
+
+def dims_of(node: Scalar) -> Position:
+    """The index arithmetic in one node, without that of its arguments."""
+    if isinstance(node, Load):
+        return node.position
+    return (node.dim,) if isinstance(node, Index) else ()
+
+
+def dependencies(roots: Sequence[Scalar]) -> dict[Scalar, frozenset[Symbol]]:
+    """The symbols on which the value of each node depends."""
+    found: dict[Scalar, frozenset[Symbol]] = {}
+    for node in walk(roots):
+        used = frozenset[Symbol]().union(
+            *map(dims.symbols, dims_of(node)), *(found[arg] for arg in node.args)
+        )
+        if isinstance(node, Reduce):
+            used = used.union(node.axes) if node.running else used.difference(node.axes)
+        found[node] = used
+    return found
 
 
 def reductions(roots: Sequence[Scalar]) -> list[Reduce]:

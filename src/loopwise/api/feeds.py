@@ -1,0 +1,71 @@
+"""Checks the feeds of a run against a model's inputs, and brings them into a dense form."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from loopwise.errors import FeedError, quoted, suggestion
+from loopwise.runtime.memory import Array
+
+
+class Input(NamedTuple):
+    """An input as the model and the options declare it."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...] | None  # A string is a size that may vary; None, any shape.
+    is_optional: bool = False
+
+    def __str__(self) -> str:
+        dims = "..." if self.shape is None else ", ".join(map(str, self.shape))
+        return f"{self.dtype}[{dims}]"
+
+
+def checked_feeds(
+    feeds: object, inputs: Sequence[Input], constants: Mapping[str, object]
+) -> dict[str, Array]:
+    names = [each.name for each in inputs]
+    if not isinstance(feeds, Mapping):
+        raise FeedError(
+            f"The feeds must be a dictionary of arrays, not a {type(feeds).__name__}.\n"
+            f"  Its keys are the model's inputs: {quoted(names)}."
+        )
+    for name in feeds:
+        if name in constants:
+            raise FeedError(f'"{name}" was fixed by `constants`, so it is no input. Leave it out.')
+        if name not in names:
+            raise FeedError(
+                f'The model has no input "{name}".{suggestion(name, names)}\n'
+                f"  Its inputs are {quoted(names)}."
+            )
+    missing = [f'"{i.name}" ({i})' for i in inputs if i.name not in feeds and not i.is_optional]
+    if missing:
+        raise FeedError(f"No feed was given for {', '.join(missing)}.\n  Every input needs one.")
+    return {each.name: _dense(feeds[each.name], each) for each in inputs if each.name in feeds}
+
+
+def _dense(feed: Any, wanted: Input) -> Array:
+    try:
+        array = np.asarray(feed)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise FeedError(f'The feed for "{wanted.name}" is not an array: {error}') from error
+    given = f"{array.dtype}{list(array.shape)}"
+    problem = f'The feed for "{wanted.name}" is {given}, but the model takes {wanted}'
+    if array.dtype.newbyteorder("=") != wanted.dtype and not _is_plain_fit(feed, array, wanted):
+        raise FeedError(f"{problem}.\n  Convert it with .astype(np.{wanted.dtype}).")
+    if wanted.shape is not None:
+        if array.ndim != len(wanted.shape):
+            raise FeedError(f"{problem}.\n  It needs {len(wanted.shape)} dimensions; reshape it.")
+        for axis, (size, declared) in enumerate(zip(array.shape, wanted.shape, strict=True)):
+            if isinstance(declared, int) and size != declared:
+                raise FeedError(f"{problem}.\n  Axis {axis} must have size {declared}, not {size}.")
+    return np.require(array, wanted.dtype, ["C", "A", "E"]).view(wanted.dtype)
+
+
+def _is_plain_fit(feed: object, array: Array, wanted: Input) -> bool:
+    """Python's own numbers and lists have no width, so they take the model's if they fit it."""
+    if not isinstance(feed, int | float | list | tuple) or array.dtype.kind not in "biuf":
+        return False
+    with np.errstate(all="ignore"):
+        return wanted.dtype.kind == "f" or np.array_equal(array.astype(wanted.dtype), array)

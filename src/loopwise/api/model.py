@@ -1,0 +1,113 @@
+"""`compile` and `Model`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from loopwise import pipeline
+from loopwise.api.feeds import Input, checked_feeds
+from loopwise.api.variants import Variants
+from loopwise.errors import FeedError, OptionError
+from loopwise.graph import dims
+from loopwise.options import Names, Options, Shapes
+from loopwise.runtime.executable import Binding
+from loopwise.runtime.memory import Array
+
+if TYPE_CHECKING:
+    from loopwise.formats.sources import ModelSource
+
+# Bindings for recent shapes are kept, each with its arena, up to these limits.
+_MOST_BINDINGS = 8
+_MOST_IDLE_BYTES = 64 << 20
+
+
+class Model:
+    """A compiled model. It never changes what it computes, and threads may share it."""
+
+    def __init__(self, model: ModelSource, options: Options) -> None:
+        graph = pipeline.prepare(model, options)
+        self._constants = options.constants
+        self._variants = Variants(graph, options)
+        self._lock = threading.Lock()
+        self._bindings: list[Binding] = []
+        self._call: Callable[[object], Any] = lambda _: None
+        self.inputs: tuple[Input, ...] = tuple(
+            Input(
+                value.name,
+                value.dtype,
+                None if value.shape is None else tuple(map(_declared, value.shape)),
+                value in graph.defaults,
+            )
+            for value in graph.inputs
+            if value.dtype is not None
+        )
+        self.output_names: tuple[str, ...] = tuple(port.name for port in graph.ports)
+        required = {v.name: dims.static(v.shape) for v in graph.inputs if v not in graph.defaults}
+        known = {name: shape for name, shape in required.items() if shape is not None}
+        if len(known) == len(required) and self._variants.deciding.isdisjoint(required):
+            self._variants.compile(known, {})
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        """The outputs by name, in the model's order. They belong to the caller."""
+        results: dict[str, Array] = self._call(feeds)
+        return results if type(results) is dict else self._run_checked(feeds)
+
+    def _run_checked(self, given: Mapping[str, Any]) -> dict[str, Array]:
+        """The way for new shapes, unusual arrays, busy arenas and errors."""
+        feeds = checked_feeds(given, self.inputs, self._constants)
+        try:
+            for binding in tuple(self._bindings):
+                if (results := binding.call(feeds)) is not None:
+                    break
+            else:
+                with self._lock:
+                    binding = self._variants.bind(feeds)
+                results = binding.call(feeds)
+        except MemoryError:
+            raise FeedError(
+                "There is not enough free memory for a run on these shapes.\n"
+                "  Feed a shorter input or a smaller batch."
+            ) from None
+        self._remember(binding)
+        assert results is not None
+        if isinstance(results, int):
+            raise FeedError(f"{binding.messages[results - 1]}\n  Check the values that are fed.")
+        return results
+
+    def _remember(self, binding: Binding) -> None:
+        kept, idle_bytes = [binding], 0
+        for other in self._bindings:
+            idle_bytes += other.arena_bytes * (other is not binding)
+            if other is not binding and idle_bytes <= _MOST_IDLE_BYTES:
+                kept.append(other)
+        self._bindings, self._call = kept[:_MOST_BINDINGS], binding.call
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{each.name}: {each}" for each in self.inputs)
+        return f"<loopwise.Model ({inputs}) -> ({', '.join(self.output_names)})>"
+
+
+def _declared(dim: dims.Dim) -> int | str:
+    return dim if isinstance(dim, int) else str(dim)
+
+
+def compile(
+    model: ModelSource,
+    *,
+    shapes: Shapes | None = None,
+    constants: Mapping[str, Any] | None = None,
+    skip: Names = None,
+    preserve: Names = None,
+    threads: int | None = None,
+) -> Model:
+    """Compile `model` to native code: at once if all shapes are known, else on the first run.
+
+    `shapes` fixes or names input dimensions, `constants` fixes the values of inputs, `skip` turns
+    off passes by name, and `preserve` keeps nodes and values from being rewritten. `threads` is an
+    upper limit; a run uses one.
+    """
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise OptionError(f"`threads` must be 1 or more, or None; it is {threads!r}.")
+    return Model(model, Options.of(shapes, constants, skip, preserve))

@@ -1,0 +1,75 @@
+"""Decides when a model is compiled, and for which shapes.
+
+The first run specializes on its shapes. When others follow, the dimensions that changed become
+run-time sizes, so that further lengths cost no compile.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from loopwise import pipeline
+from loopwise.errors import LoopwiseError
+from loopwise.graph import Dim, Graph, Symbol
+from loopwise.graph.core import CONTENT_LIMIT
+from loopwise.options import Options
+from loopwise.rewrite.deciding import deciding_inputs
+from loopwise.runtime.executable import Binding, Executable
+from loopwise.runtime.memory import Array
+
+_MOST_VARIANTS = 16
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class Variants:
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.graph, self.options = graph, options
+        self.deciding = deciding_inputs(graph)
+        self.compiled: list[
+            tuple[Executable, Shapes]
+        ] = []  # With the shapes that each was made for.
+
+    def bind(self, feeds: Mapping[str, Array]) -> Binding:
+        for executable, _ in self.compiled:
+            if binding := executable.bind(feeds):
+                return binding
+        values = {
+            name: array.copy()
+            for name, array in feeds.items()
+            if name in self.deciding and array.size <= CONTENT_LIMIT
+        }
+        shapes = {name: array.shape for name, array in feeds.items() if name not in values}
+        binding = self.compile(shapes, values).bind(feeds)
+        assert binding is not None
+        return binding
+
+    def compile(self, shapes: Shapes, values: Mapping[str, Array]) -> Executable:
+        ranks = {name: len(shape) for name, shape in shapes.items()}
+        earlier = [s for _, s in self.compiled if {n: len(each) for n, each in s.items()} == ranks]
+        executable = None
+        if any(seen != shapes for seen in earlier):
+            # If this fails, fixed shapes either work, or give the message in plain numbers.
+            with suppress(LoopwiseError):
+                executable = self._compile_for([*earlier, shapes], values)
+        executable = executable or self._compile_for([shapes], values)
+        self.compiled.append((executable, shapes))
+        del self.compiled[:-_MOST_VARIANTS]
+        return executable
+
+    def _compile_for(self, examples: list[Shapes], values: Mapping[str, Array]) -> Executable:
+        """Dimensions that changed in step across `examples` become one run-time size."""
+        symbols: dict[tuple[int, ...], Symbol] = {}
+
+        def dim(history: tuple[int, ...]) -> Dim:
+            return (
+                history[0] if len(set(history)) == 1 else symbols.setdefault(history, Symbol("n"))
+            )
+
+        shapes = {
+            name: tuple(map(dim, zip(*(each[name] for each in examples), strict=True)))
+            for name in examples[-1]
+        }
+        example = {symbol: history[-1] for history, symbol in symbols.items()}
+        graph = pipeline.specialize(self.graph, self.options, shapes, values, example)
+        return replace(pipeline.compile_graph(graph, self.options), fixed=values)

@@ -1,0 +1,266 @@
+"""Turns loop IR into LLVM's text form."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from loopwise.codegen import memory
+from loopwise.codegen.instructions import Instructions, Register, literal, literals, type_name
+from loopwise.codegen.vector_math import FORMULAS
+from loopwise.graph import Dim, Symbol, dims
+from loopwise.graph.dims import Binary, Expr
+from loopwise.graph.types import FLOAT32, INT64
+from loopwise.kernel import loops
+from loopwise.kernel.loops import Function, Local, Memory, Ramp, Shuffle, Statement
+from loopwise.kernel.scalar import Apply, Const, Index, Scalar, apply
+from loopwise.kernel.target import Target
+from loopwise.kernel.tensors import Buffer, Role, extent
+
+
+class Module:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.declarations: dict[str, None] = {}
+        self.names: dict[str, str] = {}  # By the text of a function, so that twins share code.
+        self.entries: list[str] = []
+
+    def add_kernel(self, function: Function) -> str:
+        """Returns the name to call it by."""
+        text = _FunctionWriter(function, self.declarations, is_entry=False).text()
+        return self.names.setdefault(text, f"kernel{len(self.names)}")
+
+    def add_entry(self, name: str, function: Function) -> None:
+        """An exported function that takes its pointers and sizes in one array of 64-bit words."""
+        text = _FunctionWriter(function, self.declarations, is_entry=True).text()
+        self.entries.append(f"define i32 @{name}{text}")
+
+    def text(self) -> str:
+        bits = self.target.vector_bytes * 8
+        attributes = (
+            f'nounwind noinline "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        )
+        kernels = (f"define internal void @{name}{text}" for text, name in self.names.items())
+        parts = [f'target triple = "{self.target.triple}"', *self.declarations, *kernels]
+        return "\n".join([*parts, *self.entries, f"attributes #0 = {{ {attributes} }}"])
+
+
+@dataclass(slots=True)
+class _Scope:
+    """A block being written. Index arithmetic goes into the outermost one that can hold it."""
+
+    lines: list[str] = field(default_factory=list)
+    known: list[object] = field(default_factory=list)  # What to forget when it closes.
+
+
+class _FunctionWriter:
+    def __init__(self, function: Function, declarations: dict[str, None], is_entry: bool) -> None:
+        self.function, self.is_entry = function, is_entry
+        self.code = Instructions(declarations)
+        self.scopes = [_Scope(self.code.lines)]
+        self.cache: dict[object, Any] = {}
+        self.depths: dict[Symbol, int] = {}
+        self.slots: dict[Local, str] = {}
+
+    def text(self) -> str:
+        function, parameters = self.function, []
+        for index, item in enumerate((*function.buffers, *function.sizes)):
+            kind, name = "ptr" if isinstance(item, Buffer) else "i64", f"%p{index}"
+            if self.is_entry:
+                word = self.code.line(f"getelementptr i64, ptr %words, i64 {index}")
+                name = self.code.line(f"load {kind}, ptr {word}")
+            parameters.append(f"{kind} {name}")
+            self.cache[item] = name
+        self.depths = dict.fromkeys(function.sizes, 0)
+        self.block(function.body)
+        slots = (f"{slot} = alloca {type_name(v.dtype, v.lanes)}" for v, slot in self.slots.items())
+        lines = "\n".join([*slots, *self.code.lines, "ret i32 0" if self.is_entry else "ret void"])
+        return f"({'ptr %words' if self.is_entry else ', '.join(parameters)}) #0 {{\n{lines}\n}}"
+
+    @contextmanager
+    def scope(self) -> Iterator[list[str]]:
+        scope = _Scope()
+        self.scopes.append(scope)
+        self.code.lines = scope.lines
+        yield scope.lines
+        for key in self.scopes.pop().known:
+            del self.cache[key]
+        self.code.lines = self.scopes[-1].lines
+
+    def remember(self, key: object, value: Any, depth: int = -1) -> Any:
+        self.cache[key] = value
+        self.scopes[depth].known.append(key)
+        return value
+
+    def block(self, statements: Sequence[Statement]) -> None:
+        code = self.code
+        for statement in statements:
+            match statement:
+                case loops.Assign(local, value):
+                    result = self.vector(value, local.lanes)
+                    code.lines.append(f"store {result}, ptr {self.slot(local)}")
+                case loops.Store(target, value):
+                    memory.store(code, self.lanes(target), self.vector(value, target.lanes))
+                case loops.For(counter, body):
+                    self.loop(counter, body)
+                case loops.If(condition, if_true, if_false):
+                    self.branch(self.value(condition), if_true, if_false)
+                case loops.Call(function, pointers, sizes):
+                    args = [f"ptr {self.pointer(*pair, 'i8')}" for pair in pointers]
+                    args += [f"i64 {self.index(size)}" for size in sizes]
+                    code.lines.append(f"call void @{function}({', '.join(args)})")
+                case loops.Return(status):
+                    code.lines += [f"ret i32 {status}", f"{code.name('unreached')}:"]
+
+    def loop(self, counter: Symbol, body: Sequence[Statement]) -> None:
+        code, limit = self.code, self.index(extent(counter))
+        before, head, latch, after = (code.name("block") for _ in range(4))
+        step, following = code.name(), code.name()
+        with self.scope() as lines:
+            self.remember(counter, step)
+            self.depths[counter] = len(self.scopes) - 1
+            self.block(body)
+        enters, repeats = code.line(f"icmp sgt i64 {limit}, 0"), code.name()
+        code.lines += [
+            f"br i1 {enters}, label %{before}, label %{after}",
+            f"{before}:\nbr label %{head}",
+            f"{head}:\n{step} = phi i64 [0, %{before}], [{following}, %{latch}]",
+            *lines,
+            f"br label %{latch}",
+            f"{latch}:\n{following} = add nuw nsw i64 {step}, 1",
+            f"{repeats} = icmp ne i64 {following}, {limit}",
+            f"br i1 {repeats}, label %{head}, label %{after}",
+            f"{after}:",
+        ]
+
+    def branch(self, condition: Register, *sides: Sequence[Statement]) -> None:
+        yes, no, after = (self.code.name("block") for _ in range(3))
+        text = [f"br {condition}, label %{yes}, label %{no}"]
+        for label, side in zip((yes, no), sides, strict=True):
+            with self.scope() as lines:
+                self.block(side)
+            text += [f"{label}:", *lines, f"br label %{after}"]
+        self.code.lines += [*text, f"{after}:"]
+
+    def slot(self, local: Local) -> str:
+        return self.slots.setdefault(local, f"%local{len(self.slots)}")
+
+    def depth(self, dim: Dim) -> int:
+        return max((self.depths[symbol] for symbol in dims.symbols(dim)), default=0)
+
+    @contextmanager
+    def at_depth(self, depth: int) -> Iterator[None]:
+        lines, self.code.lines = self.code.lines, self.scopes[depth].lines
+        yield
+        self.code.lines = lines
+
+    def index(self, dim: Dim) -> str:
+        if not isinstance(dim, Expr):
+            return str(dim)
+        if dim not in self.cache:
+            depth = self.depth(dim)
+            with self.at_depth(depth):
+                self.remember(dim, self._compute_index(dim), depth)
+        return str(self.cache[dim])
+
+    def _compute_index(self, dim: Expr) -> str:
+        code = self.code
+        if isinstance(dim, Binary):
+            left, right = (Register(self.index(side), INT64) for side in (dim.left, dim.right))
+            if dim.kind != "//":
+                return code.intrinsic(f"s{dim.kind}", left, right).text
+            if isinstance(dim.right, Expr):
+                right = code.intrinsic("smax", right, literal(1, INT64))
+            if dims.bounds(dim.left)[0] >= 0:
+                return code.binary("udiv", left, right).text
+            # For a negative numerator, floor(n / d) == ~(~n / d).
+            sign = code.binary("ashr", left, literal(63, INT64))
+            quotient = code.binary("udiv", code.binary("xor", left, sign), right)
+            return code.binary("xor", quotient, sign).text
+        if dim.constant:
+            return code.line(f"add i64 {self.index(dim - dim.constant)}, {dim.constant}")
+        last = self._innermost_term(dim)
+        if last != dim:
+            return code.line(f"add i64 {self.index(dim - last)}, {self.index(last)}")
+        ((monomial, factor),) = dim.terms.items()
+        *others, atom = sorted(monomial, key=self.depth)
+        return code.line(f"mul i64 {self.index(atom)}, {self.index(dims.product(others) * factor)}")
+
+    def _innermost_term(self, dim: Expr) -> Dim:
+        monomial = max(dim.terms, key=lambda monomial: max(map(self.depth, monomial)))
+        return dims.product(monomial) * dim.terms[monomial]
+
+    def pointer(self, buffer: Buffer, address: Dim, element: str) -> str:
+        """Built up from the outermost loop's part, so that each loop adds only its own."""
+        if address == 0:
+            return str(self.cache[buffer])
+        if isinstance(address, int) or address.constant:
+            fixed = address if isinstance(address, int) else address.constant
+            base = self.pointer(buffer, address - fixed, element)
+            return self.code.line(f"getelementptr {element}, ptr {base}, i64 {fixed}")
+        key = (buffer, address, element)
+        if key not in self.cache:
+            depth, last = self.depth(address), self._innermost_term(address)
+            with self.at_depth(depth):
+                base = self.pointer(buffer, address - last, element)
+                step = f"getelementptr {element}, ptr {base}, i64 {self.index(last)}"
+                self.remember(key, self.code.line(step), depth)
+        return str(self.cache[key])
+
+    def lanes(self, access: Memory) -> memory.Lanes:
+        element = type_name(memory.stored_type(access.dtype))
+        offset = self.value(access.args[0]) if access.args else None
+
+        def pointer_at(lane: int) -> str:
+            pointer = self.pointer(access.buffer, access.address + access.stride * lane, element)
+            if offset is None or offset.lanes > 1:
+                return pointer
+            return self.code.line(f"getelementptr {element}, ptr {pointer}, {offset}")
+
+        stride, count = (
+            dim if isinstance(dim, int) else Register(self.index(dim), INT64)
+            for dim in (access.stride, access.count)
+        )
+        offsets = offset if offset and offset.lanes > 1 else None
+        has_slack = access.buffer.role in (Role.SCRATCH, Role.CONSTANT)
+        return memory.Lanes(
+            access.dtype, access.lanes, pointer_at, stride, count, offsets, has_slack
+        )
+
+    def vector(self, node: Scalar, lanes: int) -> Register:
+        return self.widen(self.value(node), lanes)
+
+    def widen(self, value: Register, lanes: int) -> Register:
+        if value.lanes == lanes:
+            return value
+        key = (value.text, value.dtype, lanes)
+        result: Register = self.cache.get(key) or self.remember(key, self.code.splat(value, lanes))
+        return result
+
+    def value(self, node: Scalar) -> Register:
+        if isinstance(node, Const):
+            return literal(node.value, node.dtype)
+        if isinstance(node, Local):
+            text = f"load {type_name(node.dtype, node.lanes)}, ptr {self.slot(node)}"
+            return self.code.emit(text, node.dtype, node.lanes)
+        result: Register = self.cache.get(node) or self.remember(node, self._compute(node))
+        return result
+
+    def _compute(self, node: Scalar) -> Register:
+        if isinstance(node, Memory):
+            return memory.load(self.code, self.lanes(node))
+        if isinstance(node, Index):
+            return Register(self.index(node.dim), INT64)
+        if isinstance(node, Ramp):
+            return literals(range(node.lanes), INT64)
+        if isinstance(node, Shuffle):
+            first, *rest = (self.vector(arg, node.source_lanes) for arg in node.args)
+            return self.code.shuffle(first, rest[0] if rest else None, node.picks)
+        assert isinstance(node, Apply)
+        args = [self.value(arg) for arg in node.args]
+        if node.op in FORMULAS and node.dtype == FLOAT32:
+            return self.value(FORMULAS[node.op](*node.args))
+        if node.op == "sigmoid":
+            return self.value(1 / (1 + apply("exp", -node.args[0])))
+        lanes = max(arg.lanes for arg in args)
+        return self.code.primitive(node.op, node.dtype, [self.widen(arg, lanes) for arg in args])

@@ -1,0 +1,87 @@
+"""Generates the module for a whole `Program`, and wraps its machine code as an `Executable`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from loopwise.codegen.llvm import Module
+from loopwise.codegen.tiles import tile_function
+from loopwise.graph import Array, Dim
+from loopwise.graph.types import BOOL, INT64
+from loopwise.kernel.loops import Call, For, Function, If, Memory, Return, Statement, Store
+from loopwise.kernel.program import Branch, Command, Kernel, Loop, Program
+from loopwise.kernel.scalar import as_scalar
+from loopwise.kernel.target import Target
+from loopwise.kernel.tensors import Buffer, Role
+from loopwise.runtime.executable import MEASURE, RUN, Executable, Slot
+from loopwise.runtime.machine import assemble
+from loopwise.runtime.memory import aligned_bytes
+
+
+def generate(program: Program, conditions: Sequence[Dim], target: Target) -> Executable:
+    """The code is valid for the run-time sizes for which none of `conditions` is negative."""
+    generator = ModuleGenerator(program, conditions, target)
+    code = assemble(generator.module.text(), target.triple, target.cpu, target.features)
+
+    def slot(buffer: Buffer) -> Slot:
+        shape = (n if isinstance(n, int) else ~program.sizes.index(n) for n in buffer.shape)
+        return Slot(buffer.origin, buffer.dtype, tuple(shape))
+
+    return Executable(
+        code=code,
+        weights=_weights(program),
+        inputs=tuple(map(slot, program.inputs)),
+        outputs=tuple(Slot(b.origin, b.dtype, (0,) * b.rank) for b in program.outputs),
+        messages=tuple(generator.messages),
+        work=program.work,
+    )
+
+
+def _weights(program: Program) -> Array:
+    block = aligned_bytes(program.weight_bytes)
+    for buffer, offset in program.offsets.items():
+        if buffer.data is not None:
+            assert isinstance(offset, int)
+            place = block[offset : offset + buffer.data.nbytes]
+            place.view(buffer.dtype).reshape(buffer.data.shape)[...] = buffer.data
+    return block
+
+
+class ModuleGenerator:
+    def __init__(self, program: Program, conditions: Sequence[Dim], target: Target) -> None:
+        self.program = program
+        self.module = Module(target)
+        self.messages: list[str] = []
+        self.arena = Buffer(BOOL, (program.arena_bytes,), Role.SCRATCH)
+        self.weights = Buffer(np.dtype(np.uint8), (program.weight_bytes,), Role.CONSTANT)
+        buffers = [self.arena, self.weights, *program.inputs, *program.outputs]
+        self.module.add_entry(RUN, Function(buffers, program.sizes, self._block(program.commands)))
+        self.module.add_entry(MEASURE, self._measure(conditions))
+
+    def _measure(self, conditions: Sequence[Dim]) -> Function:
+        results = [self.program.arena_bytes]
+        results += [size for buffer in self.program.outputs for size in buffer.shape]
+        table = Buffer(INT64, (len(results),), Role.OUTPUT)
+        body: list[Statement] = [If(as_scalar(dim) < 0, [Return(1)], []) for dim in conditions]
+        body += [Store(Memory(table, row), as_scalar(size)) for row, size in enumerate(results)]
+        return Function([table], self.program.sizes, body)
+
+    def _pointer(self, buffer: Buffer, element: Dim = 0) -> tuple[Buffer, Dim]:
+        base = {Role.SCRATCH: self.arena, Role.CONSTANT: self.weights}.get(buffer.role, buffer)
+        return base, self.program.offsets.get(buffer, 0) + element * buffer.dtype.itemsize
+
+    def _block(self, commands: Sequence[Command]) -> list[Statement]:
+        return [self._command(command) for command in commands]
+
+    def _command(self, command: Command) -> Statement:
+        if isinstance(command, Kernel):
+            function, origins = tile_function(command)
+            pointers = [self._pointer(buffer, origins[buffer]) for buffer in function.buffers]
+            return Call(self.module.add_kernel(function), pointers, list(function.sizes))
+        if isinstance(command, Loop):
+            return For(command.counter, self._block(command.body))
+        if isinstance(command, Branch):
+            flag = Memory(*self._pointer(command.condition))
+            return If(flag, self._block(command.if_true), self._block(command.if_false))
+        self.messages.append(command.message)
+        return Return(len(self.messages))

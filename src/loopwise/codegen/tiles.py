@@ -1,0 +1,270 @@
+"""Turns a kernel into loop IR: loops over tiles, and within a tile straight-line vector code.
+
+One generator serves maps, reductions and contractions. It evaluates the kernel's expressions at
+every place of the tile and shares whatever does not depend on a place, so a matrix product comes
+out as the familiar block of accumulators with each operand loaded once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from typing import NamedTuple, TypeAlias
+
+from loopwise.codegen.shuffles import fold_lanes, gather_columns, scatter_columns, tree
+from loopwise.graph import Dim, Symbol, dims
+from loopwise.graph.dims import Binary
+from loopwise.kernel.loops import Assign, For, Function, Local, Memory, Ramp, Statement, Store
+from loopwise.kernel.program import Kernel
+from loopwise.kernel.scalar import Index, Reduce, Scalar, apply, as_scalar, identity, select
+from loopwise.kernel.target import NEAR_STRIDE
+from loopwise.kernel.tensors import Access, Buffer, dependencies, dims_of, extent, reductions
+
+_CHAINS = 8  # Independent sums that keep the multiply-add pipelines full.
+
+
+class Span(NamedTuple):
+    """The part of one axis that a tile covers."""
+
+    first: Dim
+    copies: int  # Vectors along the vector axis, else elements.
+    last_lanes: Dim | None = None  # How many lanes of the last vector are real, if not all.
+
+
+Spans: TypeAlias = dict[Symbol, Span]
+Place: TypeAlias = dict[Symbol, int]  # For each axis, which of its copies.
+
+
+class TiledKernel(NamedTuple):
+    function: Function
+    origins: dict[Buffer, Dim]  # The element of each buffer at which its pointer must point.
+
+
+def tile_function(kernel: Kernel) -> TiledKernel:
+    generator = _Generator(kernel)
+    body = generator.kernel_body()
+    used = frozenset[Symbol]().union(*map(dims.symbols, generator.extents_and_addresses()))
+    sizes = sorted(used - generator.axes, key=lambda symbol: symbol.serial)
+    return TiledKernel(Function(list(generator.origins), sizes, body), generator.origins)
+
+
+class _Generator:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.tiling = kernel, kernel.tiling
+        self.vector, self.lanes = kernel.tiling.vector, kernel.tiling.lanes
+        self.needs = dependencies(kernel.roots)
+        self.folds = reductions(kernel.values)
+        self.axes = frozenset(kernel.loops).union(*(fold.axes for fold in self.folds))
+        # Leaving fixed offsets to the caller lets more kernels share their code.
+        self.origins: dict[Buffer, Dim] = {}
+        for node in self.needs:
+            if isinstance(node, Access) and node.buffer not in self.origins:
+                self.origins[node.buffer] = dims.invariant_part(node.address, self.axes)
+
+    def address(self, access: Access) -> Dim:
+        return access.address - self.origins[access.buffer]
+
+    def extents_and_addresses(self) -> Iterator[Dim]:
+        yield from map(extent, self.axes)
+        for node in self.needs:
+            yield from (self.address(node),) if isinstance(node, Access) else dims_of(node)
+
+    def kernel_body(self) -> list[Statement]:
+        loops = self.kernel.loops
+        if any(fold.running for fold in self.folds):
+            return self.sweep(loops[:-1], {}, self.running_tile)
+        return self.sweep(loops, {}, self.tile)
+
+    def sweep(
+        self, axes: Sequence[Symbol], spans: Spans, body: Callable[[Spans], list[Statement]]
+    ) -> list[Statement]:
+        """Cover `axes` with whole tiles, and then what is left over with smaller ones."""
+        if not axes:
+            return body(spans)
+        axis = axes[0]
+        width, copies = self.lanes if axis is self.vector else 1, self.tiling.unroll.get(axis, 1)
+        whole, left = extent(axis) // (width * copies), extent(axis) % (width * copies)
+
+        def repeat(count: Dim, span_at: Callable[[Dim], Span]) -> list[Statement]:
+            if count == 0:
+                return []
+            counter = 0 if count == 1 else Symbol("t", count)
+            inner = self.sweep(axes[1:], {**spans, axis: span_at(counter)}, body)
+            return [For(counter, inner)] if isinstance(counter, Symbol) else inner
+
+        code = repeat(whole, lambda at: Span(at * width * copies, copies))
+        done = extent(axis) - left
+        if isinstance(left, int):
+            rest = Span(done, -(-left // width), left % width or None)
+            return code + repeat(min(left, 1), lambda _: rest)
+        return code + repeat(
+            dims.ceil_div(left, width),
+            lambda at: Span(done + at * width, 1, left - at * width if width > 1 else None),
+        )
+
+    def tile(self, spans: Spans) -> list[Statement]:
+        tile = _Tile(self, spans)
+        code: list[Statement] = []
+        for axes in dict.fromkeys(fold.axes for fold in self.folds):
+            code += self.reduce([fold for fold in self.folds if fold.axes == axes], tile)
+        return code + tile.stores()
+
+    def accumulator(self, fold: Reduce) -> Local:
+        is_wide = (
+            any(self.vector in self.needs[arg] for arg in fold.args) or self.vector in fold.axes
+        )
+        return Local(fold.dtype, self.lanes if is_wide else 1)
+
+    def reduce(self, folds: list[Reduce], tile: _Tile) -> list[Statement]:
+        """Loops that leave the results of `folds` in `tile`."""
+        axes = folds[0].axes
+        wanted = {tile.key(f, place): (f, place) for place in tile.places() for f in folds}
+        unrolled = dims.product(self.tiling.unroll.get(axis, 1) for axis in axes)
+        steps = dims.bounds(dims.product(map(extent, axes)))[1] / (
+            self.lanes if self.vector in axes else 1
+        )
+        chains = int(max(min(dims.bounds(unrolled)[0], _CHAINS // len(wanted), steps // 4), 1))
+        sums = {key: [self.accumulator(f) for _ in range(chains)] for key, (f, _) in wanted.items()}
+
+        def step(spans: Spans) -> list[Statement]:
+            inner, code = _Tile(self, spans), list[Statement]()
+            for turn, offset in enumerate(inner.places(axes)):
+                for key, (fold, place) in wanted.items():
+                    total = sums[key][turn % chains]
+                    code.append(Assign(total, inner.accumulate(fold, total, place | offset)))
+            return code
+
+        code: list[Statement] = []
+        for key, (fold, _) in wanted.items():
+            code += [Assign(total, identity(fold.op, fold.dtype)) for total in sums[key]]
+            result = tree(fold.op, sums[key])
+            tile.values[key] = (
+                fold_lanes(fold.op, result, self.lanes) if self.vector in axes else result
+            )
+        return code + self.sweep(axes, tile.spans, step)
+
+    def running_tile(self, spans: Spans) -> list[Statement]:
+        (fold,) = self.folds
+        total = self.accumulator(fold)
+
+        def step(inner: Spans) -> list[Statement]:
+            tile = _Tile(self, inner)
+            (place,) = tile.places()
+            tile.values[tile.key(fold, place)] = total
+            return [Assign(total, tile.accumulate(fold, total, place)), *tile.stores()]
+
+        return [Assign(total, identity(fold.op, fold.dtype)), *self.sweep(fold.axes, spans, step)]
+
+
+class _Tile:
+    """The values of a kernel's expressions at the places of one tile."""
+
+    def __init__(self, generator: _Generator, spans: Spans) -> None:
+        self.generator, self.spans = generator, spans
+        self.vector, self.lanes = generator.vector, generator.lanes
+        self.spread = [axis for axis, span in spans.items() if span.copies > 1]
+        self.values: dict[tuple[object, ...], Scalar] = {}
+        self.lane = Symbol("lane", self.lanes)
+
+    def places(self, axes: Sequence[Symbol] | None = None) -> list[Place]:
+        """Along the vector axis first, so that one broadcast serves a whole row and is dropped."""
+        order = sorted(self.spans if axes is None else axes, key=lambda axis: axis is self.vector)
+        counts = (range(self.spans[axis].copies) for axis in order)
+        return [dict(zip(order, place, strict=True)) for place in product(*counts)]
+
+    def key(self, node: Scalar, place: Place) -> tuple[object, ...]:
+        needs = self.generator.needs[node]
+        return node, *(place[axis] for axis in self.spread if axis in needs)
+
+    def real_lanes(self, place: Place) -> Dim:
+        assert self.vector is not None
+        span = self.spans[self.vector]
+        is_partial = span.last_lanes is not None and place[self.vector] == span.copies - 1
+        return span.last_lanes or 0 if is_partial else self.lanes
+
+    def locate(self, dim: Dim, place: Place) -> Dim:
+        at = {
+            axis: self.spans[axis].first
+            + (copy * self.lanes + self.lane if axis is self.vector else copy)
+            for axis, copy in place.items()
+            if axis in dims.symbols(dim)
+        }
+        return dims.substitute(dim, at)
+
+    def value(self, node: Scalar, place: Place) -> Scalar:
+        key = self.key(node, place)
+        if key not in self.values:
+            if isinstance(node, Access):
+                row = self.contiguous_rows(node, place)
+                memories = [self.memory(node, each) for each in row]
+                loaded = gather_columns(memories) if len(row) > 1 else memories
+                self.values.update(zip((self.key(node, each) for each in row), loaded, strict=True))
+            elif isinstance(node, Index):
+                self.values[key] = self.number(self.locate(node.dim, place))
+            else:
+                self.values[key] = node.rebuilt(tuple(self.value(arg, place) for arg in node.args))
+        return self.values[key]
+
+    def number(self, dim: Dim) -> Scalar:
+        """`dim` in each lane."""
+        if not isinstance(dim, dims.Expr) or self.lane not in dims.symbols(dim):
+            return as_scalar(dim)
+        if dim is self.lane:
+            return Ramp(self.lanes)
+        if isinstance(dim, Binary):
+            left, right = self.number(dim.left), self.number(dim.right)
+            if dim.kind != "//":
+                return apply(dim.kind, left, right)
+            return select(left < 0, left - right + 1, left) / right
+        fixed = dims.invariant_part(dim, frozenset([self.lane]))
+        moving = dim - fixed
+        assert isinstance(moving, dims.Expr)
+        terms = [
+            tree("mul", [as_scalar(factor), *map(self.number, monomial)])
+            for monomial, factor in moving.terms.items()
+        ]
+        return tree("add", [as_scalar(fixed), *terms])
+
+    def memory(self, access: Access, place: Place) -> Memory:
+        address = self.locate(self.generator.address(access), place)
+        offset = self.value(access.args[0], place) if access.args else None
+        if self.vector not in self.generator.needs[access]:
+            return Memory(access.buffer, address, offset)
+        stride = dims.stride(address, self.lane)
+        first = dims.invariant_part(address, frozenset([self.lane]))
+        if stride is None:
+            lanes = self.number(address - first)
+            offset, stride = lanes if offset is None else offset + lanes, 0
+        return Memory(access.buffer, first, offset, self.lanes, stride, self.real_lanes(place))
+
+    def contiguous_rows(self, access: Access, place: Place) -> list[Place]:
+        """If the lanes of `access` lie far apart: the places beside which they lie in memory."""
+        if self.vector in place and not access.args and isinstance(self.real_lanes(place), int):
+            assert self.vector is not None
+            stride = dims.stride(access.address, self.vector)
+            if stride is not None and not (isinstance(stride, int) and abs(stride) <= NEAR_STRIDE):
+                for axis in self.spread:
+                    copies = self.spans[axis].copies
+                    if copies <= self.lanes and dims.stride(access.address, axis) == 1:
+                        return [place | {axis: copy} for copy in range(copies)]
+        return [place]
+
+    def accumulate(self, fold: Reduce, total: Local, place: Place) -> Scalar:
+        args = [self.value(arg, place) for arg in fold.args]
+        result = apply("fma", *args, total) if fold.is_contraction else apply(fold.op, total, *args)
+        if self.vector in fold.axes and self.real_lanes(place) != self.lanes:
+            return select(Ramp(self.lanes) < as_scalar(self.real_lanes(place)), result, total)
+        return result
+
+    def stores(self) -> list[Statement]:
+        kernel, code = self.generator.kernel, list[Statement]()
+        done: set[tuple[object, ...]] = set()
+        for place in self.places():
+            for target, value in zip(kernel.targets, kernel.values, strict=True):
+                assert isinstance(target, Access)
+                if self.key(target, place) not in done:
+                    row = self.contiguous_rows(target, place)
+                    done.update(self.key(target, each) for each in row)
+                    stores = [Store(self.memory(target, at), self.value(value, at)) for at in row]
+                    code += scatter_columns(stores) if len(stores) > 1 else stores
+        return code

@@ -1,0 +1,1 @@
+"""Loads and runs compiled code. It imports no part of the compiler."""

@@ -1,0 +1,72 @@
+"""LLVM itself: from its text form to an object file, and from that to callable code."""
+
+import itertools
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+_lock = threading.RLock()
+_serials = itertools.count()
+
+
+@cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+@cache
+def host_processor() -> tuple[str, str, str]:
+    """Its triple, name and features."""
+    _initialize()
+    return (
+        llvm.get_process_triple(),
+        llvm.get_host_cpu_name(),
+        llvm.get_host_cpu_features().flatten(),
+    )
+
+
+@cache
+def target_machine(triple: str, cpu: str, features: str) -> Any:
+    _initialize()
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+
+
+def optimized(text: str, machine: Any) -> Any:
+    """The vector code is explicit, so all that it needs is its variables put in registers."""
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def assemble(text: str, triple: str, cpu: str, features: str) -> bytes:
+    with _lock:
+        machine = target_machine(triple, cpu, features)
+        return bytes(machine.emit_object(optimized(text, machine)))
+
+
+@cache
+def _linker() -> Any:
+    _initialize()
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+class Library:
+    """An object file in this process. Its code is unloaded when this is collected."""
+
+    def __init__(self, code: bytes, exports: Sequence[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in exports:
+            builder.export_symbol(name)
+        with _lock:
+            self._tracker = builder.link(_linker(), f"library{next(_serials)}")
+        self.addresses: dict[str, int] = {name: self._tracker[name] for name in exports}

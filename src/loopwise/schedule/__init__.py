@@ -1,0 +1,1 @@
+"""From lowered tensors to a `Program`: fusion, layout, tiling, weight packing and the arena."""

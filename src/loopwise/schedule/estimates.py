@@ -1,0 +1,24 @@
+"""Typical values of run-time sizes. They steer choices that affect speed, never results."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from loopwise.graph import Dim, Symbol, dims
+
+# Code for a dynamic size should not be tuned to a first example that happens to be tiny.
+_LEAST_TYPICAL = 8
+
+
+class Estimate:
+    def __init__(self, example: Mapping[Symbol, int]) -> None:
+        typical = {symbol: max(size, _LEAST_TYPICAL) for symbol, size in example.items()}
+        self.values: defaultdict[Symbol, int] = defaultdict(int, typical)
+
+    def __call__(self, dim: Dim) -> int:
+        return dim if isinstance(dim, int) else int(dims.evaluate(dim, self.values))
+
+    def volume(self, extents: Iterable[Dim]) -> int:
+        result = 1
+        for size in extents:
+            result *= max(self(size), 1)
+        return result

@@ -1,0 +1,271 @@
+"""Decides which tensors reach memory. All others are inlined into the kernels that read them.
+
+    a = conv(x); b = a + bias; c = relu(b); d = pad(c)    =>    d[1 + i] = relu(conv(x)[i] + bias)
+
+The walk goes from outputs to inputs, so all the reads of a tensor are known when it is decided.
+A tensor is inlined only if that computes no element twice, or if it costs next to nothing.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from loopwise.graph import Dim, Symbol, dims
+from loopwise.kernel.builder import Item, Write, copies
+from loopwise.kernel.program import Branch, Loop, blocks
+from loopwise.kernel.scalar import Apply, Scalar, walk
+from loopwise.kernel.tensors import (
+    Assembly,
+    Buffer,
+    Computed,
+    Load,
+    Position,
+    Role,
+    Tensor,
+    View,
+    bind,
+    extent,
+    fresh_axes,
+    loads,
+    loop_symbols,
+    move,
+    reductions,
+)
+from loopwise.schedule.estimates import Estimate
+
+MOST_REDUCTIONS = 8  # In one kernel; each needs registers.
+_DEEPEST_CHAIN = 48
+_MOST_READS = 16
+_CHEAP_OPS = frozenset({"add", "sub", "mul", "neg", "abs", "min", "max"})
+
+
+@dataclass(eq=False, slots=True)
+class _Site:
+    """A kernel to be."""
+
+    block: Sequence[Item]
+    positions: int
+    reductions: int
+    write: Write | None
+
+
+class _Read(NamedTuple):
+    site: _Site
+    position: Position
+    summed: tuple[Symbol, ...]  # The axes of the reduction that the read lies in.
+    is_folded: bool
+    needs_memory: bool  # It is an operand of a contraction, or is indexed by data.
+
+
+class Fusion:
+    """The decisions. A tensor that is neither inlined nor given a home is dead."""
+
+    def __init__(self, items: Sequence[Item], estimate: Estimate, enabled: bool = True) -> None:
+        self.inlined: set[Tensor] = set()
+        self.homes: dict[Tensor, Tensor] = {}  # A buffer, or a view of one.
+        self.regions: dict[Computed, tuple[Position, Position]] = {}  # Loops, and what they cover.
+        self.writes: dict[Assembly, list[Write]] = {}
+        self.live: set[Write] = set()
+        self._estimate, self._enabled = estimate, enabled
+        self._reads: defaultdict[Tensor, dict[_Read, int]] = defaultdict(dict)  # With chain depth.
+        self._readers: defaultdict[Tensor, set[object]] = defaultdict(set)
+        self._heavy: set[Tensor] = set()
+        self._gathered: set[Tensor] = set()
+        self._survey(items)
+        self._visit(items, frozenset())
+
+    def _survey(self, items: Sequence[Item]) -> None:
+        """Mark reductions, and the maps that follow one: they are best kept together."""
+        everything = list(_nested(items))
+        for item in everything:
+            for tensor in _operands(item):
+                self._readers[tensor].add(item)
+        volume = self._estimate.volume
+        for item in everything:
+            if isinstance(item, Computed) and (
+                reductions([item.body])
+                or any(
+                    tensor in self._heavy
+                    and len(self._readers[tensor]) == 1
+                    and volume(tensor.shape) == volume(item.shape)
+                    for tensor in _operands(item)
+                )
+            ):
+                self._heavy.add(item)
+
+    def _visit(self, block: Sequence[Item], carried: frozenset[Tensor]) -> None:
+        for item in reversed(block):
+            if isinstance(item, Write):
+                buffer = item.target.tensor
+                is_output = isinstance(buffer, Buffer) and buffer.role is Role.OUTPUT
+                if is_output or buffer in self._reads or buffer in carried:
+                    self._keep(item, block)
+            elif isinstance(item, Assembly) and item in self._reads:
+                self._assemble(item, block)
+            elif isinstance(item, Computed) and item in self._reads:
+                self._decide(item, block)
+            elif isinstance(item, Loop):
+                read = {tensor for inner in _nested(item.body) for tensor in _operands(inner)}
+                self._visit(item.body, carried | read)
+            elif isinstance(item, Branch):
+                self._reads.setdefault(item.condition, {})
+                for side in blocks(item):
+                    self._visit(side, carried)
+
+    def _assemble(self, assembly: Assembly, block: Sequence[Item]) -> None:
+        buffer = self.homes[assembly] = _scratch(assembly)
+        self.writes[assembly] = copies(assembly, lambda at: Load(buffer, at), assembly.origin)
+        for write in self.writes[assembly]:
+            self._keep(write, block)
+
+    def _keep(self, write: Write, block: Sequence[Item]) -> None:
+        self.live.add(write)
+        self._open_site(block, write.axes, [write.value, *write.target.args], write)
+
+    def _open_site(
+        self, block: Sequence[Item], axes: Position, roots: list[Scalar], write: Write | None
+    ) -> None:
+        positions = self._estimate.volume(map(extent, loop_symbols(axes)))
+        site = _Site(block, positions, len(reductions(roots)), write)
+        self._record(roots, {}, _Read(site, (), (), False, False), 0)
+
+    def _record(
+        self, roots: list[Scalar], values: dict[Symbol, Dim], outer: _Read, depth: int
+    ) -> None:
+        for load, reduction in loads(roots):
+            summed = outer.summed
+            if reduction:
+                summed = () if reduction.running else reduction.axes
+            needs_memory = bool(load.args) or bool(reduction and reduction.is_contraction)
+            position = move(load.position, values)
+            if load.args:
+                self._gathered.add(load.tensor)
+                whole = fresh_axes(load.tensor.shape)
+                choices = zip(load.index, position, whole, strict=True)
+                position = tuple(any_ if isinstance(at, Scalar) else p for at, p, any_ in choices)
+            reads = self._reads[load.tensor]
+            read = _Read(
+                outer.site, position, summed, outer.is_folded or bool(reduction), needs_memory
+            )
+            reads[read] = max(reads.get(read, 0), depth)
+
+    def _decide(self, tensor: Computed, block: Sequence[Item]) -> None:
+        reads = self._reads.pop(tensor)
+        if self._enabled and self._may_inline(tensor, reads, block):
+            self.inlined.add(tensor)
+            for read, depth in reads.items():
+                read.site.reductions += len(reductions([tensor.body]))
+                self._record([tensor.body], bind(tensor.axes, read.position), read, depth + 1)
+            return
+        home = self._placement(tensor, reads, block) if self._enabled else None
+        self.homes[tensor] = home or _scratch(tensor)
+        axes, position = self.regions[tensor] = _needed_region(tensor, reads)
+        self._open_site(block, axes, [tensor.body_at(position)], None)
+
+    def _may_inline(self, tensor: Computed, reads: dict[_Read, int], block: Sequence[Item]) -> bool:
+        if len(reads) > _MOST_READS or max(reads.values()) >= _DEEPEST_CHAIN:
+            return False
+        if any(read.needs_memory or read.site.block is not block for read in reads):
+            return False
+        volume = self._estimate.volume
+        work = sum(read.site.positions * volume(map(extent, read.summed)) for read in reads)
+        if tensor not in self._heavy:
+            return work <= volume(tensor.shape) or (len(reads) <= 3 and self._is_cheap(tensor))
+        own = reductions([tensor.body])
+        added: defaultdict[_Site, int] = defaultdict(int)
+        for read in reads:
+            added[read.site] += len(own)
+        return (
+            work <= volume(tensor.shape)
+            and not any(reduction.running for reduction in own)
+            and not any(read.is_folded or not _is_aligned(read.position) for read in reads)
+            and not any(read.site.write and read.site.write.ordered for read in reads)
+            and all(site.reductions + more <= MOST_REDUCTIONS for site, more in added.items())
+        )
+
+    def _is_cheap(self, tensor: Computed) -> bool:
+        """Whether one quick operation on data that is in memory anyway gives an element."""
+        ops = [node.op for node in walk([tensor.body]) if isinstance(node, Apply)]
+        size = self._estimate.volume(tensor.shape)
+        large = [each for each in _operands(tensor) if self._estimate.volume(each.shape) >= size]
+        stored = all(
+            not isinstance(each, Computed) or len(self._readers[each]) > 1 for each in large
+        )
+        return len(ops) <= 1 and _CHEAP_OPS.issuperset(ops) and len(large) <= 1 and stored
+
+    def _placement(
+        self, tensor: Computed, reads: dict[_Read, int], block: Sequence[Item]
+    ) -> Tensor | None:
+        """If all of `tensor` is copied into a buffer, it may as well be computed there."""
+        if tensor in self._gathered:
+            return None
+        for read in reversed(reads):  # The earliest copy first: a state, before its history.
+            write = read.site.write
+            if write is None or not write.final or read.site.block is not block:
+                continue
+            target, value = write.target, write.value
+            is_copy = isinstance(value, Load) and value.tensor is tensor and not value.args
+            is_scratch = isinstance(target.tensor, Buffer) and target.tensor.role is Role.SCRATCH
+            if is_copy and is_scratch and _covers(read.position, tensor, write.axes):
+                self.live.remove(write)
+                return View(tensor.shape, read.position, target)
+        return None
+
+
+def _nested(items: Sequence[Item]) -> Iterator[Item]:
+    for item in items:
+        yield item
+        if isinstance(item, Loop | Branch):
+            for block in blocks(item):
+                yield from _nested(block)
+
+
+def _operands(item: Item) -> set[Tensor]:
+    roots: list[Scalar] = []
+    if isinstance(item, Computed):
+        roots = [item.body]
+    elif isinstance(item, Write):
+        roots = [item.value, *item.target.args]
+    elif isinstance(item, Assembly):
+        roots = [part.tensor[fresh_axes(part.tensor.shape)] for part in item.parts]
+    return {node.tensor for node in walk(roots) if isinstance(node, Load)}
+
+
+def _scratch(tensor: Tensor) -> Buffer:
+    return Buffer(tensor.dtype, tensor.shape, Role.SCRATCH, tensor.origin)
+
+
+def _is_aligned(position: Position) -> bool:
+    """Whether each index follows at most one loop, one step at a time."""
+    for at in position:
+        moving = [symbol for symbol in dims.symbols(at) if symbol.limit is not None]
+        if len(moving) > 1 or any(dims.stride(at, symbol) not in (1, -1) for symbol in moving):
+            return False
+    return True
+
+
+def _covers(position: Position, tensor: Tensor, axes: Position) -> bool:
+    """Whether `position` visits each element of `tensor` once as `axes` run."""
+    moving = loop_symbols(position)
+    sizes = [
+        extent(at) if isinstance(at, Symbol) and at.limit is not None else 1 for at in position
+    ]
+    is_permutation = len(set(moving)) == len(moving) and set(moving) == set(loop_symbols(axes))
+    return is_permutation and tuple(sizes) == tensor.shape
+
+
+def _needed_region(tensor: Computed, reads: dict[_Read, int]) -> tuple[Position, Position]:
+    """Loops over the smallest box that holds every element that is read."""
+    if any(reduction.running for reduction in reductions([tensor.body])):
+        return tensor.axes, tensor.axes
+    axes, position = list(tensor.axes), list(tensor.axes)
+    for axis, size in enumerate(tensor.shape):
+        if isinstance(size, int):
+            spans = [dims.bounds(read.position[axis]) for read in reads]
+            first = int(max(min(low for low, _ in spans), 0))
+            count = int(min(max(high for _, high in spans), size - 1)) + 1 - first
+            if 0 < count < size:
+                (axes[axis],) = fresh_axes((count,))
+                position[axis] = axes[axis] + first
+    return tuple(axes), tuple(position)

@@ -1,0 +1,128 @@
+"""Reshapes the loops of a kernel so that its addresses are linear, and its loops long."""
+
+from collections.abc import Iterator, Mapping
+from itertools import permutations
+from math import gcd
+
+from loopwise.graph import Dim, Symbol, dims
+from loopwise.graph.dims import Binary
+from loopwise.kernel.program import Kernel
+from loopwise.kernel.scalar import Reduce, Scalar, transform, walk
+from loopwise.kernel.tensors import Load, dims_of, extent, reductions, substitute
+
+
+def summed_axes(kernel: Kernel) -> list[tuple[Symbol, ...]]:
+    """The axes of each group of reductions. The reductions of a group share their loops."""
+    return list(dict.fromkeys(r.axes for r in reductions(kernel.values) if not r.running))
+
+
+def all_axes(kernel: Kernel) -> list[Symbol]:
+    return [*kernel.loops, *(axis for axes in summed_axes(kernel) for axis in axes)]
+
+
+def running_axis(kernel: Kernel) -> Symbol | None:
+    return next((r.axes[0] for r in reductions(kernel.values) if r.running), None)
+
+
+def rename_loops(kernel: Kernel, values: Mapping[Symbol, Dim]) -> None:
+    kernel.set_roots(substitute(kernel.roots, values))
+    loops: list[Symbol] = []
+    for axis in kernel.loops:
+        found = dims.symbols(values.get(axis, axis))
+        loops += sorted((s for s in found if s.limit is not None), key=lambda s: s.serial)
+    kernel.loops = tuple(dict.fromkeys(loops))
+
+
+def share_reduction_loops(kernel: Kernel) -> None:
+    """Reductions of equal extents run side by side, which hides latency and shares loads."""
+    first: dict[tuple[Dim, ...], tuple[Symbol, ...]] = {}
+    renaming: dict[Symbol, Dim] = {}
+    for axes in summed_axes(kernel):
+        twin = first.setdefault(tuple(map(extent, axes)), axes)
+        if twin is not axes:
+            renaming.update(zip(axes, twin, strict=True))
+    if renaming:
+        rename_loops(kernel, renaming)
+
+
+def split_quotients(kernel: Kernel) -> None:
+    """`for i < 24: x[i // 3, i % 3]` becomes `for a < 8, b < 3: x[a, b]`."""
+    while (split := next(_splits(kernel), None)) is not None:
+        axis, size = split
+        outer, inner = Symbol("i", extent(axis) // size), Symbol("i", size)
+        rename_loops(kernel, {axis: outer * size + inner})
+
+
+def _splits(kernel: Kernel) -> Iterator[tuple[Symbol, Dim]]:
+    free = set(all_axes(kernel)) - {running_axis(kernel)}
+    pending = [dim for node in walk(kernel.roots) for dim in dims_of(node)]
+    while pending:
+        for atom in dims.atoms(pending.pop()):
+            if not isinstance(atom, Binary):
+                continue
+            pending += [atom.left, atom.right]
+            for axis in dims.atoms(atom.left) if atom.kind == "//" else ():
+                step = (
+                    dims.stride(atom.left, axis)
+                    if isinstance(axis, Symbol) and axis in free
+                    else None
+                )
+                if not isinstance(axis, Symbol) or step is None:
+                    continue
+                size = atom.right
+                if isinstance(size, int) and isinstance(step, int):
+                    size //= gcd(size, step)
+                elif step != 1:
+                    continue
+                count = extent(axis) // size
+                if (
+                    size != 1
+                    and count != 1
+                    and count * size == extent(axis)
+                    and _is_plain(count, axis)
+                ):
+                    yield axis, size
+
+
+def _is_plain(count: Dim, axis: Symbol) -> bool:
+    return dims.nesting(count) <= dims.nesting(extent(axis))
+
+
+def collapse_loops(kernel: Kernel) -> None:
+    """Two loops become one where every address runs on from the end of the inner one."""
+    while (pair := next(_collapsible(kernel), None)) is not None:
+        outer, inner = pair
+        both = Symbol("i", extent(outer) * extent(inner))
+        rename_loops(kernel, {outer: both // extent(inner), inner: both % extent(inner)})
+
+
+def _collapsible(kernel: Kernel) -> Iterator[tuple[Symbol, Symbol]]:
+    nodes = [node for node in walk(kernel.roots) if dims_of(node)]
+    running = running_axis(kernel)
+    parallel = () if kernel.ordered else tuple(a for a in kernel.loops if a is not running)
+    for axes in (parallel, *summed_axes(kernel)):
+        for outer, inner in permutations(axes, 2):
+            if all(_runs_on(node, outer, inner) for node in nodes):
+                yield outer, inner
+
+
+def _runs_on(node: Scalar, outer: Symbol, inner: Symbol) -> bool:
+    if isinstance(node, Load) and node.data is not None:
+        # A constant is repacked to suit, as long as that does not multiply it.
+        used = frozenset[Symbol]().union(*map(dims.symbols, node.position))
+        return (outer in used) == (inner in used)
+    (dim, *_) = dims_of(node)
+    step = dims.stride(dim, inner)
+    return step is not None and dims.stride(dim, outer) == step * extent(inner)
+
+
+def reorder_reductions(kernel: Kernel, key: Mapping[Symbol, float]) -> None:
+    """Sort the axes of each reduction by `key`, the largest outermost."""
+
+    def change(node: Scalar) -> Scalar:
+        if isinstance(node, Reduce):
+            axes = tuple(sorted(node.axes, key=lambda axis: -key.get(axis, 0)))
+            return Reduce(node.op, axes, node.args, node.running)
+        return node
+
+    kernel.set_roots(transform(kernel.roots, change))
