@@ -12,13 +12,17 @@ from loopwise.errors import UnsupportedError as UnsupportedError
 if TYPE_CHECKING:
     from loopwise.api.model import Model as Model
     from loopwise.api.model import compile as compile
+    from loopwise.api.streaming import to_streaming as to_streaming
     from loopwise.graph import Graph as Graph
+    from loopwise.streaming import StreamError as StreamError
 
 # Names are imported on first use, so that a program pays only for the parts that it calls.
 _HOMES = {
     "Graph": "loopwise.graph",
     "Model": "loopwise.api.model",
     "compile": "loopwise.api.model",
+    "StreamError": "loopwise.streaming",
+    "to_streaming": "loopwise.api.streaming",
 }
 
 

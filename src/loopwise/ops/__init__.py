@@ -16,6 +16,7 @@ from loopwise.ops import (  # noqa: F401
     reshaping,
     resize,
     slicing,
+    streaming,
 )
 from loopwise.ops.base import OPERATORS, Op, definition
 from loopwise.ops.inference import KeepTypes, evaluate_node, infer_graph, infer_node

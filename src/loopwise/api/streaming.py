@@ -1,0 +1,33 @@
+"""Streaming ONNX from an offline, fixed-window or one-step model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+
+from loopwise.formats.sources import ModelSource, load_graph
+from loopwise.options import Names, Options, Shapes
+from loopwise.streaming import Request, to_chunks, write_streaming_model
+
+
+def to_streaming(
+    model: ModelSource,
+    *,
+    time: Mapping[str, int] | None = None,
+    chunk: int | None = None,
+    hop: int | None = None,
+    state: Mapping[str, str] | None = None,
+    shapes: Shapes | None = None,
+    constants: Mapping[str, Any] | None = None,
+    skip: Names = None,
+    preserve: Names = None,
+) -> onnx.ModelProto:
+    """A model that takes one chunk and its state, and gives exactly the frames that `model` would.
+
+    `time` gives the time axis of each input that has one, and `chunk` the frames in each call.
+    Instead of `chunk`, `hop` slides a fixed-window model along by that many frames. Instead of
+    `time`, `state` says which output feeds each state input of a one-step model.
+    """
+    request = Request(time, chunk, hop, state)
+    options = Options.of(shapes, constants, skip, preserve)
+    return write_streaming_model(to_chunks(load_graph(model), request, options))

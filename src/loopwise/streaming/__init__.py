@@ -1,0 +1,21 @@
+"""Turns a graph over all time into a graph over one chunk, with state."""
+
+from loopwise.streaming import attention, rearranging, recurrences, sliding  # noqa: F401
+from loopwise.streaming.chunks import ChunkModel, Output, State
+from loopwise.streaming.errors import StreamError
+from loopwise.streaming.export import standard_graph, write_streaming_model
+from loopwise.streaming.lengths import Lengths
+from loopwise.streaming.request import Request
+from loopwise.streaming.transform import to_chunks
+
+__all__ = [
+    "ChunkModel",
+    "Lengths",
+    "Output",
+    "Request",
+    "State",
+    "StreamError",
+    "standard_graph",
+    "to_chunks",
+    "write_streaming_model",
+]

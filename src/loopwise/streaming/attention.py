@@ -1,0 +1,99 @@
+"""Attention under a mask. Scores are computed for new queries and the keys in their band only."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from loopwise.graph import Node, Value
+from loopwise.ops.matmul import MatMul
+from loopwise.ops.normalization import Softmax
+from loopwise.streaming.emitter import sizes
+from loopwise.streaming.errors import Refusal
+from loopwise.streaming.flow import RULES, Flow, registers
+from loopwise.streaming.framewise import Operands, framewise
+from loopwise.streaming.masks import find_band
+from loopwise.streaming.timing import Span, Timeline
+from loopwise.streaming.tracks import Track
+
+
+def _real_keys(flow: Flow, x: Value, axis: int, line: Timeline, keys: Span, fill: float) -> Value:
+    ends = flow.draft.start_in(line, keys), flow.draft.stop_in(line, keys)
+    return flow.emit("Edge", x, *ends, flow.emit.constant(fill, x.dtype), axis=axis)
+
+
+def _require_plain(flow: Flow, node: Node, *lines: Timeline) -> None:
+    flow.draft.require_ends()
+    if len(lines) != 2 or any(line.outer > 1 for line in lines):
+        raise Refusal(f"attends where time shares an axis, or has more than two in {node.input(0)}")
+
+
+@registers(RULES, "Softmax")
+def softmax(flow: Flow, node: Node) -> Sequence[Track]:
+    scores, axis = flow.tracks[node.input(0)], Softmax.axes(node)[0]
+    if len(scores.lines) == 1 or axis not in scores.lines:
+        return framewise(flow, node)
+    _require_plain(flow, node, *scores.lines.values())
+    band = find_band(flow, node.input(0), axis, are_scores=True)
+    keys = flow.draft.certain(scores.lines[axis])
+
+    def read(*spans: Span) -> Value:
+        queries, given = spans if axis == max(scores.lines) else spans[::-1]
+        needed = band.sources(queries)
+        if needed.start < given.start or needed.stop > given.stop:
+            raise Refusal(f"reads {node.outputs[0]} other than along its band")
+        real = _real_keys(flow, scores.read(*spans), axis, keys, given, -math.inf)
+        return flow.emit.like(node, [real])[0]
+
+    return [Track(scores.type, {**scores.lines, axis: keys}, read, [scores])]
+
+
+@registers(RULES, MatMul, "Einsum")
+def product(flow: Flow, node: Node) -> Sequence[Track]:
+    """A sum over time streams if one factor is zero outside a band."""
+    operands = Operands(flow, node)
+    summed = operands.mixed()
+    pairwise = [(slot, axis) for slot, axis in summed if len(operands.tracks[slot].lines) > 1]
+    if len(pairwise) != 1:
+        return framewise(flow, node)
+    (slot, axis), lines = pairwise[0], operands.lines()
+    _require_plain(flow, node, *lines.values())
+    key = operands.label(slot, axis)
+    (query,) = set(lines) - {key}
+    if query not in operands.labels.results[0]:
+        raise operands.refusal()
+    band = find_band(flow, node.input(slot), axis, are_scores=False)
+    keys = flow.draft.certain(lines[key])
+
+    def read(span: Span) -> Value:
+        seen = band.sources(span)
+        factors = operands.read(lines, {query: span, key: seen})
+        for at, along in summed:
+            factor = factors[at]
+            assert isinstance(factor, Value)
+            factors[at] = _real_keys(flow, factor, along, keys, seen, 0)
+        return flow.emit.like(node, factors)[0]
+
+    own = {list(operands.labels.results[0]).index(query): band.follow(lines[query], keys)}
+    return [Track(node.outputs[0].type, own, read, list(operands.tracks.values()))]
+
+
+@registers(RULES, "Trilu")
+def triangle(flow: Flow, node: Node) -> Sequence[Track]:
+    source, emit = flow.tracks[node.input(0)], flow.emit
+    rank = len(source.type.shape or ())
+    if max(source.lines) < rank - 2:
+        return framewise(flow, node)
+    if list(source.lines) != [rank - 2, rank - 1]:
+        raise Refusal("has time on only one side of its matrices", "Compare positions from Range")
+    _require_plain(flow, node, *source.lines.values())
+    (offset,) = flow.rest(node) or [None]
+    lines = {axis: replace(line, uniform=False) for axis, line in source.lines.items()}
+
+    def read(*spans: Span) -> Value:
+        rows, columns = map(flow.draft.positions, lines.values(), spans)
+        above = emit("Sub", columns, emit.reshape(rows, (*sizes(rows), 1)))
+        test = "GreaterOrEqual" if node.get("upper") else "LessOrEqual"
+        x = source.read(*spans)
+        return emit.select(emit(test, above, offset or 0), x, emit.constant(0, x.dtype))
+
+    return [Track(source.type, lines, read, [source])]

@@ -1,0 +1,218 @@
+"""The finished chunk graphs.
+
+The splice point lies between the inputs of these graphs and their nodes: a chunk has been
+accepted, and nothing has been computed or given out. What is live there is the state. It crosses
+as pairs of an input and an output, so no later pass can move work from one chunk into another.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import NamedTuple
+
+from loopwise.graph import Dim, DType, Graph, Node, Port, Value, dims
+from loopwise.graph.types import BOOL, INT64
+from loopwise.ops import definition
+from loopwise.ops.recurrent import Recurrent
+from loopwise.rewrite.dead_code import remove_dead_code
+from loopwise.streaming.draft import Carry, Draft
+from loopwise.streaming.emitter import Emitter, sizes
+from loopwise.streaming.lengths import Lengths
+from loopwise.streaming.timing import Timeline
+
+
+class Output(NamedTuple):
+    """Chunk `k` gives `frames` frames along `axis`, from number `k * frames - delay` on."""
+
+    axis: int
+    frames: int
+    delay: int
+    length: Dim  # In all. Its one symbol is the length of the input.
+
+
+class State(NamedTuple):
+    source: str  # What it remembers, in the user's names.
+    dtype: DType
+    shape: tuple[int, ...]
+    axis: int | None  # Set if it is the past of a History, which slides along this axis.
+
+
+@dataclass(frozen=True, slots=True)
+class ChunkModel:
+    """Two graphs with the inputs and outputs of streaming ONNX, and the same state."""
+
+    general: Graph  # Right for every chunk.
+    steady: Graph  # Has no masks. Right for a full chunk, from number `warmup` until the end.
+    warmup: int
+    chunk: int
+    inputs: Mapping[str, int]  # The time axis of each input that has one.
+    outputs: Mapping[str, Output]
+    states: Sequence[State]  # The first two count the chunks and the real frames so far.
+    lengths: Lengths
+
+    @property
+    def lookahead(self) -> Fraction:
+        """How far the latest output trails the input, in input frames."""
+        return max(Fraction(y.delay * self.chunk, y.frames) for y in self.outputs.values())
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(math.prod(state.shape) * state.dtype.itemsize for state in self.states)
+
+    @property
+    def multiply_adds(self) -> int:
+        """In the contractions of one steady chunk."""
+        return _multiply_adds(self.steady)
+
+    def output_length(self, name: str, length: int) -> int:
+        """How many frames an output has in all, for an input of `length` frames."""
+        return max(int(dims.evaluate(self.outputs[name].length, {self.lengths.symbol: length})), 0)
+
+
+def _multiply_adds(graph: Graph) -> int:
+    def count(value: Value, axes: slice = slice(None)) -> int:
+        return math.prod(dims.static((value.shape or ())[axes]) or ())
+
+    total = 0
+    for node in graph.members:
+        if node.op_type == "Conv":
+            total += count(node.outputs[0]) * count(node.input(1), slice(1, None))
+        elif node.op_type == "ConvTranspose":
+            bursts = count(node.outputs[0]) // math.prod(node.get("strides", ()))
+            taps = count(node.input(1)) // sizes(node.outputs[0])[1]
+            total += bursts * taps
+        elif node.op_type == "MatMul":
+            total += count(node.outputs[0]) * count(node.input(0), slice(-1, None))
+        elif node.op_type == "Gemm":
+            total += count(node.input(0)) * count(node.outputs[0], slice(1, None))
+        elif isinstance(definition(node), Recurrent):
+            total += count(node.input(0), slice(2)) * (count(node.input(1)) + count(node.input(2)))
+        elif node.op_type == "Scan":
+            axis = (node.get("scan_input_axes") or (0,))[-1]
+            total += sizes(node.input(len(node.operands) - 1))[axis] * _multiply_adds(
+                *node.subgraphs
+            )
+    return total
+
+
+class Result(NamedTuple):
+    """The new frames of an output."""
+
+    block: Value
+    axis: int
+    line: Timeline
+
+
+def finish(draft: Draft, inputs: Mapping[str, int], results: Mapping[str, Result]) -> ChunkModel:
+    ports = {name: result.block for name, result in results.items()} | _progress(draft, results)
+    nodes, carries = _live(draft, list(ports.values()))
+    pasts: dict[Value, tuple[int, int]] = {}  # For each block: its axis, and the frames to keep.
+    for node in nodes:
+        if node.op_type == "History":
+            longest = max(node.get("frames"), pasts.get(node.input(1), (0, 0))[1])
+            pasts[node.input(1)] = node.get("axis"), longest
+    states = [_state(carry.source, carry.now, None, 0) for carry in carries]
+    states += [_state(block.name, block, *past) for block, past in pasts.items()]
+    general, steady = (
+        _Path(draft, states, carries, pasts, is_steady).write(nodes, ports)
+        for is_steady in (False, True)
+    )
+    outputs = {
+        name: Output(axis, line.frames, line.delay or 0, line.length)
+        for name, (_, axis, line) in results.items()
+    }
+    lengths = draft.time.lengths()
+    return ChunkModel(general, steady, draft.warmup, draft.chunk, inputs, outputs, states, lengths)
+
+
+def _state(source: str, like: Value, axis: int | None, frames: int) -> State:
+    assert like.dtype is not None
+    shape = tuple(frames if at == axis else size for at, size in enumerate(sizes(like)))
+    return State(source, like.dtype, shape, axis)
+
+
+def _progress(draft: Draft, results: Mapping[str, Result]) -> dict[str, Value]:
+    """The outputs that tell which frames are real, and when the last has come."""
+    emit, done, ports = draft.emit, draft.has_ended, {}
+    for name, (_, _, line) in results.items():
+        block = line.block(line.delay or 0)
+        start = draft.start_in(line, block)
+        stop = emit.larger(draft.stop_in(line, block), start)
+        both = emit("Concat", emit.reshape(start, [1]), emit.reshape(stop, [1]), axis=0)
+        whole = emit.constant([0, line.frames], INT64)
+        ports[f"{name}.valid"] = draft.steady(emit.clamp(both, 0, line.frames), whole)
+        is_out = emit("LessOrEqual", stop, emit.larger(start, line.frames))
+        done = emit("And", done, is_out)
+    return ports | {"stream.done": draft.steady(done, emit.constant(False, BOOL))}
+
+
+def _live(draft: Draft, outputs: list[Value]) -> tuple[list[Node], list[Carry]]:
+    """What the outputs of this chunk or of any later one depend on."""
+    carried = {carry.now: carry.next for carry in draft.carries}
+    pending = [*outputs, *(carry.now for carry in draft.carries[:2])]
+    values: set[Value] = set()
+    while pending:
+        value = pending.pop()
+        if value not in values:
+            values.add(value)
+            pending += [v for v in (value.producer.inputs if value.producer else ()) if v]
+            pending += [carried[value]] if value in carried else []
+    nodes = [node for node in draft.graph.nodes() if not values.isdisjoint(node.outputs)]
+    return nodes, [carry for carry in draft.carries if carry.now in values]
+
+
+class _Path:
+    """Copies a draft with one side of each choice, and one History for each block."""
+
+    def __init__(
+        self,
+        draft: Draft,
+        states: Sequence[State],
+        carries: Sequence[Carry],
+        pasts: Mapping[Value, tuple[int, int]],
+        is_steady: bool,
+    ) -> None:
+        self.is_steady, self.carries = is_steady, carries
+        self.emit = emit = Emitter(
+            Graph(replace(draft.graph.context, sizes=set()), draft.graph.name)
+        )
+        emit.take_inputs(draft.graph)
+        emit.graph.inputs.append(emit.copies.setdefault(draft.frames, draft.frames.copy()))
+        own = [Value(f"stream.state.{i}", s.dtype, s.shape) for i, s in enumerate(states)]
+        emit.graph.inputs += own
+        emit.copies.update(zip((carry.now for carry in carries), own, strict=False))
+        self.pasts = dict(zip(pasts, own[len(carries) :], strict=True))
+        self.nexts: dict[Value, Value] = {}
+
+    def write(self, nodes: Sequence[Node], ports: Mapping[str, Value]) -> Graph:
+        emit = self.emit
+        for node in nodes:
+            operands = emit.operands_of(node)
+            if node.op_type == "Steady" or (node.op_type == "Edge" and self.is_steady):
+                results = [operands[node.op_type == "Steady" and self.is_steady]]
+            elif node.op_type == "History":
+                results = [self._window(node, operands[1])]
+            else:
+                results = [*emit.like(node, operands)]
+            emit.copies.update(
+                (v, copy) for v, copy in zip(node.outputs, results, strict=False) if copy
+            )
+        nexts = [emit.copy_of(carry.next) for carry in self.carries]
+        nexts += [self.nexts[block] for block in self.pasts]
+        for name, value in ports.items():
+            emit.graph.add_output(emit.copy_of(value), Port(name))
+        for index, value in enumerate(nexts):
+            emit.graph.add_output(value, Port(f"stream.next.{index}"))
+        remove_dead_code(emit.graph)
+        return emit.graph
+
+    def _window(self, node: Node, new: Value | None) -> Value:
+        past, axis = self.pasts[node.input(1)], node.get("axis")
+        frames = sizes(past)[axis]
+        window, self.nexts[node.input(1)] = self.emit.several(
+            "History", [past, new], {"axis": axis, "frames": frames}, 2
+        )
+        return self.emit.cut(
+            window, axis, frames - node.get("frames"), sizes(node.outputs[0])[axis]
+        )

@@ -1,0 +1,72 @@
+"""Expands History and Edge into standard operators, and writes streaming ONNX."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from loopwise.formats.writer import write_model
+from loopwise.graph import Graph, Node, Value
+from loopwise.graph.types import INT64
+from loopwise.streaming.chunks import ChunkModel
+from loopwise.streaming.emitter import Emitter, sizes
+
+
+def standard_graph(graph: Graph) -> Graph:
+    """A chunk graph that any runtime can run."""
+    emit = Emitter(Graph(replace(graph.context, sizes=set()), graph.name))
+    emit.take_inputs(graph)
+    for node in graph.nodes():
+        expand = {"History": _history, "Edge": _edge}.get(node.op_type, Emitter.like)
+        results = expand(emit, node, emit.operands_of(node))
+        emit.copies.update(zip(node.outputs, results, strict=True))
+    for value, port in zip(graph.outputs, graph.ports, strict=True):
+        emit.graph.add_output(emit.copy_of(value), port)
+    return emit.graph
+
+
+def _history(emit: Emitter, node: Node, operands: Sequence[Value | None]) -> Sequence[Value]:
+    axis = node.get("axis")
+    window = emit("Concat", *operands, axis=axis)
+    return window, emit.cut(window, axis, sizes(node.input(1))[axis], node.get("frames"))
+
+
+def _edge(emit: Emitter, node: Node, operands: Sequence[Value | None]) -> Sequence[Value]:
+    x, start, stop, fill = (*operands, None)[:4]
+    assert x is not None
+    axis, shape = node.get("axis"), sizes(x)
+    frames = emit.constant(np.arange(shape[axis]), INT64)
+    if fill is not None:
+        tests = (("GreaterOrEqual", start), ("Less", stop))
+        inside, *other = (emit(test, frames, bound) for test, bound in tests if bound)
+        inside = emit("And", inside, *other) if other else inside
+        return [emit.select(emit.along(inside, axis, len(shape)), x, fill)]
+    last = stop and emit.affine(stop, offset=-1)
+    for bound, nearer in ((start, emit.larger), (last, emit.smaller)):
+        if bound is not None:
+            reflects = node.get("mode") == "reflect"
+            frames = nearer(
+                frames, emit("Sub", emit.affine(bound, 2), frames) if reflects else bound
+            )
+    return [emit("Gather", x, emit.clamp(frames, 0, shape[axis] - 1), axis=axis)]
+
+
+def write_streaming_model(chunks: ChunkModel) -> onnx.ModelProto:
+    model, lengths = write_model(standard_graph(chunks.general)), chunks.lengths
+    facts: dict[str, object] = {
+        "stream.chunk": chunks.chunk,
+        "stream.lengths": lengths,
+        "stream.lengths.minimum": lengths.minimum,
+        "stream.lengths.multiple": lengths.multiple,
+        "stream.lengths.remainders": ",".join(map(str, lengths.remainders)),
+    }
+    if lengths.maximum is not None:
+        facts["stream.lengths.maximum"] = lengths.maximum
+    facts |= {f"stream.input.{name}.axis": axis for name, axis in chunks.inputs.items()}
+    for name, output in chunks.outputs.items():
+        facts[f"stream.output.{name}.axis"] = output.axis
+        facts[f"stream.output.{name}.delay"] = output.delay
+    kept = {entry.key: entry.value for entry in model.metadata_props}
+    onnx.helper.set_model_props(model, kept | {key: str(fact) for key, fact in facts.items()})
+    return model

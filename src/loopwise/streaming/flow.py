@@ -1,0 +1,152 @@
+"""Follows time through a graph, node by node, with one rule for each family of operators."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from loopwise.graph import Dim, Graph, Node, Value, dims
+from loopwise.ops import Op, definition
+from loopwise.ops.generators import OfShape
+from loopwise.ops.operands import shape_of
+from loopwise.streaming.draft import Draft
+from loopwise.streaming.errors import Refusal
+from loopwise.streaming.timing import Band, Timeline
+from loopwise.streaming.tracks import Track, keep, stored
+
+# Gives a track for each leading result. The others are only known at the end of the input.
+Rule: TypeAlias = Callable[["Flow", Node], Sequence[Track | None]]
+Family: TypeAlias = type[Op] | str
+_Entry = TypeVar("_Entry")
+
+RULES: dict[Family, Rule] = {}
+_LONGEST_CHAIN = 24  # Of tracks that read one another. It bounds the recursion.
+
+
+def registers(table: dict[Family, Any], *families: Family) -> Callable[[_Entry], _Entry]:
+    def register(entry: _Entry) -> _Entry:
+        table.update(dict.fromkeys(families, entry))
+        return entry
+
+    return register
+
+
+def for_family(table: dict[Family, _Entry], node: Node) -> _Entry | None:
+    """The entry for an operator's name, or else for the nearest class that it belongs to."""
+    op = definition(node)
+    families: list[Family] = [node.op_type, *type(op).__mro__] if op else []
+    return next((table[family] for family in families if family in table), None)
+
+
+class Flow:
+    def __init__(self, draft: Draft) -> None:
+        self.draft = draft
+        self.emit = draft.emit
+        self.time = draft.time
+        self.tracks: dict[Value, Track] = {}
+        self.of_length: set[Value] = set()  # Computed from the length of the input.
+        self.bands: dict[tuple[object, ...], Band] = {}
+
+    def fixed(self, value: Value) -> Value:
+        """The chunk graph's copy of a value with no time axis."""
+        if value.weights is not None or value in self.emit.copies:
+            return self.emit.copy_of(value)
+        if value in self.tracks:
+            raise Refusal(f"needs all of {value} at once")
+        raise Refusal(
+            f"uses {value}, which depends on the final length of the input",
+            "Count frames with Range or CumSum instead",
+        )
+
+    def rest(self, node: Node, first: int = 1) -> list[Value | None]:
+        """The operands from slot `first` on, none of which may have a time axis."""
+        return [value and self.fixed(value) for value in node.inputs[first:]]
+
+    def plain(self, node: Node, slot: int = 0) -> Track:
+        """An operand with one time axis, which holds nothing but time."""
+        track = self.tracks[node.input(slot)]
+        if len(track.lines) > 1 or track.line.outer > 1:
+            raise Refusal(
+                f"works along time in {node.input(slot)}, where time has two axes or shares one",
+                "Give time one axis of its own before this node",
+            )
+        return track
+
+    def receive(self, graph: Graph, axes: Mapping[str, int]) -> None:
+        """Give the chunk graph the inputs of `graph`, one chunk long where they have time."""
+        self.emit.take_inputs(graph)
+        for value in graph.inputs:
+            self.emit.copies[value].origin = None
+            if value.name in axes:
+                block, axis, shape = self.emit.copies.pop(value), axes[value.name], shape_of(value)
+                block.shape = (*shape[:axis], self.draft.chunk, *shape[axis + 1 :])
+                line = Timeline(self.draft.chunk, shape[axis], 0)
+                self.tracks[value] = stored(self.draft, block, axis, line, None)
+
+    def timeline(self, length: Dim) -> Timeline:
+        """Of an axis that is made from the input's length alone."""
+        frames = self.time.rate(length) * self.draft.chunk
+        if frames <= 0:
+            raise Refusal(f"makes an axis of {length} elements, which the final length decides")
+        return Timeline(int(frames), length, None)
+
+    def visit(self, node: Node) -> None:
+        op = definition(node)
+        if all(value.weights is not None for value in node.outputs):
+            return
+        if op is not None and not op.pure:
+            raise Refusal(
+                "draws random numbers, which chunks would draw differently",
+                "Feed the noise as an input",
+            )
+        reads_time = any(value in self.tracks for value in node.inputs)
+        if isinstance(op, OfShape) and reads_time:
+            self.of_length.update(node.outputs)
+        elif reads_time or any(map(self.time.axes_of, node.outputs)):
+            self._follow(node)
+        elif any(value in self.of_length and not value.weights for value in node.inputs):
+            if any(dims.static(value.shape) is None for value in node.outputs):
+                raise _lost_shape()
+            self.of_length.update(node.outputs)
+        else:
+            copies = self.emit.like(node, self.rest(node, 0))
+            self.emit.copies.update(zip(node.outputs, copies, strict=True))
+
+    def _follow(self, node: Node) -> None:
+        rule = for_family(RULES, node)
+        if rule is None:
+            raise Refusal(
+                "is on the time path, and loopwise does not know which frames it reads",
+                "Export it as standard convolutions, recurrences and elementwise operators",
+            )
+        for value in (*node.inputs, *node.outputs):
+            if value and value.uses and not self._is_sized(value):
+                raise _lost_shape()
+        found = {}
+        tracks = [*rule(self, node), *[None] * len(node.outputs)]
+        for value, track in zip(node.outputs, tracks, strict=False):
+            if value.uses and track is None:
+                raise Refusal(
+                    f"gives {value}, which is only known once the input has ended",
+                    "Use its result for each frame instead",
+                )
+            if value.uses and track:
+                found[value] = self._settled(track)
+        self.tracks.update(found)
+
+    def _is_sized(self, value: Value) -> bool:
+        known = {self.time.symbol}
+        return value.shape is not None and all(dims.symbols(dim) <= known for dim in value.shape)
+
+    def _settled(self, track: Track) -> Track:
+        if len(track.lines) > 1:
+            if track.depth > 3 * _LONGEST_CHAIN:
+                raise Refusal("ends too long a chain of values with two time axes")
+            return track
+        is_cheap = track.is_view or track.line.delay is None
+        return track if is_cheap and track.depth < _LONGEST_CHAIN else keep(self.draft, track)
+
+
+def _lost_shape() -> Refusal:
+    return Refusal(
+        "has a shape that cannot be worked out from the length of the input",
+        "Fix the inputs that decide it with `constants`, and compute lengths in integers",
+    )

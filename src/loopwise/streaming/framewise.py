@@ -1,0 +1,140 @@
+"""Operators whose result at a time depends only on their operands at that time."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+
+from loopwise.graph import Node, Value
+from loopwise.ops import definition
+from loopwise.ops.elementwise import Division
+from loopwise.ops.operands import shape_of
+from loopwise.streaming.emitter import Operand, sizes
+from loopwise.streaming.errors import Refusal
+from loopwise.streaming.flow import RULES, Flow, for_family, registers
+from loopwise.streaming.labels import LABELS, Axes, Labels
+from loopwise.streaming.timing import Span, Timeline, aligned
+from loopwise.streaming.tracks import Track, guarded
+
+_SHAPE_SLOTS = {"ConstantOfShape": 0, "Expand": 1, "Tile": 1}
+
+
+class Operands:
+    """The operands of a node, lined up in time by the labels of their axes."""
+
+    def __init__(self, flow: Flow, node: Node, labels: Labels | None = None) -> None:
+        find = for_family(LABELS, node)
+        assert find is not None
+        self.flow, self.node, self.labels = flow, node, labels or find(node)
+        self.tracks = {
+            slot: self._safe(slot, flow.tracks[value])
+            for slot, value in enumerate(node.inputs)
+            if value in flow.tracks
+        }
+        self.fixed = {
+            slot: flow.fixed(value)
+            for slot, value in enumerate(node.inputs)
+            if value and slot not in self.tracks and slot != _SHAPE_SLOTS.get(node.op_type)
+        }
+
+    def _safe(self, slot: int, track: Track) -> Track:
+        """What lies beyond the ends must not be taken for an index or an integer divisor."""
+        divides = isinstance(definition(self.node), Division)
+        is_integer = track.type.dtype is not None and track.type.dtype.kind in "iu"
+        if slot == 1 and is_integer and (divides or self.node.op_type == "Gather"):
+            if len(track.lines) == 1:
+                return guarded(self.flow.draft, track, int(divides))
+            if divides:
+                raise Refusal("divides by integers that have two time axes")
+        return track
+
+    def label(self, slot: int, axis: int) -> Hashable:
+        given = self.labels.operands[slot] if slot < len(self.labels.operands) else ()
+        return given[axis] if axis < len(given) else None
+
+    def mixed(self) -> list[tuple[int, int]]:
+        """The slots and time axes that the operator works along."""
+        kept = set(self.labels.results[0]) - {None}
+        timed = ((slot, axis) for slot, track in self.tracks.items() for axis in track.lines)
+        return [place for place in timed if self.label(*place) not in kept]
+
+    def refusal(self) -> Refusal:
+        slot, axis = self.mixed()[0]
+        return Refusal(
+            f"{self.labels.action} {self.node.input(slot)} over axis {axis}, which is time,\n  "
+            "so its result can depend on the last frame",
+            self.labels.remedy,
+        )
+
+    def lines(self) -> dict[Hashable, Timeline]:
+        found: dict[Hashable, list[Timeline]] = {}
+        for slot, track in self.tracks.items():
+            for axis, line in track.lines.items():
+                found.setdefault(self.label(slot, axis), []).append(line)
+        for label, lines in found.items():
+            if len({self.flow.time.at_example(line.length * line.outer) for line in lines}) > 1:
+                raise Refusal("spreads one frame over all the others")
+            self._require_unchanging(label)
+        result = self.node.outputs[0]
+        for axis in self.flow.time.axes_of(result):
+            made = replace(self.flow.timeline(shape_of(result)[axis]), uniform=True)
+            found.setdefault(self.labels.results[0][axis], [made])
+        return {label: aligned(lines) for label, lines in found.items()}
+
+    def _require_unchanging(self, label: Hashable) -> None:
+        for slot, value in enumerate(self.node.inputs):
+            timed = self.tracks[slot].lines if slot in self.tracks else ()
+            for axis, size in enumerate((value and value.shape) or ()):
+                if size != 1 and axis not in timed and self.label(slot, axis) == label is not None:
+                    raise Refusal(
+                        f"pairs time with {value}, which is made for {size} frames",
+                        "Export the model with a dynamic time axis",
+                    )
+
+    def read(
+        self, lines: Mapping[Hashable, Timeline], spans: Mapping[Hashable, Span]
+    ) -> list[Operand]:
+        operands: list[Operand] = [self.fixed.get(slot) for slot in range(len(self.node.inputs))]
+        for slot, track in self.tracks.items():
+            own = []
+            for axis, line in track.lines.items():
+                label = self.label(slot, axis)
+                span, copies = spans[label], lines[label].outer // line.outer
+                own.append(span._replace(size=span.size * copies))
+            operands[slot] = track.read(*own)
+        return operands
+
+    def compute(self, operands: list[Operand], shape: Sequence[int]) -> Sequence[Value]:
+        node, emit = self.node, self.flow.emit
+        if node.op_type in _SHAPE_SLOTS:
+            if node.op_type == "Tile" and isinstance(operands[0], Value):
+                shape = [new // old for old, new in zip(sizes(operands[0]), shape, strict=True)]
+            operands[_SHAPE_SLOTS[node.op_type]] = shape
+        elif node.op_type == "Gather" and 1 in self.tracks and len(self.tracks[1].lines) > 1:
+            table, indices = operands
+            assert isinstance(table, Value) and isinstance(indices, Value)
+            size = sizes(table)[node.get("axis")]
+            operands[1] = emit.clamp(emit.cast(indices, emit.constant(0).dtype), -size, size - 1)
+        return emit.like(node, operands)
+
+
+@registers(RULES, *LABELS)
+def framewise(flow: Flow, node: Node, labels: Labels | None = None) -> list[Track]:
+    operands = Operands(flow, node, labels)
+    if operands.mixed():
+        raise operands.refusal()
+    lines, op = operands.lines(), definition(node)
+    sources = list(operands.tracks.values())
+    is_view = bool(op and op.moves_data) and all(track.is_view for track in sources)
+
+    def result(index: int, axes: Axes) -> Track:
+        timed = {axis: label for axis, label in enumerate(axes) if label in lines}
+
+        def read(*spans: Span) -> Value:
+            values = operands.read(lines, dict(zip(timed.values(), spans, strict=True)))
+            return operands.compute(values, track.shape(*spans))[index]
+
+        own = {axis: lines[label] for axis, label in timed.items()}
+        track = Track(node.outputs[index].type, own, read, sources, is_view=is_view)
+        return track
+
+    results = operands.labels.results
+    return [result(i, results[min(i, len(results) - 1)]) for i in range(len(node.outputs))]

@@ -1,0 +1,179 @@
+"""Sizes as functions of the input's length, and the lengths for which a stream is exact."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from loopwise.graph import Assumptions, Dim, Symbol, Value, dims
+from loopwise.streaming.errors import Refusal
+
+# Limits above this only say that a count fits the float32 or int32 that the model keeps it in.
+_NO_REAL_LIMIT = 1 << 23
+_CHUNKS_SEARCHED = 4096
+
+
+class TimeAxis:
+    """The input's length as a symbol. Sizes follow it in steps, apart from clamps at short ones."""
+
+    def __init__(self, symbol: Symbol, example: int) -> None:
+        self.symbol = symbol
+        self.example = example
+        self.assumptions = Assumptions({symbol: example})
+
+    def mentions(self, dim: object) -> bool:
+        return isinstance(dim, dims.Expr) and self.symbol in dims.symbols(dim)
+
+    def axes_of(self, value: Value) -> list[int]:
+        return [axis for axis, dim in enumerate(value.shape or ()) if self.mentions(dim)]
+
+    def at_example(self, dim: Dim) -> int:
+        return int(dims.evaluate(dim, {self.symbol: self.example}))
+
+    def eventual(self, dim: Dim) -> Dim:
+        """`dim` without the minima and maxima that only matter far from the example."""
+        if not isinstance(dim, dims.Expr) or isinstance(dim, Symbol):
+            return dim
+        if not isinstance(dim, dims.Binary):
+            terms = (dims.product(map(self.eventual, m)) * f for m, f in dim.terms.items())
+            return dims.total(terms) + dim.constant
+        left, right = self.eventual(dim.left), self.eventual(dim.right)
+        if dim.kind == "//":
+            return left // right
+        slower, faster = sorted((left, right), key=_slope)
+        if _slope(slower) == _slope(faster):
+            return (dims.minimum if dim.kind == "min" else dims.maximum)(left, right)
+        overtaken = not self.assumptions.add(slower - faster)
+        return slower if overtaken == (dim.kind == "min") else faster
+
+    def rate(self, dim: Dim) -> Fraction:
+        """How much `dim` grows with each frame of input."""
+        return _slope(self.eventual(dim))
+
+    def largest(self, dim: Dim) -> int:
+        """Of a size that does not grow."""
+        settled = self.eventual(dim)
+        lengths = self.example + np.arange(period(settled))
+        return int(np.max(dims.evaluate(settled, {self.symbol: lengths})))
+
+    def fix(self, dim: Dim, unless_empty: Dim = 1) -> int:
+        """The value of an offset at the example. Lengths that give it another are not exact."""
+        value = self.at_example(dim)
+        self.assumptions.add((dim - value) * unless_empty, (value - dim) * unless_empty)
+        return value
+
+    def uncertain(self, length: Dim, chunk: int) -> int:
+        """By how many frames those known to exist trail a timeline of no delay."""
+        frames = int(self.rate(length) * chunk)
+        counts = np.arange(1, min(self.example // chunk, _CHUNKS_SEARCHED) + 1)
+        early = counts * frames - dims.evaluate(length, {self.symbol: counts * chunk})
+        late = frames - dims.evaluate(self.eventual(length), {self.symbol: chunk})
+        return int(np.max(early, initial=late))
+
+    def lengths(self) -> "Lengths":
+        conditions = self.assumptions.nonnegative
+        kept = [c for c in conditions if dims.evaluate(c, {self.symbol: 0}) < _NO_REAL_LIMIT]
+        return Lengths(self.symbol, tuple(kept), self.example)
+
+
+def _slope(dim: Dim) -> Fraction:
+    if not isinstance(dim, dims.Expr):
+        return Fraction(0)
+    if isinstance(dim, Symbol):
+        return Fraction(1)
+    if isinstance(dim, dims.Binary) and dim.kind != "//":
+        return _slope(dim.left)
+    if isinstance(dim, dims.Binary) and isinstance(dim.right, int):
+        return _slope(dim.left) / dim.right
+    if isinstance(dim, dims.Binary) or any(len(monomial) > 1 for monomial in dim.terms):
+        raise Refusal(f"has an axis of {dim} elements, which is no steady number per frame")
+    return sum((_slope(m[0]) * factor for m, factor in dim.terms.items()), Fraction(0))
+
+
+def period(dim: Dim) -> int:
+    """A number of input frames after which the steps of `dim` repeat."""
+    result = 1
+    for atom in dims.atoms(dim):
+        if isinstance(atom, dims.Binary):
+            inner = math.lcm(period(atom.left), period(atom.right))
+            if atom.kind == "//" and isinstance(atom.right, int):
+                far = dict.fromkeys(dims.symbols(atom), inner * _NO_REAL_LIMIT)
+                further = {symbol: length + inner for symbol, length in far.items()}
+                step = dims.evaluate(atom.left, further) - dims.evaluate(atom.left, far)
+                inner *= atom.right // math.gcd(step, atom.right)
+            result = math.lcm(result, inner)
+    return result
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The lengths of input for which a stream equals the offline model."""
+
+    symbol: Symbol
+    conditions: tuple[Dim, ...]  # None of these may be negative.
+    example: int
+
+    def accepts(self, length: Any) -> Any:
+        """Of an integer, or of each in an array."""
+        result = length >= 0
+        for condition in self.conditions:
+            result = result & (dims.evaluate(condition, {self.symbol: length}) >= 0)
+        return result
+
+    @cached_property
+    def _period(self) -> int:
+        return math.lcm(*map(period, self.conditions))
+
+    @cached_property
+    def maximum(self) -> int | None:
+        """Set if the model looks positions up in a table."""
+        low, high = 0, _NO_REAL_LIMIT << 16
+        if self.accepts(self.example + high * self._period):
+            return None
+        while high - low > 1:
+            middle = (low + high) // 2
+            is_accepted = self.accepts(self.example + middle * self._period)
+            low, high = (middle, high) if is_accepted else (low, middle)
+        last = self.example + low * self._period + np.arange(self._period)
+        return int(last[self.accepts(last)].max())
+
+    @cached_property
+    def _pattern(self) -> tuple[int, tuple[int, ...]]:
+        first = self.example - self._period + 1 if self.example >= self._period else self.example
+        lengths = first + np.arange(self._period)
+        accepted = lengths[self.accepts(lengths)]
+        for step in range(1, self._period + 1):
+            if self._period % step == 0:
+                remainders = np.unique(accepted % step)
+                if len(remainders) * (self._period // step) == len(accepted):
+                    break
+        return step, tuple(remainders.tolist())
+
+    @property
+    def multiple(self) -> int:
+        return self._pattern[0]
+
+    @property
+    def remainders(self) -> tuple[int, ...]:
+        """What an exact length may leave when divided by `multiple`."""
+        return self._pattern[1]
+
+    @cached_property
+    def minimum(self) -> int:
+        """From this length on, all with the right remainder are exact."""
+        lengths = np.arange(1, self.example + 1)
+        lengths = lengths[np.isin(lengths % self.multiple, self.remainders)]
+        refused = lengths[~self.accepts(lengths)]
+        return int(lengths[lengths > refused.max(initial=0)].min())
+
+    def __str__(self) -> str:
+        text = "any length"
+        if self.multiple > 1:
+            text = f"multiples of {self.multiple}"
+            if self.remainders != (0,):
+                text += f" plus {' or '.join(map(str, self.remainders))}"
+        text += f" from {self.minimum}" if self.minimum > 1 else ""
+        return text + (f" up to {self.maximum}" if self.maximum else "")

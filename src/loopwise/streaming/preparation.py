@@ -1,0 +1,93 @@
+"""Brings a model into the form in which time can be followed through it."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import onnx
+import onnx.version_converter
+
+from loopwise.errors import ModelError
+from loopwise.formats.reader import read_model
+from loopwise.formats.writer import write_model
+from loopwise.graph import Graph, Symbol, Value
+from loopwise.ops import definition
+from loopwise.ops.operands import shape_of
+from loopwise.rewrite.dead_code import remove_dead_code
+from loopwise.rewrite.expansion import expand_functions
+from loopwise.rewrite.folding import fold_constants
+from loopwise.rewrite.specialize import fix_constants
+from loopwise.streaming.errors import StreamError
+from loopwise.streaming.lengths import TimeAxis
+
+_OLDEST_OPSET = 13
+_FOLDING_GROWTH = 1 << 16
+_LONG = 1 << 15
+_COMMON_STRIDES = 960
+_OFFSETS = 16
+
+
+def in_recent_opset(graph: Graph) -> Graph:
+    if "" not in graph.context.opsets:
+        graph.context.opsets = {**graph.context.opsets, "": 18}
+    if graph.context.opset >= _OLDEST_OPSET:
+        return graph
+    try:
+        return read_model(onnx.version_converter.convert_version(write_model(graph), _OLDEST_OPSET))
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise StreamError(
+            f"Cannot raise the model from opset {graph.context.opset} to {_OLDEST_OPSET}, which "
+            f"streaming needs: {error}\n  Export it again with a newer opset."
+        ) from error
+
+
+def freeze_structure(graph: Graph) -> None:
+    """Inputs with a default keep it for good, if shapes may depend on them."""
+
+    def decides_shape(value: Value) -> bool:
+        ops = ((definition(node), slot) for node, slot in value.uses)
+        is_static = any(op and slot in op.static_operands for op, slot in ops)
+        return is_static or (value.dtype is not None and value.dtype.kind in "biu")
+
+    fix_constants(graph, {v.name: w.array for v, w in graph.defaults.items() if decides_shape(v)})
+
+
+def settle(graph: Graph) -> None:
+    """Infer every shape, and leave only operators that have a definition or are opaque."""
+    expand_functions(graph)
+    fold_constants(graph, _FOLDING_GROWTH)
+    remove_dead_code(graph)
+
+
+def over_all_time(graph: Graph, axes: Mapping[str, int], chunk: int) -> tuple[Graph, TimeAxis]:
+    """A copy in which every size is a function of one symbol, the length of the input."""
+    timed = [shape_of(value)[axes[value.name]] for value in graph.inputs if value.name in axes]
+    name = next((dim.name for dim in timed if isinstance(dim, Symbol) and dim.name != "?"), "time")
+    declared = [dim for dim in timed if isinstance(dim, int) and dim > 0]
+    errors = []
+    for example in (*_examples(chunk), *declared[:1]):
+        copy, time = graph.clone(), TimeAxis(Symbol(name), example)
+        copy.context.assumptions = time.assumptions
+        for value in copy.inputs:
+            if value.name in axes:
+                shape, axis = shape_of(value), axes[value.name]
+                value.shape = (*shape[:axis], time.symbol, *shape[axis + 1 :])
+        try:
+            settle(copy)
+        except ModelError as error:
+            errors.append(error)
+        else:
+            return copy, time
+    raise StreamError(
+        f'Cannot stream the model along "{name}": it does not take a long input.\n  {errors[0]}'
+    )
+
+
+def _examples(chunk: int) -> Iterator[int]:
+    """Lengths at which to settle what inference cannot prove. The model must accept one."""
+    step = math.lcm(chunk, _COMMON_STRIDES)
+    long = step << max(_LONG // step, 1).bit_length()
+    yield long
+    # A table of positions allows only short inputs; unpadded strides, only some remainders.
+    yield from (length for length in (3840, 960, 480, 192, 96, 48, 16) if length < long)
+    yield from (long * 49, long * 11, long * 27, long * 25)
+    yield from range(long + 1, long + _OFFSETS)

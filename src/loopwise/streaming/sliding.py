@@ -1,0 +1,237 @@
+"""Operators that slide a window along time: convolution, pooling, STFT and resizing."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from loopwise.graph import Node, Value, dims
+from loopwise.ops import windows as geometry
+from loopwise.ops.convolution import Conv, ConvTranspose
+from loopwise.ops.operands import int_list, shape_of
+from loopwise.ops.pooling import Pool
+from loopwise.ops.resize import Resize, Stretch
+from loopwise.streaming.emitter import Operand, sizes
+from loopwise.streaming.errors import Refusal
+from loopwise.streaming.flow import RULES, Flow, registers
+from loopwise.streaming.framewise import framewise
+from loopwise.streaming.timing import Span, Window
+from loopwise.streaming.tracks import Track, guarded, mirrored, padded, windowed
+
+_HALF = Fraction(1, 2)
+# For each way of placing outputs: output `o` lies at `(o + first) / scale - second`.
+_CENTRES = {
+    "asymmetric": (Fraction(0), Fraction(0)),
+    "tf_half_pixel_for_nn": (_HALF, Fraction(0)),
+    **dict.fromkeys(("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric"), (_HALF, _HALF)),
+}
+
+
+def _slides(flow: Flow, node: Node, first_axis: int = 2) -> bool:
+    track = flow.tracks.get(node.input(0))
+    return track is not None and max(track.lines) >= first_axis
+
+
+def _own_pads(windows: Sequence[geometry.Window], index: int) -> dict[str, Any]:
+    """Attributes that pad every axis as before, but not time."""
+    margins = [(0, 0) if at == index else (w.before, w.after) for at, w in enumerate(windows)]
+    return {"pads": tuple(pair[end] for end in (0, 1) for pair in margins), "auto_pad": None}
+
+
+def _slide(
+    flow: Flow, node: Node, windows: Sequence[geometry.Window], fill: float, **changes: Any
+) -> tuple[Track, Window]:
+    source, rest = flow.plain(node), flow.rest(node)
+    own = windows[source.axis - 2]
+    reach = (own.taps - 1) * own.dilation + 1
+    window = Window(reach, own.stride, flow.time.fix(own.before))
+    overhang = flow.time.largest((own.outputs - 1) * own.stride - window.before + reach - own.size)
+    source = padded(flow.draft, source, fill, window.before > 0, overhang > 0)
+    changes |= _own_pads(windows, source.axis - 2)
+
+    def compute(frames: Value) -> Value:
+        return flow.emit.like(node, [frames, *rest], **changes)[0]
+
+    return windowed(flow.draft, source, window, node.outputs[0].type, own.outputs, compute), window
+
+
+@registers(RULES, Conv)
+def convolution(flow: Flow, node: Node) -> Sequence[Track]:
+    if not _slides(flow, node):
+        return framewise(flow, node)
+    return [_slide(flow, node, Conv.windows(node), 0)[0]]
+
+
+@registers(RULES, Pool)
+def pooling(flow: Flow, node: Node) -> Sequence[Track]:
+    if not _slides(flow, node):
+        return framewise(flow, node)[:1]
+    windows, dtype, fill = Pool.windows(node), node.input(0).dtype, 0.0
+    if node.op_type == "MaxPool" and dtype is not None:
+        fill = -math.inf if dtype.kind == "f" else np.iinfo(dtype).min
+    changes = {} if geometry.padding_mode(node) == "NOTSET" else {"ceil_mode": None}
+    pooled, window = _slide(flow, node, windows, fill, **changes)
+    own = windows[pooled.axis - 2]
+    if node.op_type == "AveragePool":
+        return [_without_padding(flow, node, pooled, window, own)]
+    return [pooled]
+
+
+def _without_padding(
+    flow: Flow, node: Node, pooled: Track, window: Window, own: geometry.Window
+) -> Track:
+    """Corrects an average for the taps at either end that it should not have counted."""
+    draft, emit, line = flow.draft, flow.emit, flow.plain(node).line
+    counts_padding = bool(node.get("count_include_pad"))
+    limit = own.size + (own.after if counts_padding else 0)
+    overhang = (own.outputs - 1) * own.stride - window.before + window.reach - limit
+    opens, closes = window.before > 0 and not counts_padding, flow.time.largest(overhang) > 0
+    if not opens and not closes:
+        return pooled
+
+    def read(span: Span) -> Value:
+        inputs, _ = window.sources(span)
+        start = draft.start_in(line, inputs) if opens else None
+        stop = draft.stop_in(replace(line, length=limit), inputs) if closes else None
+        ones = emit.constant(np.ones(inputs.size), pooled.type.dtype)
+        inside = emit("Edge", ones, start, stop, emit.constant(0, ones.dtype), axis=0)
+        taps = np.arange(span.size)[:, None] * own.stride + np.arange(own.taps) * own.dilation
+        weights = emit.constant(np.full(own.taps, 1 / own.taps), ones.dtype)
+        share = emit("MatMul", emit("Gather", inside, taps, axis=0), weights)
+        plain = pooled.read(span)
+        exact = emit("Div", plain, emit.along(share, pooled.axis, len(sizes(plain))))
+        return draft.steady(exact, plain)
+
+    return Track(pooled.type, pooled.lines, read, [pooled])
+
+
+@registers(RULES, ConvTranspose)
+def transposed_convolution(flow: Flow, node: Node) -> Sequence[Track]:
+    """Each input frame completes `stride` outputs, together with a few of the frames before it."""
+    if not _slides(flow, node):
+        return framewise(flow, node)
+    source, rest, spreads = flow.plain(node), flow.rest(node), ConvTranspose.spreads(node)
+    own = spreads[source.axis - 2]
+    if flow.time.rate(own.outputs) != flow.time.rate(source.line.length) * own.stride:
+        raise Refusal("has an `output_shape` made for one length", "Export it with `pads`")
+    earlier = (own.taps - 1) * own.dilation // own.stride
+    window = Window(earlier + 1, 1, earlier, own.stride, flow.time.fix(own.before))
+    crops, extras = [], []
+    for size, spread in zip(shape_of(node.input(0))[2:], spreads, strict=True):
+        before, outputs = spread.before, spread.outputs
+        if spread is own:
+            size, before, outputs = earlier + 1, earlier * own.stride, own.stride
+        whole = (size - 1) * spread.stride + (spread.taps - 1) * spread.dilation + 1
+        crops.append((before, dims.maximum(whole - before - outputs, 0)))
+        extras.append(dims.maximum(before + outputs - whole, 0))
+    changes = {
+        "pads": tuple(pair[end] for end in (0, 1) for pair in crops),
+        "output_padding": tuple(extras),
+        "output_shape": None,
+        "auto_pad": None,
+    }
+    overhang = (own.outputs - 1 + window.crop) // own.stride + 1 - source.line.length
+    source = padded(flow.draft, source, 0, earlier > 0, flow.time.largest(overhang) > 0)
+
+    def compute(frames: Value) -> Value:
+        return flow.emit.like(node, [frames, *rest], **changes)[0]
+
+    return [windowed(flow.draft, source, window, node.outputs[0].type, own.outputs, compute)]
+
+
+@registers(RULES, "STFT")
+def short_time_fourier(flow: Flow, node: Node) -> Sequence[Track]:
+    if not _slides(flow, node, 1):
+        return framewise(flow, node)
+    source, rest, result = flow.plain(node), flow.rest(node), node.outputs[0]
+    (step,) = int_list(node, "", 1) or ()
+    (reach,) = sizes(node.input(2)) if node.optional(2) else int_list(node, "", 3) or ()
+
+    def compute(frames: Value) -> Value:
+        return flow.emit.like(node, [frames, *rest])[0]
+
+    length = shape_of(result)[1]
+    return [windowed(flow.draft, source, Window(reach, step), result.type, length, compute)]
+
+
+@registers(RULES, Resize)
+def resize(flow: Flow, node: Node) -> Sequence[Track]:
+    """The node itself runs on the frames and their neighbours, and its margins are dropped."""
+    source, stretches = flow.plain(node), Resize.stretches(node)
+    axis, length = source.axis, source.line.length
+    unchanged = Stretch(axis, length, length, 1, (0, 1))
+    own = next((stretch for stretch in stretches if stretch.axis == axis), unchanged)
+    scale = _scale(flow, node, own)
+    window, lead = _resize_window(node, scale)
+    behind, ahead = window.before + (window.crop < 0), window.reach - window.before - window.stride
+    is_nearest = node.get("mode") == "nearest"
+    reweighs = node.get("antialias") or node.get("mode") == "cubic"
+    if (behind or ahead) and reweighs and node.get("exclude_outside"):
+        raise Refusal("weighs the frames at both ends anew", "Set `exclude_outside` to 0")
+    if scale == 1 and not is_nearest:
+        source = guarded(flow.draft, source, 0)  # Neighbours are read, with a weight of zero.
+    source = mirrored(
+        flow.draft, source, "edge", behind, ahead + (window.stride > 1) * window.reach
+    )
+    changes = {}
+    if node.get("coordinate_transformation_mode") == "pytorch_half_pixel":
+        # It treats a result of one element apart, and a chunk may give just one.
+        if any(stretch.outputs == 1 != stretch.size for stretch in stretches):
+            raise Refusal("shrinks another axis to one element", "Resize one axis at a time")
+        changes["coordinate_transformation_mode"] = "half_pixel"
+
+    def compute(frames: Value) -> Value:
+        count = int(sizes(frames)[axis] * scale)
+        operands: list[Operand] = [frames, *(v and flow.fixed(v) for v in node.inputs[1:3])]
+        if node.optional(3):
+            operands.append([count if s is own else flow.time.fix(s.outputs) for s in stretches])
+        return flow.emit.cut(flow.emit.like(node, operands, **changes)[0], axis, lead, count - lead)
+
+    return [windowed(flow.draft, source, window, node.outputs[0].type, own.outputs, compute)]
+
+
+def _scale(flow: Flow, node: Node, own: Stretch) -> Fraction:
+    time, kind = flow.time, node.get("coordinate_transformation_mode")
+    if own.outputs == own.size and own.scale == 1 and own.region == (0, 1):
+        return Fraction(1)
+    if kind not in _CENTRES or not time.rate(own.outputs):
+        raise Refusal(
+            f"stretches {node.input(0)} to fit its final length",
+            'Resize by a constant scale, in the mode "half_pixel" or "asymmetric"',
+        )
+    scale = time.rate(own.outputs) / time.rate(own.size)
+    follows_sizes = node.optional(3) or kind == "half_pixel_symmetric"
+    if follows_sizes and time.fix(own.outputs * scale.denominator - own.size * scale.numerator):
+        raise Refusal("has a scale that changes with the length", "Give it a constant scale")
+    if kind == "pytorch_half_pixel":
+        time.assumptions.add(own.outputs - 2)
+    return scale
+
+
+def _resize_window(node: Node, scale: Fraction) -> tuple[Window, int]:
+    """The window, and how many frames of the node's result come before its first burst."""
+    if scale == 1:
+        return Window(), 0
+    first, second = _CENTRES[node.get("coordinate_transformation_mode")]
+    burst, stride = scale.numerator, scale.denominator
+    places = [(output + first) / scale - second for output in range(burst)]
+    radius = 2 if node.get("mode") == "cubic" else 1
+    if node.get("mode") == "nearest":
+        pick = {
+            "floor": math.floor,
+            "ceil": math.ceil,
+            "round_prefer_floor": lambda place: math.ceil(place - _HALF),
+            "round_prefer_ceil": lambda place: math.floor(place + _HALF),
+        }[node.get("nearest_mode")]
+        lowest, highest = pick(places[0]), pick(places[-1])
+    elif stride == 1:
+        late = sum(place < 0 for place in places)
+        return Window(2 * radius, 1, radius - 1, burst, -late), (radius - 1) * burst + late
+    else:
+        radius = math.ceil(radius / min(scale, Fraction(1))) if node.get("antialias") else radius
+        lowest, highest = math.floor(places[0]) + 1 - radius, math.floor(places[-1]) + radius
+    behind, ahead = max(-(lowest // stride), 0), max(highest // stride, 0)
+    return Window((behind + 1 + ahead) * stride, stride, behind * stride, burst), behind * burst

@@ -1,0 +1,52 @@
+"""A one-step model with explicit state, as an offline model: a Scan over a new axis 0."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from loopwise.errors import OptionError
+from loopwise.graph import Graph, Node, Port, Symbol, Value, dims
+from loopwise.graph.core import Twins, copy_node
+from loopwise.streaming.emitter import sizes
+from loopwise.streaming.preparation import settle
+from loopwise.streaming.request import require_among
+
+
+def scan_over_steps(step: Graph, pairs: Mapping[str, str]) -> Graph:
+    """`pairs` says which output feeds each state input. The inputs of `step` have static shapes."""
+    settle(step)
+    inputs = {value.name: value for value in step.inputs}
+    outputs = {port.name: value for port, value in zip(step.ports, step.outputs, strict=True)}
+    for name, feeder in pairs.items():
+        require_among(name, inputs, "state", "input")
+        require_among(feeder, outputs, "state", "output")
+        old, new = inputs[name], outputs[feeder]
+        if new.dtype not in (None, old.dtype) or dims.static(new.shape) not in (None, old.shape):
+            raise OptionError(f'`state` feeds "{feeder}" ({new.type}) to {old}, but they differ.')
+    held = [value for value in step.defaults if value.name not in pairs]
+    stepped = [value for value in step.inputs if value.name not in pairs and value not in held]
+    results = [name for name in outputs if name not in pairs.values()]
+    if not stepped or not results:
+        raise OptionError(f"`state` leaves the model no {'output' if stepped else 'input'}.")
+
+    graph, body, twins = Graph(step.context, step.name), Graph(step.context, "step"), Twins()
+    body.inputs = [twins[value] for value in (*map(inputs.__getitem__, pairs), *stepped)]
+    body.captures = [twins[value] for value in held]
+    for node in step.nodes():
+        body.append(copy_node(node, body, twins))
+    for name in (*pairs.values(), *results):
+        body.add_output(twins[outputs[name]], Port(name))
+    for value in twins.values():
+        value.origin = None
+
+    steps = Symbol("steps")
+    graph.inputs = [Value(value.name, value.dtype, (steps, *sizes(value))) for value in stepped]
+    graph.defaults = {value.copy(): step.defaults[value] for value in held}
+    graph.inputs += graph.defaults
+    zeros = [Value.constant(np.zeros(sizes(inputs[name]), inputs[name].dtype)) for name in pairs]
+    values = [*(Value() for _ in pairs), *map(Value, results)]
+    attributes = {"body": body, "num_scan_inputs": len(stepped)}
+    graph.append(Node(graph, "Scan", zeros + graph.inputs, values, attributes, captured=len(held)))
+    for value in values[len(pairs) :]:
+        graph.add_output(value, Port(value.name))
+    return graph

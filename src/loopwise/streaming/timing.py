@@ -1,0 +1,143 @@
+"""The arithmetic of frames, delays and windows. Nothing here knows of operators.
+
+Every value on the time path is a sequence of frames, numbered from 0 as in the offline model. A
+chunk adds the same number of frames to it each time, so chunk `k` is chunk 0 moved along by
+`k * frames`, and all ranges are stated for chunk 0. That is the loop: no unrolling has to find it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from loopwise.graph import Dim
+from loopwise.streaming.errors import Refusal
+
+
+class Span(NamedTuple):
+    """In chunk `k`, the `size` frames from `k * frames + start` on."""
+
+    start: int
+    size: int
+    opening: bool = False  # Only chunk 0 will use the result.
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.size
+
+    def between(self, start: int, stop: int) -> "Span":
+        return Span(start, stop - start, self.opening)
+
+
+@dataclass(frozen=True, slots=True)
+class Timeline:
+    """When the frames of one axis can be had. Those outside `0 .. length` hold anything."""
+
+    frames: int  # Added by each chunk.
+    length: Dim  # In all, given the length of the input.
+    # After chunk `k`, the frames below `(k + 1) * frames - delay` are known. Padding at the start
+    # makes it negative. None: all are known at any time, as positions are.
+    delay: int | None
+    ready: int = 0  # Reads are wrong before this chunk: a mirrored start needs later frames.
+    outer: int = 1  # The axis holds this many sequences one after another, as [batch * time] does.
+    uniform: bool = False  # All frames are the same.
+
+    @property
+    def due(self) -> int:
+        """The least delay at which each frame can be computed once and for all."""
+        delay = self.delay or 0
+        return max(delay, self.ready * self.frames) if self.ready else delay
+
+    def block(self, delay: int) -> Span:
+        """The frames that are new in a chunk."""
+        return Span(-delay, self.frames)
+
+    def at_least(self, delay: int) -> "Timeline":
+        return replace(self, delay=delay if self.delay is None else max(self.delay, delay))
+
+    def first_chunk_from(self, span: Span) -> int:
+        """The first chunk in which `span` lies wholly after the start."""
+        return max(-(span.start // self.frames), 0)
+
+    def mirrored(self, reach: int) -> "Timeline":
+        """The timeline once the padding at the start copies frames up to number `reach`."""
+        chunk = 0 if self.delay is None else (reach + self.delay) // self.frames
+        return replace(self, ready=max(self.ready, chunk))
+
+    def mirror_sources(self, span: Span, ahead: int | None, behind: int) -> Span:
+        """`span` and what its padding may copy: up to frame `ahead`, and from `behind` back."""
+        stop = span.stop
+        if ahead is not None:
+            stop = max(stop, ahead + 1 - self.ready * self.frames)
+        return span.between(span.start - behind, stop)
+
+
+def aligned(lines: Sequence[Timeline]) -> Timeline:
+    """The timeline of a result that needs the same frame of each of `lines`."""
+    varying = [line for line in lines if not line.uniform] or lines
+    if len({(line.frames, line.outer) for line in varying}) > 1:
+        raise Refusal(
+            "combines values whose frames do not line up in time",
+            "Give time an axis of its own in both",
+        )
+    delays = [line.delay for line in varying if line.delay is not None]
+    ready = max(line.ready for line in varying)
+    return replace(varying[0], delay=max(delays, default=None), ready=ready)
+
+
+class Window(NamedTuple):
+    """Which input frames an output frame needs.
+
+    Outputs come in bursts. Frame `o` is in burst `(o + crop) // burst`, and burst `j` reads the
+    `reach` inputs from `j * stride - before` on.
+    """
+
+    reach: int = 1
+    stride: int = 1
+    before: int = 0
+    burst: int = 1
+    crop: int = 0
+
+    def follow(self, source: Timeline, length: Dim) -> Timeline:
+        """The timeline of the result, with the least delay that its source allows."""
+        if source.frames % self.stride:
+            raise Refusal(
+                f"steps by {self.stride} frames, but a chunk brings it {source.frames}",
+                f"Make the chunk {self.stride} times as long",
+            )
+        frames = source.frames // self.stride * self.burst
+        delay = None
+        if source.delay is not None:
+            bursts = (source.frames - source.delay + self.before - self.reach) // self.stride + 1
+            delay = frames - (bursts * self.burst - self.crop)
+        return Timeline(frames, length, delay, source.ready, source.outer)
+
+    def sources(self, span: Span) -> tuple[Span, int]:
+        """The inputs of the bursts that cover `span`, and where in those bursts it starts."""
+        first, skipped = divmod(span.start + self.crop, self.burst)
+        last = (span.stop - 1 + self.crop) // self.burst
+        start, final = (burst * self.stride - self.before for burst in (first, last))
+        return span.between(start, final + self.reach), skipped
+
+
+class Band(NamedTuple):
+    """Which keys a query sees: the lowest and highest, for each query of chunk 0."""
+
+    lowest: Sequence[int]
+    highest: Sequence[int]
+    keys: int  # Added by each chunk.
+
+    def sources(self, queries: Span) -> Span:
+        places = [divmod(query, len(self.lowest)) for query in range(queries.start, queries.stop)]
+        start = min(chunk * self.keys + self.lowest[at] for chunk, at in places)
+        last = max(chunk * self.keys + self.highest[at] for chunk, at in places)
+        return queries.between(start, last + 1)
+
+    def follow(self, queries: Timeline, keys: Timeline) -> Timeline:
+        """Holds the queries back until the last key that they see has come."""
+        known = keys.frames - (keys.delay or 0)
+        waiting = min(
+            at + -((highest - known) // self.keys) * queries.frames
+            for at, highest in enumerate(self.highest)
+        )
+        line = queries.at_least(queries.frames - waiting)
+        return replace(line, ready=max(queries.ready, keys.ready), uniform=False)

@@ -1,0 +1,238 @@
+"""Values on the time path, as things from which any span of frames can be read."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import TypeAlias
+
+from loopwise.graph import Dim, TensorType, Value
+from loopwise.streaming.draft import Draft
+from loopwise.streaming.emitter import sizes
+from loopwise.streaming.timing import Span, Timeline, Window
+
+# What stands in for the frames of a span that lie beyond an end. It broadcasts against them.
+Fill: TypeAlias = Callable[[Span], Value]
+
+
+class Track:
+    """`read` takes one span for each time axis, and writes the nodes that give those frames.
+
+    A stored track reads from a history. Any other computes what is asked of it, each time.
+    Attention scores have two time axes, and are never stored.
+    """
+
+    def __init__(
+        self,
+        like: TensorType,
+        lines: Mapping[int, Timeline],
+        read: Callable[..., Value],
+        sources: Sequence["Track"] = (),
+        *,
+        is_view: bool = False,
+    ) -> None:
+        self.type = like
+        self.lines = dict(sorted(lines.items()))
+        self.read: Callable[..., Value] = lru_cache(2)(read)
+        self.depth: int = max((source.depth + 1 for source in sources), default=0)
+        self.is_view = is_view  # Reading a frame again costs no arithmetic.
+        self.is_stored = False
+        self.starts_silent = False  # Frames before the first are zeros.
+
+    @property
+    def axis(self) -> int:
+        (axis,) = self.lines
+        return axis
+
+    @property
+    def line(self) -> Timeline:
+        return self.lines[self.axis]
+
+    def shape(self, *spans: Span) -> tuple[int, ...]:
+        pairs = zip(self.lines.items(), spans, strict=True)
+        timed = {axis: span.size * line.outer for (axis, line), span in pairs}
+        shape = [timed.get(axis, dim) for axis, dim in enumerate(self.type.shape or ())]
+        return tuple(dim for dim in shape if isinstance(dim, int))
+
+
+def stored(draft: Draft, block: Value, axis: int, line: Timeline, head: Value | None) -> Track:
+    """The track whose new frames are `block`. With a negative delay, `head` came before them."""
+    emit, delay = draft.emit, line.delay or 0
+    own = replace(line, length=line.length + min(delay, 0), delay=max(delay, 0), ready=0)
+
+    def read(span: Span) -> Value:
+        offset = span.start + max(delay, 0)
+        if offset >= 0:
+            return emit.cut(block, axis, offset, span.size)
+        window = emit.several("History", [None, block], {"axis": axis, "frames": -offset}, 2)[0]
+        return emit.cut(window, axis, 0, span.size)
+
+    track = Track(block.type, {axis: own}, read)
+    track.starts_silent = delay <= 0
+    if head is not None:
+        track = prefixed(draft, _held(draft, head), track, line.length)
+        track.is_view = False
+    track.is_stored = True
+    return track
+
+
+def _held(draft: Draft, value: Value) -> Value:
+    """`value` as it is in chunk 0."""
+    seen, pending = {value}, [value]
+    while pending and (pending[-1].producer or pending[-1].weights):
+        producer = pending.pop().producer
+        fresh = {v for v in producer.inputs if v} - seen if producer else set()
+        seen |= fresh
+        pending += fresh
+    if not pending:
+        return value
+    carry = draft.carry(value.name, value.dtype, sizes(value))
+    carry.next = draft.in_chunk(0, value, carry.now)
+    return carry.next
+
+
+def keep(draft: Draft, track: Track) -> Track:
+    """Compute each frame once, as early as it can be, and read it from a history after that."""
+
+    def store(plain: Track) -> Track:
+        delay = plain.line.due
+        head = plain.read(Span(0, -delay, opening=True)) if delay < 0 else None
+        block = plain.read(plain.line.block(delay))
+        return stored(draft, block, plain.axis, replace(plain.line, delay=delay), head)
+
+    return track if track.is_stored else unfolded(draft, track, store)
+
+
+def unfolded(draft: Draft, track: Track, change: Callable[[Track], Track]) -> Track:
+    """Apply `change` to the track with time on an axis of its own."""
+    axis, outer, shape = track.axis, track.line.outer, track.type.shape or ()
+    if outer == 1:
+        return change(track)
+    like = TensorType(track.type.dtype, (*shape[:axis], outer, 0, *shape[axis + 1 :]))
+    plain: Track = Track(
+        like,
+        {axis + 1: replace(track.line, outer=1)},
+        lambda span: draft.emit.reshape(track.read(span), plain.shape(span)),
+        [track],
+    )
+    changed = change(plain)
+    result = Track(
+        track.type,
+        {axis: replace(changed.line, outer=outer)},
+        lambda span: draft.emit.reshape(changed.read(span), track.shape(span)),
+        [changed],
+    )
+    result.is_stored = changed.is_stored
+    return result
+
+
+def windowed(
+    draft: Draft,
+    source: Track,
+    window: Window,
+    like: TensorType,
+    length: Dim,
+    compute: Callable[[Value], Value] | None = None,
+    axis: int | None = None,
+) -> Track:
+    """The track that `compute` makes of `source`, whole bursts at a time. Without it, a shift."""
+    axis = source.axis if axis is None else axis
+
+    def read(span: Span) -> Value:
+        inputs, skipped = window.sources(span)
+        frames = source.read(inputs)
+        return draft.emit.cut(compute(frames) if compute else frames, axis, skipped, span.size)
+
+    line = window.follow(source.line, length)
+    return Track(like, {axis: line}, read, [source], is_view=compute is None)
+
+
+def filled(draft: Draft, source: Track, before: Fill | None, after: Fill | None) -> Track:
+    """`source` with something definite before its first frame, after its last, or both."""
+    if before is None and after is None:
+        return source
+    draft.require_ends()
+    emit, axis = draft.emit, source.axis
+    line = replace(draft.certain(source.line) if after else source.line, uniform=False)
+
+    def read(span: Span) -> Value:
+        if before and span.opening and span.stop <= 0:
+            return emit("Expand", before(span), source.shape(span))
+        frames, start = source.read(span), None
+        if before and span.start < 0:
+            lead = before(span)
+            if not (source.starts_silent and is_zero(lead)):
+                start = draft.start_in(line, span)
+            if start and after is not before:
+                frames, start = emit("Edge", frames, start, None, lead, axis=axis), None
+        if after:
+            frames = emit("Edge", frames, start, draft.stop_in(line, span), after(span), axis=axis)
+        return frames
+
+    return Track(source.type, {axis: line}, read, [source], is_view=True)
+
+
+def is_zero(value: Value) -> bool:
+    return value.array is not None and not any(value.array.tobytes())
+
+
+def padded(draft: Draft, source: Track, fill: Value | float, before: bool, after: bool) -> Track:
+    value = fill if isinstance(fill, Value) else draft.emit.constant(fill, source.type.dtype)
+
+    def constant(_: Span) -> Value:
+        return value
+
+    return filled(draft, source, constant if before else None, constant if after else None)
+
+
+def guarded(draft: Draft, source: Track, fill: float) -> Track:
+    """For operators that would fail on, or spread, whatever lies beyond the ends."""
+    return unfolded(draft, source, lambda plain: padded(draft, plain, fill, True, True))
+
+
+def mirrored(draft: Draft, source: Track, mode: str, before: int, after: int) -> Track:
+    """`source` continued at its ends by its own frames, as the modes "edge" and "reflect" do."""
+    if before <= 0 and after <= 0:
+        return source
+    draft.require_ends()
+    reflects = mode == "reflect"
+    ahead = None if before <= 0 else before * reflects
+    line = replace(draft.certain(source.line) if after > 0 else source.line, uniform=False)
+    line = line if ahead is None else line.mirrored(ahead)
+
+    def read(span: Span) -> Value:
+        wide = line.mirror_sources(span, ahead, max(after, 0) * (1 + reflects))
+        start = draft.start_in(line, wide) if before > 0 else None
+        stop = draft.stop_in(line, wide) if after > 0 else None
+        frames = draft.emit("Edge", source.read(wide), start, stop, axis=source.axis, mode=mode)
+        return draft.emit.cut(frames, source.axis, span.start - wide.start, span.size)
+
+    return Track(source.type, {source.axis: line}, read, [source], is_view=True)
+
+
+def look_up(draft: Draft, table: Value, axis: int, positions: Value) -> Value:
+    """Frames of a value with no time axis. Positions outside it give any of them."""
+    inside = draft.emit.clamp(positions, 0, sizes(table)[axis] - 1)
+    return draft.emit("Gather", table, inside, axis=axis)
+
+
+def prefixed(draft: Draft, head: Value, source: Track, length: Dim) -> Track:
+    """The frames of `head`, then those of `source`."""
+    count = sizes(head)[source.axis]
+
+    def fill(span: Span) -> Value:
+        inside = span.between(span.start + count, span.stop + count)
+        return look_up(draft, head, source.axis, draft.positions(source.line, inside))
+
+    joined = filled(draft, source, fill, None)
+    return windowed(draft, joined, Window(before=count), source.type, length)
+
+
+def suffixed(draft: Draft, source: Track, tail: Value, length: Dim) -> Track:
+    """The frames of `source`, then those of `tail`."""
+
+    def fill(span: Span) -> Value:
+        positions = draft.positions(source.line, span)
+        beyond = draft.emit("Sub", positions, draft.size(source.line.length))
+        return look_up(draft, tail, source.axis, beyond)
+
+    return windowed(draft, filled(draft, source, None, fill), Window(), source.type, length)

@@ -1,0 +1,92 @@
+"""From a graph over all time to a graph over one chunk.
+
+y = Conv(Pad(x, [2, 0]), w)    =>    window, next = History(past, x, frames=2)
+                                     y = Conv(window, w)
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from loopwise.errors import OptionError
+from loopwise.graph import Graph, Value
+from loopwise.options import Options
+from loopwise.rewrite.specialize import apply_options
+from loopwise.streaming.chunks import ChunkModel, Result, finish
+from loopwise.streaming.draft import Draft
+from loopwise.streaming.errors import Refusal, StreamError
+from loopwise.streaming.flow import Flow
+from loopwise.streaming.hops import slide_window
+from loopwise.streaming.lengths import TimeAxis, period
+from loopwise.streaming.preparation import freeze_structure, in_recent_opset, over_all_time
+from loopwise.streaming.request import Request, close_shape, time_axes
+from loopwise.streaming.steps import scan_over_steps
+
+
+def to_chunks(graph: Graph, request: Request, options: Options) -> ChunkModel:
+    """`graph` is used up."""
+    graph = in_recent_opset(graph)
+    apply_options(graph, options)
+    freeze_structure(graph)
+    _require_free_names(graph)
+    axes = {} if request.state else time_axes(graph, request.time)
+    for value in graph.inputs:
+        close_shape(value, axes.get(value.name), request.open_size)
+    if request.hop is not None:
+        return slide_window(graph, axes, int(request.hop))
+    if request.state:
+        graph = scan_over_steps(graph, request.state)
+        axes = time_axes(graph, None)
+    graph, time = over_all_time(graph, axes, int(request.chunk or 1))
+    step = math.lcm(*map(period, {dim for value in _values(graph) for dim in value.shape or ()}))
+    chunk = int(request.chunk or step)
+    # A model that cannot stream at all is refused for that, whatever the chunk.
+    chunks = _cut_into_chunks(graph, axes, time, step if chunk % step else chunk)
+    if chunk % step:
+        near = [n * step for n in range(max(chunk // step, 1), chunk // step + 3)][:2]
+        raise OptionError(
+            f"A chunk of {chunk} frames does not fit the model, whose strides repeat every "
+            f"{step} frames.\n  Use a multiple of {step}, such as {near[0]} or {near[1]}."
+        )
+    return chunks
+
+
+def _values(graph: Graph) -> list[Value]:
+    return [value for node in graph.members for value in node.outputs]
+
+
+def _require_free_names(graph: Graph) -> None:
+    names = {value.name for value in graph.inputs} | {port.name for port in graph.ports}
+    for name in sorted(names):
+        if name.startswith("stream.") or name.removesuffix(".valid") in names - {name}:
+            raise StreamError(
+                f'Cannot stream the model: it uses the name "{name}", which a streaming model '
+                "needs for itself.\n  Start from the offline model, or rename it."
+            )
+
+
+def _cut_into_chunks(
+    graph: Graph, axes: Mapping[str, int], time: TimeAxis, chunk: int
+) -> ChunkModel:
+    heading = f'Cannot stream the model along "{time.symbol}".'
+    draft = Draft(graph.context, time, chunk)
+    draft.graph.name = graph.name
+    flow = Flow(draft)
+    flow.receive(graph, axes)
+    for node in graph.nodes():
+        try:
+            flow.visit(node)
+        except Refusal as refusal:
+            raise refusal.about(node, heading) from None
+    results = {}
+    for port, value in zip(graph.ports, graph.outputs, strict=True):
+        track = flow.tracks.get(value)
+        if track is None or len(track.lines) > 1 or track.line.outer > 1:
+            raise StreamError(
+                f'{heading}\n  The output "{port.name}" ({value.type}) has no one axis along which '
+                "its frames follow each other.\n  Remove it from the outputs, or give time an axis."
+            )
+        line = draft.certain(track.line).at_least(0)
+        line = replace(line, delay=line.due)
+        results[port.name] = Result(track.read(line.block(line.due)), track.axis, line)
+    return finish(draft, axes, results)
