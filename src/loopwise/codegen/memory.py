@@ -20,7 +20,7 @@ class Lanes(NamedTuple):
     lanes: int
     pointer_at: Callable[[int], str]  # To the element that lies so many strides on.
     stride: int | Register
-    count: int | Register
+    real: int | Register  # How many lanes count.
     offsets: Register | None  # A further distance for each lane, in elements.
     has_slack: bool  # Reading a little past the real lanes is harmless.
 
@@ -53,9 +53,9 @@ class _Access:
         where, code, stride = self.where, self.code, self.near_stride
         if self.lanes == 1 or (where.stride == 0 and where.offsets is None):
             return self._plain_load(where.pointer_at(0), 1)
-        if stride is not None and where.count != 1:
+        if stride is not None and where.real != 1:
             pointer, width, places = self._window(stride)
-            if where.has_slack or (where.count == self.lanes and abs(stride) == 1):
+            if where.has_slack or (where.real == self.lanes and abs(stride) == 1):
                 wide = self._plain_load(pointer, width)
             else:
                 mask = self._window_mask(width, places)
@@ -63,8 +63,8 @@ class _Access:
                     "load", width, [self._pointer(pointer), mask, self._zeros(width)]
                 )
             return wide if stride == 1 else code.shuffle(wide, None, places)
-        if where.offsets is None and isinstance(where.count, int):
-            elements = [self._plain_load(where.pointer_at(lane), 1) for lane in range(where.count)]
+        if where.offsets is None and isinstance(where.real, int):
+            elements = [self._plain_load(where.pointer_at(lane), 1) for lane in range(where.real)]
             return code.join(elements, self.lanes)
         mask = self._typed(self._mask())
         return self._masked("gather", self.lanes, [self._pointers(), mask, self._zeros(self.lanes)])
@@ -73,11 +73,11 @@ class _Access:
         where, code, stride = self.where, self.code, self.near_stride
         if self.lanes == 1:
             self._plain_store(where.pointer_at(0), value)
-        elif stride == 1 and isinstance(where.count, int):
+        elif stride == 1 and isinstance(where.real, int):
             # Pieces of whole registers, unlike masked stores, can be forwarded to later loads.
             done = 0
-            while done < where.count:
-                size = 1 << ((where.count - done).bit_length() - 1)
+            while done < where.real:
+                size = 1 << ((where.real - done).bit_length() - 1)
                 piece = (
                     value
                     if size == self.lanes
@@ -85,13 +85,13 @@ class _Access:
                 )
                 self._plain_store(where.pointer_at(done), piece)
                 done += size
-        elif stride is not None and where.count != 1:
+        elif stride is not None and where.real != 1:
             pointer, width, places = self._window(stride)
             wide = value if stride == 1 else code.shuffle(value, None, self._inverse(width, places))
             mask = self._window_mask(width, places)
             self._masked("store", width, [self._typed(wide), self._pointer(pointer), mask])
-        elif where.offsets is None and isinstance(where.count, int):
-            for lane in range(where.count):
+        elif where.offsets is None and isinstance(where.real, int):
+            for lane in range(where.real):
                 self._plain_store(where.pointer_at(lane), code.extract(value, lane))
         else:
             mask = self._typed(self._mask())
@@ -108,7 +108,7 @@ class _Access:
         return [lane_at.get(place, self.lanes) for place in range(width)]
 
     def _window_mask(self, width: int, places: list[int]) -> tuple[str, str]:
-        count, lanes = self.where.count, self._inverse(width, places)
+        count, lanes = self.where.real, self._inverse(width, places)
         if isinstance(count, int):
             return self._typed(literals([lane < count for lane in lanes], BOOL))
         mask = self._mask()
@@ -117,7 +117,7 @@ class _Access:
         )
 
     def _mask(self) -> Register:
-        count, code = self.where.count, self.code
+        count, code = self.where.real, self.code
         if isinstance(count, int):
             return literals([lane < count for lane in range(self.lanes)], BOOL)
         limit = code.splat(code.cast(count, INT32), self.lanes)

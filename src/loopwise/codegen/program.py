@@ -23,8 +23,10 @@ def generate(program: Program, conditions: Sequence[Dim], target: Target) -> Exe
     generator = ModuleGenerator(program, conditions, target)
     code = assemble(generator.module.text(), target.triple, target.cpu, target.features)
 
+    sizes: list[Dim] = list(program.sizes)
+
     def slot(buffer: Buffer) -> Slot:
-        shape = (n if isinstance(n, int) else ~program.sizes.index(n) for n in buffer.shape)
+        shape = (n if isinstance(n, int) else ~sizes.index(n) for n in buffer.shape)
         return Slot(buffer.origin, buffer.dtype, tuple(shape))
 
     return Executable(

@@ -1,11 +1,13 @@
 """Operators that read or write at positions that another tensor gives."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from loopwise.graph import Array, Dim, Node, Shape, TensorType, dims
-from loopwise.graph.types import BOOL, INT64
+from loopwise.graph.types import BOOL, FLOAT64, INT64
 from loopwise.kernel import views
-from loopwise.kernel.builder import Builder
+from loopwise.kernel.builder import Builder, filled, view
 from loopwise.kernel.scalar import Scalar, apply, as_scalar, select
 from loopwise.kernel.tensors import Load, Position, Tensor
 from loopwise.ops.base import Arrays, Invalid, Op, Tensors, Types, Undetermined, operator
@@ -88,15 +90,46 @@ class Gather(Op):
         )
 
 
-def combine_update(node: Node, old: Scalar, new: Scalar) -> Scalar:
+def scatter_updates(
+    node: Node,
+    build: Builder,
+    x: Tensor,
+    updates: Tensor,
+    place_of: Callable[[Position], tuple[Dim | Scalar, ...]],
+) -> Tensor:
+    """`x` with each update combined into its place, by the node's reduction."""
+
+    def scattered(base: Tensor, values: Tensor, op: str) -> Tensor:
+        result = build.scratch(base.dtype, base.shape)
+        build.write(result, base, final=False)
+
+        def update(at: Position) -> tuple[Load, Scalar]:
+            target, value = Load(result, place_of(at)), values[at].to(base.dtype)
+            return target, value if op == "none" else apply(op, target, value)
+
+        build.scatter(updates.shape, update)
+        return result
+
     reduction = node.get("reduction", "none")
-    if old.dtype == BOOL:
+    if x.dtype == BOOL:
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
-    return new if reduction == "none" else apply(reduction, old, new)
+    if reduction != "mean":
+        return scattered(x, updates, reduction)
+    wide = FLOAT64 if x.dtype.kind == "f" else INT64
+    sums = scattered(view(x.shape, lambda at: x[at].to(wide)), updates, "add")
+    counts = scattered(filled(x.shape, 1, wide), filled(updates.shape, 1, wide), "add")
+
+    def mean(at: Position) -> Scalar:
+        total = sums[at]
+        if wide == INT64:  # Integers round down.
+            total = select(total < 0, total - counts[at] + 1, total)
+        return (total / counts[at]).to(x.dtype)
+
+    return build.compute(x.shape, mean)
 
 
 def require_reduction(node: Node) -> None:
-    if node.get("reduction", "none") not in ("none", "add", "mul", "min", "max"):
+    if node.get("reduction", "none") not in ("none", "add", "mul", "min", "max", "mean"):
         raise Invalid(f'it has no reduction "{node.get("reduction")}"')
 
 
@@ -125,15 +158,9 @@ class ScatterND(Op):
             checked_positions(node, build, views.pick(build, indices, outer, axis), size, axis)
             for axis, size in enumerate(x.shape[:depth])
         ]
-        result = build.scratch(x.dtype, x.shape)
-        build.write(result, x, final=False)
-
-        def update(at: Position) -> tuple[Load, Scalar]:
-            target = Load(result, (*(column[at[:outer]] for column in columns), *at[outer:]))
-            return target, combine_update(node, target, updates[at])
-
-        build.scatter(updates.shape, update)
-        return result
+        return scatter_updates(
+            node, build, x, updates, lambda at: (*(c[at[:outer]] for c in columns), *at[outer:])
+        )
 
     @staticmethod
     def _box(node: Node, shape: Shape) -> tuple[Position, Shape] | None:

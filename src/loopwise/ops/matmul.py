@@ -12,6 +12,8 @@ from loopwise.ops.base import Op, Tensors, Types, operator
 from loopwise.ops.operands import agree, broadcast, require_broadcast_to, shape_of, unknown_shape
 from loopwise.ops.reduction import converted, widened
 
+_GEMM_OF_ANY_RANK = 29
+
 
 def operand(build: Builder, x: Tensor) -> Tensor:
     """`x` in the type that its products are summed in."""
@@ -56,23 +58,31 @@ class MatMul(Op):
 @operator()
 class Gemm(Op):
     def infer(self, node: Node) -> Types:
-        left, right = (
-            (unknown_shape(2) if value.shape is None else shape_of(value, 2))[:: -1 if flip else 1]
-            for value, flip in (
-                (node.input(0), node.get("transA")),
-                (node.input(1), node.get("transB")),
-            )
-        )
-        agree(node, left[1], right[0], "the sizes that it sums over")
-        require_broadcast_to(node, node.optional(2), (left[0], right[1]))
-        return TensorType(node.input(0).dtype, (left[0], right[1]))
+        first, second = node.input(0), node.input(1)
+        if node.version >= _GEMM_OF_ANY_RANK:
+            left = shape_of(first, at_least=1)
+        else:
+            left = unknown_shape(2) if first.shape is None else shape_of(first, 2)
+        right = unknown_shape(2) if second.shape is None else shape_of(second, 2)
+        left = (*left[:-2], *left[-2:][::-1]) if node.get("transA") else left
+        right = right[::-1] if node.get("transB") else right
+        agree(node, left[-1], right[0], "the sizes that it sums over")
+        require_broadcast_to(node, node.optional(2), (*left[:-1], right[1]))
+        return TensorType(first.dtype, (*left[:-1], right[1]))
 
     def lower(
         self, node: Node, build: Builder, left: Tensor, right: Tensor, bias: Tensor | None = None
     ) -> Tensors:
-        rows = views.transpose(build, left, (1, 0)) if node.get("transA") else left
+        rows = left
+        if left.rank == 1:
+            rows = views.reshape(build, left, (1, *left.shape))
+        elif node.get("transA"):
+            rows = views.transpose(
+                build, left, (*range(left.rank - 2), left.rank - 1, left.rank - 2)
+            )
         columns = views.transpose(build, right, (1, 0)) if node.get("transB") else right
         product = matrix_product(node, build, operand(build, rows), operand(build, columns))
+        product = views.reshape(build, product, shape_of(node.outputs[0]))
         alpha, beta = node.get("alpha"), node.get("beta")
         is_exact = product.dtype.kind == "f" or alpha % 1 == beta % 1 == 0
         dtype = product.dtype if is_exact else FLOAT64

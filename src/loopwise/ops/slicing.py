@@ -190,8 +190,9 @@ class Pad(Op):
         shape: Shape = ()
         for size, (before, after) in zip(shape_of(x), margins, strict=True):
             kept = size + dims.minimum(before, 0) + dims.minimum(after, 0)
-            copies = mode != "constant" and not (dims.at_most(before, 0) and dims.at_most(after, 0))
-            require_order(node, int(copies), kept, "too few elements are left to pad")
+            copies = not (dims.at_most(before, 0) and dims.at_most(after, 0))
+            if mode != "constant":
+                require_order(node, int(copies), kept, "too few elements are left to pad")
             shape += (size + before + after,)
         return TensorType(x.dtype, shape)
 
@@ -206,20 +207,36 @@ class Pad(Op):
         self, node: Node, build: Builder, x: Tensor, _: Any = None, fill: Any = None, *__: Any
     ) -> Tensors:
         margins: list[tuple[Dim, Dim]] = []
-        for axis, margin in enumerate(self.margins(node)):
-            before, after = (n if node.context.at_most(0, n) else 0 for n in margin)
-            first = before - margin[0]
-            x = views.cut(build, x, axis, first, x.shape[axis] - first - (after - margin[1]))
+        crops = []
+        for margin in self.margins(node):
+            before, after = (
+                n if node.context.at_most(0, n) else _cropping(node, n) for n in margin
+            )
             margins.append((before, after))
+            crops.append((before - margin[0], after - margin[1]))
+
+        def cropped(y: Tensor) -> Tensor:
+            for axis, (first, last) in enumerate(crops):
+                y = views.cut(build, y, axis, first, y.shape[axis] - first - last)
+            return y
+
         if node.get("mode") == "constant":
             number = fill[(0,) * fill.rank] if fill else Const(node.get("value", 0), x.dtype)
-            return views.pad(build, x, margins, number)
+            return cropped(views.pad(build, x, margins, number))
+        x = cropped(x)
         for axis, (before, after) in enumerate(margins):
             if (before, after) != (0, 0):
                 head = _copied_margin(node, x, axis, -before, before, is_before=True)
                 tail = _copied_margin(node, x, axis, x.shape[axis], after, is_before=False)
                 x = views.concatenate(build, [head, x, tail], axis)
         return x
+
+
+def _cropping(node: Node, margin: Dim) -> int:
+    """What a margin adds if it is not positive: nothing."""
+    if not node.context.at_most(margin, 0):
+        raise Undetermined
+    return 0
 
 
 def _copied_margin(

@@ -19,7 +19,7 @@ def deciding_inputs(graph: Graph) -> set[str]:
     while pending:
         value = pending.pop()
         sources = [outer.get(value)]
-        op = value.producer and definition(value.producer)
+        op = definition(value.producer) if value.producer else None
         if value.producer and op and (op.moves_data or isinstance(op, Elementwise)):
             sources = value.producer.inputs
         pending += [source for source in sources if source and source not in seen]

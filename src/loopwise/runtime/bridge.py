@@ -85,6 +85,6 @@ def native_call(
             fields += [value.ctypes.data, value.nbytes, len(words) - 1]
     table = np.array(fields, np.uint64)
     alive = (table, words, shapes, blocks, inputs, outputs, owner)
-    call: Callable[[object], Any]
-    call = bridge.new_builtin(ctypes.addressof(bridge.method), (table.ctypes.data, alive), None)
+    method = ctypes.addressof(bridge.method)
+    call: Callable[[object], Any] = bridge.new_builtin(method, (table.ctypes.data, alive), None)
     return call

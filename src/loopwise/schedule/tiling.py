@@ -147,10 +147,8 @@ class _Search:
         regions = []  # For each axis: the sizes of its tiles, and how many there are of each.
         for axis in range(self.profile.loops):
             size, count = tile.get(axis, 1), self.counts[axis]
-            if self.is_static[axis]:
-                kinds = [(size, count // size), (count % size, 1)]
-            else:
-                kinds = [(size, count // size), (1, (size - 1) / 2)]
+            rest = (count % size, 1.0) if self.is_static[axis] else (1, (size - 1) / 2)
+            kinds = [(size, float(count // size)), rest]
             regions.append([(axis, n, times) for n, times in kinds if n and times])
         total = 0.0
         for region in product(*regions):

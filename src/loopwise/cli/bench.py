@@ -1,0 +1,107 @@
+"""`loopwise bench`."""
+
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from rich.table import Table
+
+import loopwise
+from loopwise.api.feeds import Input
+from loopwise.api.model import Model
+from loopwise.cli import options
+from loopwise.cli.arrays import read_feeds
+from loopwise.cli.options import console
+from loopwise.cli.peers import load_peers
+from loopwise.cli.run import FeedFiles
+from loopwise.cli.timing import format_seconds, median_seconds
+from loopwise.errors import OptionError
+from loopwise.formats.sources import load_graph
+from loopwise.runtime.memory import Array
+
+
+def bench(
+    model: options.ModelPath,
+    feeds: FeedFiles = None,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to time each runtime.")] = 1.0,
+    shapes: options.ShapesFlag = None,
+    constants: options.ConstantsFlag = None,
+    skip: options.SkipFlag = None,
+    preserve: options.PreserveFlag = None,
+    threads: options.ThreadsFlag = 1,
+) -> None:
+    """Time a model beside the other runtimes that are installed. Missing feeds are random."""
+    keywords = options.keyword_options(shapes, constants, skip, preserve)
+    start = time.perf_counter()
+    compiled = loopwise.compile(model, threads=threads, **keywords)
+    given = read_feeds(feeds or (), compiled.inputs)
+    given |= {
+        i.name: _random_feed(i)
+        for i in compiled.inputs
+        if i.name not in given and not i.is_optional
+    }
+    compiled.run(given)
+    console.print(f"Compiled and first run in {format_seconds(time.perf_counter() - start)}.")
+    fixed = _typed_constants(model, keywords["constants"])
+    console.print(comparison(compiled, model, given, seconds, threads or 1, fixed))
+
+
+def _typed_constants(model: Path, constants: Mapping[str, Any]) -> dict[str, Array]:
+    """The peers have no such option, so they are fed these."""
+    inputs = load_graph(model).inputs if constants else []
+    return {v.name: np.asarray(constants[v.name], v.dtype) for v in inputs if v.name in constants}
+
+
+def _random_feed(wanted: Input) -> Array:
+    shape = [size for size in wanted.shape or () if isinstance(size, int)]
+    if wanted.shape is None or len(shape) != len(wanted.shape):
+        example = ",".join(str(n) if isinstance(n, int) else "1" for n in wanted.shape or (1,))
+        raise OptionError(
+            f'Cannot make up a feed for "{wanted.name}" ({wanted}): its shape is not fixed.\n'
+            f"  Give a file, or the sizes to time, like --shapes {wanted.name}={example}."
+        )
+    random = np.random.default_rng(0)
+    values = random.standard_normal(shape) if wanted.dtype.kind == "f" else np.ones(shape)
+    return np.asarray(values, wanted.dtype)
+
+
+def largest_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
+    """Relative to each output's largest magnitude, or to 1 if that is more."""
+    worst = 0.0
+    for got, wanted in zip(actual, expected, strict=True):
+        if np.shape(got) != np.shape(wanted):
+            return np.inf
+        ours, theirs = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
+        differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
+        errors = np.nan_to_num(abs(ours[differs] - theirs[differs]), nan=np.inf, posinf=np.inf)
+        worst = max(worst, errors.max(initial=0) / abs(theirs[np.isfinite(theirs)]).max(initial=1))
+    return worst
+
+
+def comparison(
+    compiled: Model,
+    path: Path,
+    feeds: Mapping[str, Array],
+    seconds: float,
+    threads: int = 1,
+    constants: Mapping[str, Array] | None = None,
+) -> Table:
+    results = list(compiled.run(feeds).values())
+    peers = load_peers(path, {**feeds, **(constants or {})}, threads)
+    working = {name: peer for name, peer in peers.items() if not isinstance(peer, str)}
+    times = median_seconds({"loopwise": partial(compiled.run, feeds), **working}, seconds)
+    table = Table("runtime", "median time", "relative", "largest difference", box=None)
+    table.add_row("loopwise", format_seconds(times["loopwise"]), "1.00x")
+    for name, peer in peers.items():
+        if isinstance(peer, str):
+            table.add_row(name, "failed", "", peer)
+        else:
+            ratio, error = times[name] / times["loopwise"], largest_error(results, peer())
+            table.add_row(name, format_seconds(times[name]), f"{ratio:.2f}x", f"{error:.1e}")
+    if not peers:
+        table.caption = "Install onnxruntime, openvino or tract to compare."
+    return table

@@ -1,0 +1,28 @@
+"""The entry point: registers the commands, and turns errors into short messages."""
+
+import sys
+
+import typer
+
+from loopwise.cli.bench import bench
+from loopwise.cli.demo import demo
+from loopwise.cli.options import error_console
+from loopwise.cli.run import run
+from loopwise.errors import LoopwiseError
+
+app = typer.Typer(
+    help="An optimizing compiler for neural networks that run over time.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (run, bench, demo):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="loopwise")
+    except LoopwiseError as error:
+        error_console.print(f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,71 @@
+"""The flags that commands share, and their translation into keyword options."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from loopwise.errors import OptionError
+
+# Names come from users' models, so nothing that is printed is read as markup.
+console = Console(markup=False, highlight=False, emoji=False)
+error_console = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
+
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file, binary or text.")]
+ShapesFlag = Annotated[
+    list[str] | None,
+    typer.Option("--shapes", metavar="NAME=1,80,T", help="Fix or name an input's dimensions."),
+]
+ConstantsFlag = Annotated[
+    list[str] | None,
+    typer.Option("--constants", metavar="NAME=VALUE", help="Fix an input's value, given as JSON."),
+]
+SkipFlag = Annotated[
+    list[str] | None,
+    typer.Option("--skip", metavar="PASS,...", help="Turn off passes or rules by name, or all."),
+]
+PreserveFlag = Annotated[
+    list[str] | None,
+    typer.Option("--preserve", metavar="NAME", help="Keep a node or value as it is."),
+]
+ThreadsFlag = Annotated[int | None, typer.Option("--threads", min=1, help="The most to use.")]
+
+
+def split_pair(text: str, flag: str, example: str) -> tuple[str, str]:
+    """Names may hold "=" or ":" themselves, so the last separator counts."""
+    name, _, value = text.rpartition("=" if "=" in text else ":")
+    if not name:
+        raise OptionError(f'Cannot read {flag} "{text}".\n  Write it like {flag} {example}.')
+    return name, value
+
+
+def keyword_options(
+    shapes: list[str] | None = None,
+    constants: list[str] | None = None,
+    skip: list[str] | None = None,
+    preserve: list[str] | None = None,
+) -> dict[str, Any]:
+    return {
+        "shapes": dict(map(_shape, shapes or ())),
+        "constants": dict(map(_constant, constants or ())),
+        "skip": ",".join(skip or ()),
+        "preserve": preserve or (),
+    }
+
+
+def _shape(text: str) -> tuple[str, list[int | str]]:
+    name, dims = split_pair(text, "--shapes", "x=1,80,T")
+    words = [word.strip() for word in dims.strip("[]()").split(",") if word.strip()]
+    return name, [int(word) if word.removeprefix("-").isdecimal() else word for word in words]
+
+
+def _constant(text: str) -> tuple[str, Any]:
+    name, value = split_pair(text, "--constants", "sr=16000")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        raise OptionError(
+            f'Cannot read --constants "{text}".\n  The value is JSON: 16000, true or [0, 1, 0].'
+        ) from None
