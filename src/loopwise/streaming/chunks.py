@@ -18,7 +18,7 @@ from loopwise.ops.recurrent import Recurrent
 from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.streaming.draft import Carry, Draft
 from loopwise.streaming.emitter import Emitter, sizes
-from loopwise.streaming.lengths import Lengths
+from loopwise.streaming.lengths import Lengths, unlimited
 from loopwise.streaming.timing import Timeline
 
 
@@ -119,7 +119,7 @@ def finish(draft: Draft, inputs: Mapping[str, int], results: Mapping[str, Result
         for is_steady in (False, True)
     )
     outputs = {
-        name: Output(axis, line.frames, line.delay or 0, line.length)
+        name: Output(axis, line.frames, line.delay or 0, unlimited(line.length))
         for name, (_, axis, line) in results.items()
     }
     lengths = draft.time.lengths()

@@ -9,7 +9,7 @@ from loopwise.graph.types import INT64
 from loopwise.ops.streaming import with_stream_operators
 from loopwise.streaming.emitter import Emitter
 from loopwise.streaming.errors import Refusal
-from loopwise.streaming.lengths import TimeAxis
+from loopwise.streaming.lengths import TimeAxis, unlimited
 from loopwise.streaming.timing import Span, Timeline
 
 
@@ -66,6 +66,7 @@ class Draft:
 
     def size(self, dim: Dim) -> Value:
         """The value of `dim`, if the input were to end with the frames received so far."""
+        dim = unlimited(dim)
         if isinstance(dim, int):
             return self.emit.constant(dim, INT64)
         if dim not in self._sizes:

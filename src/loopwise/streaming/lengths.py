@@ -1,6 +1,7 @@
 """Sizes as functions of the input's length, and the lengths for which a stream is exact."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -35,19 +36,26 @@ class TimeAxis:
 
     def eventual(self, dim: Dim) -> Dim:
         """`dim` without the minima and maxima that only matter far from the example."""
-        if not isinstance(dim, dims.Expr) or isinstance(dim, Symbol):
-            return dim
-        if not isinstance(dim, dims.Binary):
-            terms = (dims.product(map(self.eventual, m)) * f for m, f in dim.terms.items())
-            return dims.total(terms) + dim.constant
-        left, right = self.eventual(dim.left), self.eventual(dim.right)
-        if dim.kind == "//":
-            return left // right
+        return _rebuilt(dim, self._winner)
+
+    def _winner(self, kind: str, left: Dim, right: Dim) -> Dim | None:
         slower, faster = sorted((left, right), key=_slope)
         if _slope(slower) == _slope(faster):
-            return (dims.minimum if dim.kind == "min" else dims.maximum)(left, right)
+            return None
         overtaken = not self.assumptions.add(slower - faster)
-        return slower if overtaken == (dim.kind == "min") else faster
+        return slower if overtaken == (kind == "min") else faster
+
+    def period(self, dim: Dim) -> int:
+        """A number of input frames after which the steps of `dim` repeat."""
+        result = 1
+        for atom in dims.atoms(dim):
+            if isinstance(atom, dims.Binary) and dims.symbols(atom) == {self.symbol}:
+                inner = math.lcm(self.period(atom.left), self.period(atom.right))
+                if atom.kind == "//" and isinstance(atom.right, int):
+                    later = dims.evaluate(atom.left, {self.symbol: self.example + inner})
+                    inner *= atom.right // math.gcd(later - self.at_example(atom.left), atom.right)
+                result = math.lcm(result, inner)
+        return result
 
     def rate(self, dim: Dim) -> Fraction:
         """How much `dim` grows with each frame of input."""
@@ -56,7 +64,7 @@ class TimeAxis:
     def largest(self, dim: Dim) -> int:
         """Of a size that does not grow."""
         settled = self.eventual(dim)
-        lengths = self.example + np.arange(period(settled))
+        lengths = self.example + np.arange(self.period(settled))
         return int(np.max(dims.evaluate(settled, {self.symbol: lengths})))
 
     def fix(self, dim: Dim, unless_empty: Dim = 1) -> int:
@@ -76,7 +84,32 @@ class TimeAxis:
     def lengths(self) -> "Lengths":
         conditions = self.assumptions.nonnegative
         kept = [c for c in conditions if dims.evaluate(c, {self.symbol: 0}) < _NO_REAL_LIMIT]
-        return Lengths(self.symbol, tuple(kept), self.example)
+        return Lengths(self.symbol, tuple(kept), self.example, math.lcm(*map(self.period, kept)))
+
+
+def _rebuilt(dim: Dim, choose: Callable[[str, Dim, Dim], Dim | None]) -> Dim:
+    """`dim` with the side of each minimum and maximum that `choose` gives, if it gives one."""
+    if not isinstance(dim, dims.Expr) or isinstance(dim, Symbol):
+        return dim
+    if not isinstance(dim, dims.Binary):
+        terms = (dims.product(_rebuilt(a, choose) for a in m) * f for m, f in dim.terms.items())
+        return dims.total(terms) + dim.constant
+    left, right = _rebuilt(dim.left, choose), _rebuilt(dim.right, choose)
+    if dim.kind == "//":
+        return left // right
+    chosen = choose(dim.kind, left, right)
+    both = dims.minimum if dim.kind == "min" else dims.maximum
+    return both(left, right) if chosen is None else chosen
+
+
+def unlimited(dim: Dim) -> Dim:
+    """`dim` without the limits by which exporters say "to the end", such as 2**31 - 1."""
+
+    def choose(kind: str, left: Dim, right: Dim) -> Dim | None:
+        near = [side for side in (left, right) if not dims.at_most(_NO_REAL_LIMIT, side)]
+        return near[0] if kind == "min" and len(near) == 1 else None
+
+    return _rebuilt(dim, choose)
 
 
 def _slope(dim: Dim) -> Fraction:
@@ -93,21 +126,6 @@ def _slope(dim: Dim) -> Fraction:
     return sum((_slope(m[0]) * factor for m, factor in dim.terms.items()), Fraction(0))
 
 
-def period(dim: Dim) -> int:
-    """A number of input frames after which the steps of `dim` repeat."""
-    result = 1
-    for atom in dims.atoms(dim):
-        if isinstance(atom, dims.Binary):
-            inner = math.lcm(period(atom.left), period(atom.right))
-            if atom.kind == "//" and isinstance(atom.right, int):
-                far = dict.fromkeys(dims.symbols(atom), inner * _NO_REAL_LIMIT)
-                further = {symbol: length + inner for symbol, length in far.items()}
-                step = dims.evaluate(atom.left, further) - dims.evaluate(atom.left, far)
-                inner *= atom.right // math.gcd(step, atom.right)
-            result = math.lcm(result, inner)
-    return result
-
-
 @dataclass(frozen=True)
 class Lengths:
     """The lengths of input for which a stream equals the offline model."""
@@ -115,6 +133,7 @@ class Lengths:
     symbol: Symbol
     conditions: tuple[Dim, ...]  # None of these may be negative.
     example: int
+    period: int
 
     def accepts(self, length: Any) -> Any:
         """Of an integer, or of each in an array."""
@@ -124,31 +143,27 @@ class Lengths:
         return result
 
     @cached_property
-    def _period(self) -> int:
-        return math.lcm(*map(period, self.conditions))
-
-    @cached_property
     def maximum(self) -> int | None:
         """Set if the model looks positions up in a table."""
         low, high = 0, _NO_REAL_LIMIT << 16
-        if self.accepts(self.example + high * self._period):
+        if self.accepts(self.example + high * self.period):
             return None
         while high - low > 1:
             middle = (low + high) // 2
-            is_accepted = self.accepts(self.example + middle * self._period)
+            is_accepted = self.accepts(self.example + middle * self.period)
             low, high = (middle, high) if is_accepted else (low, middle)
-        last = self.example + low * self._period + np.arange(self._period)
+        last = self.example + low * self.period + np.arange(self.period)
         return int(last[self.accepts(last)].max())
 
     @cached_property
     def _pattern(self) -> tuple[int, tuple[int, ...]]:
-        first = self.example - self._period + 1 if self.example >= self._period else self.example
-        lengths = first + np.arange(self._period)
+        first = self.example - self.period + 1 if self.example >= self.period else self.example
+        lengths = first + np.arange(self.period)
         accepted = lengths[self.accepts(lengths)]
-        for step in range(1, self._period + 1):
-            if self._period % step == 0:
+        for step in range(1, self.period + 1):
+            if self.period % step == 0:
                 remainders = np.unique(accepted % step)
-                if len(remainders) * (self._period // step) == len(accepted):
+                if len(remainders) * (self.period // step) == len(accepted):
                     break
         return step, tuple(remainders.tolist())
 
@@ -175,5 +190,5 @@ class Lengths:
             text = f"multiples of {self.multiple}"
             if self.remainders != (0,):
                 text += f" plus {' or '.join(map(str, self.remainders))}"
-        text += f" from {self.minimum}" if self.minimum > 1 else ""
+        text += f" from {self.minimum}" if self.minimum > self.multiple else ""
         return text + (f" up to {self.maximum}" if self.maximum else "")

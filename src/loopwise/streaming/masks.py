@@ -5,7 +5,7 @@ every query until it has had room to repeat, and on one far from the start.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from loopwise.streaming.flow import Flow
 from loopwise.streaming.timing import Band, Span
 
 _HIDING_SCORE = -1e4  # The least negative number that exporters write for minus infinity.
-_FAR_QUERY = 1 << 17
+FAR_FRAME = 1 << 17
 _WIDEST_BAND = 1 << 13
 _BLOCK = 1 << 18  # Elements of a mask evaluated at once.
 _REMEDY = "Mask the scores to a band or to chunks, by comparing positions from Range"
@@ -98,10 +98,10 @@ def _causes(flow: Flow, node: Node, term: _Term) -> Iterator[_Term]:
         yield from [operand(0)] * bool(is_mild)
 
 
-def _constants(flow: Flow, terms: list[_Term]) -> tuple[int, int]:
-    """The largest position that the masks mention, and a period of their divisions."""
+def position_constants(flow: Flow, values: Iterable[Value]) -> tuple[int, int]:
+    """The largest position that goes into `values`, and a period of the divisions that do."""
     largest, period = 0, 1
-    pending = list({term.value for term in terms})
+    pending = list(values)
     seen = set(pending)
     while pending:
         node = pending.pop().producer
@@ -157,8 +157,8 @@ def find_band(flow: Flow, value: Value, key_axis: int, *, are_scores: bool) -> B
 
 
 def _measure(flow: Flow, value: Value, terms: list[_Term], queries: int, keys: int) -> Band:
-    far = _FAR_QUERY * keys // queries
-    far_low, far_high = _extremes(flow, terms, range(_FAR_QUERY, _FAR_QUERY + 1), 2 * far)
+    far = FAR_FRAME * keys // queries
+    far_low, far_high = _extremes(flow, terms, range(FAR_FRAME, FAR_FRAME + 1), 2 * far)
     behind, ahead = far - int(far_low[0]), int(far_high[0]) - far
     if ahead > _WIDEST_BAND:
         raise Refusal(f"lets each frame of {value} attend to the last one", _REMEDY)
@@ -167,14 +167,14 @@ def _measure(flow: Flow, value: Value, terms: list[_Term], queries: int, keys: i
             f"lets each frame of {value} attend to the first ones, so its cache has no bound",
             _REMEDY,
         )
-    largest, period = _constants(flow, terms)
+    largest, period = position_constants(flow, (term.value for term in terms))
     margin = abs(behind) + abs(ahead) + largest + period
     count = margin * -(-queries // keys) + 2 * math.lcm(period, queries)
     width = count * keys // queries + 2 * margin
     lowest, highest = _extremes(flow, terms, range(count), width)
     if highest.max() == width - 1 or (lowest > np.arange(count) * keys // queries).any():
         raise Refusal("has a mask whose keys may all lie beyond the end, or reach it", _REMEDY)
-    chunks, places = np.divmod(np.append(np.arange(count), _FAR_QUERY), queries)
+    chunks, places = np.divmod(np.append(np.arange(count), FAR_FRAME), queries)
     low, high = np.full(queries, width), np.full(queries, -width)
     np.minimum.at(low, places, np.append(lowest, far_low) - chunks * keys)
     np.maximum.at(high, places, np.append(highest, far_high) - chunks * keys)

@@ -84,7 +84,7 @@ def over_all_time(graph: Graph, axes: Mapping[str, int], chunk: int) -> tuple[Gr
 
 def _examples(chunk: int) -> Iterator[int]:
     """Lengths at which to settle what inference cannot prove. The model must accept one."""
-    step = math.lcm(chunk, _COMMON_STRIDES)
+    step = math.lcm(chunk, _COMMON_STRIDES) if chunk <= _COMMON_STRIDES else chunk
     long = step << max(_LONG // step, 1).bit_length()
     yield long
     # A table of positions allows only short inputs; unpadded strides, only some remainders.

@@ -10,6 +10,7 @@ import numpy as np
 from loopwise.errors import OptionError, quoted, suggestion
 from loopwise.graph import Graph, Symbol, Value
 
+_LONGEST = 1 << 22
 _TIME_NAME = re.compile(r"^t$|time|frame|sample|seq|len|step", re.IGNORECASE)
 _BATCH_NAME = re.compile(r"^b$|batch", re.IGNORECASE)
 
@@ -26,8 +27,10 @@ class Request:
 
     def __post_init__(self) -> None:
         for option, number in (("chunk", self.chunk), ("hop", self.hop)):
-            if number is not None and not (_is_integer(number) and number > 0):
-                raise OptionError(f"`{option}` must be a whole number above 0, not {number!r}.")
+            if number is not None and not (_is_integer(number) and 0 < number <= _LONGEST):
+                raise OptionError(
+                    f"`{option}` must be a whole number from 1 to {_LONGEST}, not {number!r}."
+                )
         for option, pairs, example in (("time", self.time, "2"), ("state", self.state, '"x_out"')):
             if pairs is not None and not (isinstance(pairs, Mapping) and pairs):
                 raise OptionError(f'`{option}` must look like {{"x": {example}}}, not {pairs!r}.')

@@ -17,7 +17,8 @@ from loopwise.streaming.draft import Draft
 from loopwise.streaming.errors import Refusal, StreamError
 from loopwise.streaming.flow import Flow
 from loopwise.streaming.hops import slide_window
-from loopwise.streaming.lengths import TimeAxis, period
+from loopwise.streaming.lengths import TimeAxis
+from loopwise.streaming.margins import margins_to_pads
 from loopwise.streaming.preparation import freeze_structure, in_recent_opset, over_all_time
 from loopwise.streaming.request import Request, close_shape, time_axes
 from loopwise.streaming.steps import scan_over_steps
@@ -38,7 +39,10 @@ def to_chunks(graph: Graph, request: Request, options: Options) -> ChunkModel:
         graph = scan_over_steps(graph, request.state)
         axes = time_axes(graph, None)
     graph, time = over_all_time(graph, axes, int(request.chunk or 1))
-    step = math.lcm(*map(period, {dim for value in _values(graph) for dim in value.shape or ()}))
+    margins_to_pads(graph, time)
+    step = math.lcm(
+        *map(time.period, {dim for value in _values(graph) for dim in value.shape or ()})
+    )
     chunk = int(request.chunk or step)
     # A model that cannot stream at all is refused for that, whatever the chunk.
     chunks = _cut_into_chunks(graph, axes, time, step if chunk % step else chunk)

@@ -1,0 +1,111 @@
+"""Recognises padding that is spelled with the first or last frames themselves.
+
+y = Concat(Tile(x[:1], 3), x, x[-2:-4:-1])    =>    y = Pad(Pad(x, edge, 3, 0), reflect, 0, 2)
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from loopwise.graph import Dim, Editor, Graph, Node, Value, dims
+from loopwise.ops import KeepTypes
+from loopwise.ops.base import Undetermined
+from loopwise.ops.operands import shape_of
+from loopwise.ops.slicing import Slice
+from loopwise.rewrite.dead_code import remove_dead_code
+from loopwise.streaming.errors import Refusal
+from loopwise.streaming.lengths import TimeAxis
+
+_DEEPEST = 6
+
+
+def margins_to_pads(graph: Graph, time: TimeAxis) -> None:
+    editor = Editor(graph, [KeepTypes()])
+    for node in graph.nodes():
+        if node.op_type == "Concat" and node.schema and node.outputs[0].shape:
+            with suppress(Undetermined, Refusal):
+                _rewrite(editor, node, time)
+    remove_dead_code(graph)
+
+
+def _rewrite(editor: Editor, node: Node, time: TimeAxis) -> None:
+    parts, rank = [value for value in node.inputs if value], len(shape_of(node.outputs[0]))
+    axis = node.get("axis") % rank
+    if any(dims.symbols(shape_of(part)[axis]) - {time.symbol} for part in parts):
+        return
+    growing = [at for at, part in enumerate(parts) if time.rate(shape_of(part)[axis])]
+    if len(growing) != 1 or len(parts) == 1:
+        return
+    x, copier = parts[growing[0]], _Copies(parts[growing[0]], axis, time)
+    head, tail = copier.of(parts[: growing[0]]), copier.of(parts[growing[0] + 1 :])
+    length = shape_of(x)[axis]
+    last = time.eventual(length) - 1
+    modes = [_mode(head[::-1]), _mode([last - frame for frame in tail])]
+    if None in modes:
+        return
+    time.assumptions.add(length - 1)
+    for end, (mode, frames) in enumerate(zip(modes, (head, tail), strict=True)):
+        if frames:
+            time.assumptions.add(length - 1 - len(frames) * (mode == "reflect"))
+            pads = np.zeros(2 * rank, np.int64)
+            pads[axis + end * rank] = len(frames)
+            x = editor.add(
+                "Pad", [x, Value.constant(pads)], {"mode": mode}, name=node.name
+            ).outputs[0]
+    editor.replace(node.outputs[0], x)
+
+
+def _mode(distances: list[Dim]) -> str | None:
+    """Given how far from its end each frame of a margin is copied from, going outwards."""
+    if distances == [0] * len(distances):
+        return "edge"
+    return "reflect" if distances == list(range(1, len(distances) + 1)) else None
+
+
+class _Copies:
+    """Finds which frames of `x` a value is made of. Raises `Undetermined` if it is not."""
+
+    def __init__(self, x: Value, axis: int, time: TimeAxis) -> None:
+        self.x, self.axis, self.time = x, axis, time
+
+    def of(self, values: Sequence[Value | None], depth: int = 0) -> list[Dim]:
+        return [frame for value in values if value for frame in self._frames(value, depth + 1)]
+
+    def _frames(self, value: Value, depth: int) -> list[Dim]:
+        node, axis, eventual = value.producer, self.axis, self.time.eventual
+        shape, whole = shape_of(value), shape_of(self.x)
+        is_alike = shape[:axis] + shape[axis + 1 :] == whole[:axis] + whole[axis + 1 :]
+        if node is None or node.schema is None or depth > _DEEPEST or not is_alike:
+            raise Undetermined
+        count = eventual(shape[axis])
+        if not isinstance(count, int):
+            raise Undetermined
+        if node.op_type == "Concat" and node.get("axis") % len(shape) == axis:
+            return self.of(node.inputs, depth)
+        if node.op_type in ("Expand", "Tile", "Identity"):
+            frames = self.of(node.inputs[:1], depth)
+            return frames * (count // max(len(frames), 1))
+        if node.op_type == "Slice":
+            spans = [
+                s for s in Slice.spans(node) if s[1:] != (0, shape_of(node.input(0))[s.axis], 1)
+            ]
+            if [span.axis for span in spans] == [axis]:
+                first, step = eventual(spans[0].first), spans[0].step
+                return self._picked(node, [first + at * step for at in range(count)], depth)
+        if node.op_type == "Unsqueeze" and node.input(0).shape == whole[:axis] + whole[axis + 1 :]:
+            node = node.input(0).producer
+        if node and node.op_type == "Gather" and node.get("axis") % len(shape) == axis:
+            indices, size = node.input(1).array, eventual(shape_of(node.input(0))[axis])
+            if indices is not None and indices.size == count and node.input(0).rank == len(shape):
+                picks = [at + size * (at < 0) for at in indices.reshape(-1).tolist()]
+                return self._picked(node, picks, depth)
+        raise Undetermined
+
+    def _picked(self, node: Node, picks: list[Dim], depth: int) -> list[Dim]:
+        if node.input(0) is self.x:
+            return picks
+        frames, places = self.of(node.inputs[:1], depth), dims.static(picks)
+        if places is None or not all(0 <= at < len(frames) for at in places):
+            raise Undetermined
+        return [frames[at] for at in places]
