@@ -10,6 +10,7 @@ from loopwise.errors import OptionError as OptionError
 from loopwise.errors import UnsupportedError as UnsupportedError
 
 if TYPE_CHECKING:
+    from loopwise.api.builder import Builder as Builder
     from loopwise.api.model import Model as Model
     from loopwise.api.model import compile as compile
     from loopwise.api.streaming import to_streaming as to_streaming
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 # Names are imported on first use, so that a program pays only for the parts that it calls.
 _HOMES = {
+    "Builder": "loopwise.api.builder",
     "Graph": "loopwise.graph",
     "Model": "loopwise.api.model",
     "compile": "loopwise.api.model",

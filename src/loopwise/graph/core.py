@@ -13,6 +13,8 @@ from loopwise.graph.types import Array, DType, TensorType, Weights
 
 RANK_GAP = 1 << 20  # Room for nodes that edits put between two neighbours.
 CONTENT_LIMIT = 128  # The most elements that inference tracks in one value.
+# The schema of Delay, whose first operand may come from a node that is ordered after it.
+DELAY = Schema(1, {"steps": 1, "direction": "past"}, lambda _: None)
 
 
 class Value:
@@ -166,11 +168,22 @@ class Node:
             return self.attributes[name]
         return self.schema.defaults.get(name, fallback) if self.schema else fallback
 
+    @property
+    def is_delay(self) -> bool:
+        return self.schema is DELAY
+
     def predecessors(self) -> Iterator[Node]:
-        return (value.producer for value in self.inputs if value and value.producer)
+        """The nodes that must come first. What a Delay delays need not: it may close a cycle."""
+        inputs = self.inputs[1:] if self.schema is DELAY else self.inputs
+        return (value.producer for value in inputs if value and value.producer)
 
     def successors(self) -> Iterator[Node]:
-        return (node for value in self.outputs for node, _ in value.uses)
+        return (
+            node
+            for value in self.outputs
+            for node, slot in value.uses
+            if slot or node.schema is not DELAY
+        )
 
     def __repr__(self) -> str:
         if self.name:
@@ -254,6 +267,16 @@ class Graph:
         """Add a node while a graph is first built, in topological order."""
         node.rank = (len(self.members) + 1) * RANK_GAP
         self.link(node)
+
+    def reorder(self, nodes: Iterable[Node]) -> None:
+        """Rank all the members anew in a topological order, with room between them."""
+        for position, node in enumerate(nodes, 1):
+            node.rank = position * RANK_GAP
+
+    def clear_outputs(self) -> None:
+        for slot, value in enumerate(self.outputs):
+            del value.uses[self.sink, slot]
+        self.sink.inputs, self.ports = [], []
 
     def add_output(self, value: Value, port: Port) -> None:
         value.uses[self.sink, len(self.ports)] = None

@@ -27,9 +27,9 @@ def _verify_node(graph: Graph, node: Node) -> None:
     for slot, value in enumerate(node.inputs):
         if value and (node, slot) not in value.uses:
             raise EditError(f"{node} reads {value}, but is not listed among its uses.")
+        if value and value.producer and value.producer not in graph.members:
+            raise EditError(f"{node} reads from {value.producer}, which is not in its graph.")
     for producer in node.predecessors():
-        if producer not in graph.members:
-            raise EditError(f"{node} reads from {producer}, which is not in its graph.")
         if producer.rank >= node.rank:
             raise EditError(f"{node} is ordered before {producer}, which it reads from.")
     for subgraph in node.subgraphs:

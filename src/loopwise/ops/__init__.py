@@ -4,6 +4,7 @@ from loopwise.ops import (  # noqa: F401
     activations,
     control,
     convolution,
+    delay,
     elementwise,
     generators,
     indexing,

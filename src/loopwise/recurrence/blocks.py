@@ -1,0 +1,131 @@
+"""Runs a loop block by block: to bound what hoisting stores, or to take several frames a step.
+
+These rewrites are for native code. They leave loops that may take no step at all.
+"""
+
+from dataclasses import replace
+
+from loopwise.graph import Dim, Graph, Port, Value
+from loopwise.ops.operands import shape_of
+from loopwise.recurrence.emit import END, Emitter
+from loopwise.recurrence.form import Recurrence, add_capture, frame_of, write_loop
+from loopwise.recurrence.hoisting import Tracks, Writer
+
+
+def write_in_blocks(
+    emit: Emitter, loop: Recurrence, size: int, write_block: Writer, write_rest: Writer
+) -> list[Value]:
+    """A loop over whole blocks of `size` frames, and then one over the frames that are left."""
+    assert not loop.is_backward
+    count, states = loop.steps // size, len(loop.initial)
+    whole = count * size
+    sequences = loop.sequences or [loop.clock]
+    blocks = [_regroup(emit, emit.cut(each, 0, whole), 1, (count, size)) for each in sequences]
+
+    body = Graph(emit.context, "block")
+    body.inputs = [Value(v.name, v.dtype, v.shape) for v in loop.states]
+    body.inputs += map(frame_of, blocks)
+    outer = Recurrence(body, loop.initial, blocks, [], blocks[0], loop.name)
+    captures = [add_capture(body, outer.captures, value) for value in loop.captures]
+    inner = Emitter(body, body.inputs + captures)
+    for value in write_block(inner, _over(loop, outer.states, outer.frames, captures)):
+        body.add_output(value, Port(value.name))
+    inner.sweep()
+    outputs = write_loop(emit, outer)
+    emit.measure(outputs)
+    results = [_regroup(emit, stack, 2, (whole,)) for stack in outputs[states:]]
+    if whole == loop.steps:
+        return outputs[:states] + results
+
+    tails = [emit.cut(each, whole, END) for each in sequences]
+    emit.measure(tails)
+    rest = write_rest(emit, _over(loop, outputs[:states], tails, list(loop.captures)))
+    return rest[:states] + [emit.concat(pair) for pair in zip(results, rest[states:], strict=True)]
+
+
+def can_regroup(emit: Emitter, loop: Recurrence) -> bool:
+    frames = (*loop.frames, *loop.results)
+    return all(
+        value.dtype is not None
+        and value.shape is not None
+        and 0 not in value.shape
+        and emit.can_spell(value.shape)
+        for value in frames
+    )
+
+
+def _regroup(emit: Emitter, x: Value, axes: int, sizes: tuple[Dim, ...]) -> Value:
+    """`x` with `sizes` in place of its first `axes` axes."""
+    return emit.op("Reshape", x, emit.sizes((*sizes, *shape_of(x)[axes:])), allowzero=1)
+
+
+def _over(
+    loop: Recurrence, initial: list[Value], sequences: list[Value], captures: list[Value]
+) -> Recurrence:
+    body = loop.body.clone(loop.body.context)
+    scanned = sequences[: len(loop.sequences)]
+    return replace(
+        loop, body=body, initial=initial, sequences=scanned, captures=captures, clock=sequences[0]
+    )
+
+
+def _lineage(loop: Recurrence) -> dict[Value, tuple[Value, int]] | None:
+    """For each state: the computed value that it holds, and from how many steps before."""
+    updates = loop.updates
+    found: dict[Value, tuple[Value, int]] = {}
+    for state in updates:
+        chain: dict[Value, None] = {}
+        while state in updates and state not in found:
+            if state in chain:
+                return None  # States that only trade places.
+            chain[state] = None
+            state = updates[state]
+        source, age = found.get(state, (state, 0))
+        for later, link in enumerate(reversed(chain), 1):
+            found[link] = source, age + later
+    return found
+
+
+def shortest_delay(emit: Emitter, loop: Recurrence) -> int:
+    """How many frames can be computed at once, because the body reads only older states."""
+    lineage, sink = _lineage(loop), loop.body.sink
+    if not lineage:
+        return 1
+    is_read = (s for s in lineage if any(n is not sink or at >= len(lineage) for n, at in s.uses))
+    delay = min((lineage[state][1] for state in is_read), default=1)
+    tracks = Tracks(emit, loop)
+    if delay == 1 or not can_regroup(emit, loop):
+        return 1
+    return delay if all(map(tracks.form_of, loop.body.members)) else 1
+
+
+def write_at_once(emit: Emitter, loop: Recurrence) -> list[Value]:
+    """A loop of no more steps than its shortest delay, which is therefore no loop."""
+    steps, updates, lineage = loop.steps, loop.updates, _lineage(loop)
+    assert isinstance(steps, int)
+    assert lineage is not None
+    initial, tracks = dict(zip(loop.states, loop.initial, strict=True)), Tracks(emit, loop)
+
+    def held(state: Value, later: int) -> Value:
+        """What `state` holds after some steps, which it has from another initial state."""
+        for _ in range(later):
+            state = updates[state]
+        return initial[state]
+
+    for state, (_, age) in lineage.items():
+        if age >= steps:
+            frames = [emit.unsqueeze(held(state, step), 0) for step in range(steps)]
+            tracks.sequences[state] = emit.concat(frames)
+    for node in loop.body.nodes():
+        batched = tracks.form_of(node)
+        assert batched is not None
+        tracks.run(node, batched)
+    last = []
+    for state in loop.states:
+        source, age = lineage[state]
+        if age > steps:
+            last.append(held(state, steps))
+        else:
+            row = emit.cut(tracks.sequence(source), steps - age, steps - age + 1)
+            last.append(emit.squeeze(row, 0))
+    return last + [tracks.sequence(value) for value in loop.results]

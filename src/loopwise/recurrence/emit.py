@@ -1,0 +1,167 @@
+"""Adds typed nodes to a graph, spelled as its opset wants them."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from loopwise.graph import Dim, Editor, Graph, Node, Shape, Value, dims
+from loopwise.ops import evaluate_node, infer_node
+from loopwise.ops.operands import shape_of
+
+END = np.iinfo(np.int64).max
+_FOLDING_GROWTH = 1024  # In elements.
+# From which opset each operator takes its list of axes as an operand.
+_AXES_AS_OPERAND = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13}
+
+
+def integers(numbers: Iterable[int] | int) -> Value:
+    return Value.constant(np.array(numbers, np.int64))
+
+
+def rank_of(value: Value) -> int:
+    return len(shape_of(value))
+
+
+def elements(value: Value) -> float:
+    """How many elements a value has, taking unknown sizes to be 1."""
+    if value.shape is None:
+        return math.inf
+    return math.prod(size for size in value.shape if isinstance(size, int))
+
+
+class Emitter:
+    """Methods return a value that may be their operand, or a constant, if no node is needed."""
+
+    def __init__(self, graph: Graph, measurable: Iterable[Value | None] = ()) -> None:
+        self.graph = graph
+        self.context = graph.context
+        self.editor = Editor(graph)
+        self.added: list[Node] = []
+        self._extents: dict[Dim, tuple[Value, int]] = {}
+        self.measure(measurable)
+
+    def measure(self, values: Iterable[Value | None]) -> None:
+        """Let `sizes` take dimensions from the shapes of these values."""
+        for value in values:
+            for axis, size in enumerate(value.shape or ()) if value else ():
+                assert value is not None
+                self._extents.setdefault(size, (value, axis))
+
+    def insert(self, node: Node) -> list[Value]:
+        infer_node(node)
+        given = [value for value in node.inputs if value]
+        if all(value.weights for value in given) and not node.subgraphs:
+            is_small = (
+                sum(map(elements, node.outputs)) <= sum(map(elements, given)) + _FOLDING_GROWTH
+            )
+            if arrays := is_small and evaluate_node(node):
+                return [Value.constant(array) for array in arrays]
+        self.added.append(self.editor.insert(node))
+        return list(node.outputs)
+
+    def node(
+        self,
+        op_type: str,
+        inputs: Iterable[Value | None],
+        attributes: Mapping[str, Any],
+        outputs: int = 1,
+        name: str = "",
+        captured: int = 0,
+    ) -> list[Value]:
+        results = [Value() for _ in range(outputs)]
+        return self.insert(
+            Node(self.graph, op_type, inputs, results, attributes, name, "", captured)
+        )
+
+    def op(self, op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
+        return self.node(op_type, inputs, attributes)[0]
+
+    def like(self, node: Node, inputs: Iterable[Value | None], **changes: Any) -> list[Value]:
+        """The operator of `node` on other operands."""
+        attributes = {**node.attributes, **changes}
+        return self.node(node.op_type, inputs, attributes, len(node.outputs), node.name)
+
+    def sweep(self) -> None:
+        """Remove the added nodes that nothing came to read."""
+        for node in reversed(self.added):
+            if node in self.graph.members and not any(value.uses for value in node.outputs):
+                self.editor.remove(node)
+
+    def with_axes(self, op_type: str, x: Value, axes: Sequence[int], **attributes: Any) -> Value:
+        if self.context.opset >= _AXES_AS_OPERAND.get(op_type, 18):
+            return self.op(op_type, x, integers(axes), **attributes)
+        return self.op(op_type, x, axes=tuple(axes), **attributes)
+
+    def unsqueeze(self, x: Value, *axes: int) -> Value:
+        return self.with_axes("Unsqueeze", x, axes) if axes else x
+
+    def squeeze(self, x: Value, *axes: int) -> Value:
+        return self.with_axes("Squeeze", x, axes) if axes else x
+
+    def transpose(self, x: Value, perm: Sequence[int]) -> Value:
+        return x if list(perm) == sorted(perm) else self.op("Transpose", x, perm=tuple(perm))
+
+    def move_axis(self, x: Value, source: int, target: int) -> Value:
+        if source == target:
+            return x
+        perm = list(range(rank_of(x)))
+        perm.insert(target % rank_of(x), perm.pop(source))
+        return self.transpose(x, perm)
+
+    def concat(self, parts: Sequence[Value], axis: int = 0) -> Value:
+        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=axis)
+
+    def cut(self, x: Value, start: Dim, end: Dim, axis: int = 0, step: int = 1) -> Value:
+        if x.shape is not None and (start, step) == (0, 1) and end in (END, x.shape[axis]):
+            return x
+        bounds = self.sizes([start]), self.sizes([end])
+        return self.op("Slice", x, *bounds, integers([axis]), integers([step]))
+
+    def flip(self, x: Value) -> Value:
+        return self.cut(x, -1, -END, step=-1)
+
+    def reshape(self, x: Value, shape: Sequence[Dim]) -> Value:
+        """As in ONNX, 0 keeps a size and -1 takes what is left."""
+        return self.op("Reshape", x, self.sizes(shape))
+
+    def can_spell(self, shape: Iterable[Dim]) -> bool:
+        return all(
+            size in self._extents or all(map(self._can_spell_atom, dims.atoms(size)))
+            for size in shape
+        )
+
+    def _can_spell_atom(self, atom: dims.Atom) -> bool:
+        if isinstance(atom, dims.Binary) and atom.kind == "//" and atom not in self._extents:
+            # Div truncates, which is the floor only where nothing is negative.
+            return dims.at_most(0, atom.left) and self.can_spell([atom.left, atom.right])
+        return atom in self._extents
+
+    def sizes(self, shape: Sequence[Dim]) -> Value:
+        """Dimensions that `can_spell` accepts, as a vector."""
+        numbers = dims.static(shape)
+        if numbers is not None:
+            return integers(numbers)
+        return self.concat([self._size(size) for size in shape])
+
+    def _size(self, size: Dim) -> Value:
+        if isinstance(size, int):
+            return integers([size])
+        if size in self._extents:
+            value, axis = self._extents[size]
+            return self.op("Gather", self.op("Shape", value), integers([axis]))
+        if isinstance(size, dims.Binary):
+            return self.op("Div", self._size(size.left), self._size(size.right))
+        terms = []
+        for monomial, factor in size.terms.items():
+            factors: Shape = monomial if factor == 1 else (*monomial, factor)
+            terms.append(reduce(partial(self.op, "Mul"), map(self._size, factors)))
+        constant = [integers([size.constant])] if size.constant else []
+        return reduce(partial(self.op, "Add"), terms + constant)
+
+    def repeat(self, frame: Value, count: Dim) -> Value:
+        """A sequence with the same frame at every step."""
+        ones: Shape = (1,) * rank_of(frame)
+        return self.op("Expand", frame, self.sizes((count, *ones)))

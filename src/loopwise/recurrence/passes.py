@@ -1,0 +1,148 @@
+"""The loop passes in order, applied to every loop from the innermost out."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from loopwise.graph import Graph, Node, Value
+from loopwise.ops import infer_graph
+from loopwise.ops.loops import LoopParts, Track
+from loopwise.options import Options
+from loopwise.recurrence.blocks import can_regroup, shortest_delay, write_at_once, write_in_blocks
+from loopwise.recurrence.delays import resolve_delays
+from loopwise.recurrence.emit import Emitter
+from loopwise.recurrence.form import Recurrence, write_loop
+from loopwise.recurrence.hoisting import Phases
+from loopwise.recurrence.invariants import hoist_invariants
+from loopwise.recurrence.projections import split_projections
+from loopwise.recurrence.reading import read_counted, read_scan
+from loopwise.rewrite.dead_code import is_preserved
+
+PASS_NAMES = ("hoist_invariants", "split_projections", "hoist", "widen_steps", "block_loops")
+
+# The oldest opsets that have what the rewrites emit: Slice with steps, and Range.
+_OLDEST_OPSET = {"Scan": 10, "Loop": 11}
+# What hoisting stores for one block should stay in the second-level cache.
+_BLOCK_ELEMENTS = 1 << 17
+_BLOCK_MULTIPLE = 24  # Whole tiles of a matrix product, and whole steps of most delays.
+_BLOCKS_WORTH_HAVING = 8
+
+
+def optimize_loops(graph: Graph, options: Options, *, native: bool = False) -> None:
+    """Leave in each loop only what is sequential. With `native`, the result is not for export."""
+    resolve_delays(graph)
+    _Rewriter(options, native=native, scans_only=native).run(graph)
+
+
+def convert_to_scans(graph: Graph) -> None:
+    """Turn Delay cycles and counted Loops into Scans, and move nothing else."""
+    resolve_delays(graph)
+    _Rewriter(Options(skip=frozenset({"all"})), native=False, scans_only=True).run(graph)
+
+
+def _is_loop(node: Node) -> bool:
+    return node.op_type in _OLDEST_OPSET and node.schema is not None
+
+
+def _has_preserved(node: Node) -> bool:
+    preserve = node.context.preserve
+    bodies = [each for body in node.subgraphs for each in body.walk()] if preserve else []
+    return is_preserved(node) or any(
+        any(map(is_preserved, body.members))
+        or any(value.name in preserve for value in body.inputs + body.spare)
+        for body in bodies
+    )
+
+
+@dataclass(slots=True)
+class _Rewriter:
+    options: Options
+    native: bool
+    scans_only: bool
+
+    def run(self, root: Graph) -> None:
+        graphs = [graph for graph in root.walk() if any(map(_is_loop, graph.members))]
+        if not graphs:
+            return
+        infer_graph(root)
+        faulty = {each for graph in root.walk() if graph.fault for each in graph.walk()}
+        for graph in reversed([graph for graph in graphs if graph not in faulty]):
+            graph.reorder(graph.nodes())
+            for node in filter(_is_loop, graph.nodes()):
+                if graph.context.opset >= _OLDEST_OPSET[node.op_type] and not _has_preserved(node):
+                    self._rewrite(node)
+        infer_graph(root)
+
+    def _rewrite(self, node: Node) -> None:
+        emit = Emitter(node.graph, node.inputs)
+        results = self._restructure(emit, node)
+        if results is None and self.options.runs("hoist_invariants"):
+            results = _without_invariants(emit, node)
+        if results is not None:
+            for old, new in zip(node.outputs, results, strict=True):
+                if new.producer in emit.added and not new.name:
+                    new.name = old.name
+                emit.editor.replace(old, new)
+            emit.editor.remove(node)
+        emit.sweep()
+
+    def _restructure(self, emit: Emitter, node: Node) -> list[Value] | None:
+        is_scan = node.op_type == "Scan"
+        found = read_scan(emit, node) if is_scan else read_counted(emit, node)
+        if found is None:
+            return None
+        loop, writes = found
+        if self.scans_only or emit.context.at_most(1, loop.steps):
+            loop.limit = None
+        if self.native and loop.is_backward:
+            loop = replace(loop, sequences=list(map(emit.flip, loop.sequences)), is_backward=False)
+            writes = [Track(axis, not flag) for axis, flag in writes]
+        has_moved = self._prepare(emit, loop)
+        phases = Phases(emit, loop, native=self.native) if self.options.runs("hoist") else None
+        if phases and phases.moves_anything:
+            outputs = self._write_hoisted(emit, loop, phases)
+        elif has_moved or self.native or (not is_scan and loop.limit is None):
+            outputs = self._write_cycles(emit, loop)
+        else:
+            return None
+        states = len(loop.initial)
+        return outputs[:states] + [
+            emit.move_axis(emit.flip(result) if track.is_backward else result, 0, track.axis)
+            for result, track in zip(outputs[states:], writes, strict=True)
+        ]
+
+    def _prepare(self, emit: Emitter, loop: Recurrence) -> bool:
+        runs = self.options.runs
+        hoist = partial(hoist_invariants, emit, loop.body, loop.captures, loop.steps)
+        has_moved = runs("hoist_invariants") and hoist()
+        if runs("hoist") and runs("split_projections"):
+            split_projections(loop)
+            has_moved |= runs("hoist_invariants") and hoist()
+        return has_moved
+
+    def _write_hoisted(self, emit: Emitter, loop: Recurrence, phases: Phases) -> list[Value]:
+        if self.native and self.options.runs("block_loops") and can_regroup(emit, loop):
+            frames = int(_BLOCK_ELEMENTS // max(phases.stored_elements, 1))
+            size = max(frames // _BLOCK_MULTIPLE, 2) * _BLOCK_MULTIPLE
+            if not emit.context.at_most(loop.steps, size * _BLOCKS_WORTH_HAVING):
+                return write_in_blocks(emit, loop, size, self._write_block, self._write_block)
+        return phases.write(self._write_cycles)
+
+    def _write_block(self, emit: Emitter, loop: Recurrence) -> list[Value]:
+        return Phases(emit, loop, native=True).write(self._write_cycles)
+
+    def _write_cycles(self, emit: Emitter, loop: Recurrence) -> list[Value]:
+        if self.native and self.options.runs("widen_steps"):
+            delay = shortest_delay(emit, loop)
+            if delay > 1 and emit.context.at_most(delay, loop.steps):
+                return write_in_blocks(emit, loop, delay, write_at_once, write_loop)
+        return write_loop(emit, loop)
+
+
+def _without_invariants(emit: Emitter, node: Node) -> list[Value] | None:
+    """For the loops that have no other form, such as those that end early."""
+    body, captures = node.get("body").clone(emit.context), node.captures
+    steps = LoopParts.of(node).steps if node.op_type == "Loop" else None
+    if not hoist_invariants(emit, body, captures, steps):
+        return None
+    inputs, attributes = [*node.operands, *captures], {**node.attributes, "body": body}
+    return emit.node(node.op_type, inputs, attributes, len(node.outputs), node.name, len(captures))
