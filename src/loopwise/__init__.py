@@ -11,10 +11,18 @@ from loopwise.errors import UnsupportedError as UnsupportedError
 
 if TYPE_CHECKING:
     from loopwise.api.builder import Builder as Builder
+    from loopwise.api.faster import apply_if_faster as apply_if_faster
     from loopwise.api.model import Model as Model
     from loopwise.api.model import compile as compile
+    from loopwise.api.optimize import apply_transform as apply_transform
+    from loopwise.api.optimize import optimize as optimize
+    from loopwise.api.optimize import optimize_file as optimize_file
     from loopwise.api.streaming import to_streaming as to_streaming
     from loopwise.graph import Graph as Graph
+    from loopwise.rewrite.patterns import op as op
+    from loopwise.rewrite.registry import register as register
+    from loopwise.rewrite.rule import rule as rule
+    from loopwise.rewrite.transform import Transform as Transform
     from loopwise.streaming import StreamError as StreamError
 
 # Names are imported on first use, so that a program pays only for the parts that it calls.
@@ -25,6 +33,14 @@ _HOMES = {
     "compile": "loopwise.api.model",
     "StreamError": "loopwise.streaming",
     "to_streaming": "loopwise.api.streaming",
+    "Transform": "loopwise.rewrite.transform",
+    "apply_if_faster": "loopwise.api.faster",
+    "apply_transform": "loopwise.api.optimize",
+    "op": "loopwise.rewrite.patterns",
+    "optimize": "loopwise.api.optimize",
+    "optimize_file": "loopwise.api.optimize",
+    "register": "loopwise.rewrite.registry",
+    "rule": "loopwise.rewrite.rule",
 }
 
 

@@ -20,7 +20,7 @@ def function_body(node: Node) -> Graph | None:
     if node.schema:
         formal = node.schema.origin.schema.attributes
         attributes |= {name: a.default_value for name, a in formal.items() if a.default_value.type}
-    attributes |= {attribute.name: attribute for attribute in _call(node).attribute}
+    attributes |= {attribute.name: attribute for attribute in call_of(node).attribute}
     given = [name for slot, name in enumerate(function.input) if node.optional(slot)]
     body = onnx.GraphProto(
         node=function.node,
@@ -64,7 +64,7 @@ def _standard_function(node: Node) -> onnx.FunctionProto | None:
             if value:
                 declare(value, info)
             types.append(info.type.SerializeToString())
-        call = _call(node).SerializeToString()
+        call = call_of(node).SerializeToString()
         data = schema.get_context_dependent_function_with_opset_version(version, call, types)
     else:
         return None
@@ -75,7 +75,7 @@ def _nearest(versions: Iterable[int], opset: int) -> int:
     return min(versions, key=lambda version: (version > opset, abs(version - opset)))
 
 
-def _call(node: Node) -> onnx.NodeProto:
+def call_of(node: Node) -> onnx.NodeProto:
     proto = onnx.NodeProto(op_type=node.op_type)
     proto.input.extend(f"in{slot}" if value else "" for slot, value in enumerate(node.operands))
     proto.output.extend(

@@ -14,7 +14,7 @@ from loopwise.graph import Graph
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto | Graph
 
-_TEXT_SUFFIXES = frozenset({".onnxtxt", ".onnxtext", ".txt"})
+TEXT_SUFFIXES = frozenset({".onnxtxt", ".onnxtext", ".txt"})
 # Files that are often taken for ONNX models, by their first bytes.
 _LOOKALIKES = {
     b"version https://git-lfs": "It is a Git LFS pointer. Fetch the model with `git lfs pull`.",
@@ -59,7 +59,7 @@ def load_graph(source: ModelSource, *, snapshot: bool = False) -> Graph:
 
 def _parse_file(path: Path, label: str) -> onnx.ModelProto:
     try:
-        if path.suffix.lower() in _TEXT_SUFFIXES:
+        if path.suffix.lower() in TEXT_SUFFIXES:
             return _parse_text(path.read_text(encoding="utf-8-sig"), label)
         return _parse_binary(path.read_bytes(), label)
     except OSError as error:

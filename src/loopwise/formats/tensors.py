@@ -49,6 +49,10 @@ def read_sparse_weights(proto: SparseTensorProto, folder: Path | None) -> Weight
     return Weights(values.dtype, shape, densify, proto if inside else None)
 
 
+def is_sparse(weights: Weights) -> bool:
+    return isinstance(weights.origin, SparseTensorProto)
+
+
 def _decode(proto: TensorProto) -> Array:
     try:
         return numpy_helper.to_array(proto)
@@ -96,9 +100,28 @@ def _read_external(proto: TensorProto, dtype: DType, folder: Path | None) -> Arr
 def write_weights(weights: Weights, proto: TensorProto) -> None:
     """Fill `proto` with the data itself, wherever it came from."""
     origin = weights.origin if isinstance(weights.origin, TensorProto) else None
-    if origin is not None:
+    if origin is not None and origin.data_location != TensorProto.EXTERNAL:
         proto.CopyFrom(origin)
-    if origin is None or origin.data_location == TensorProto.EXTERNAL:
-        for field in ("external_data", "data_location", "dims"):
-            proto.ClearField(field)
-        proto.MergeFrom(numpy_helper.from_array(weights.array))
+        return
+    describe_weights(weights, proto)
+    if weights.dtype.hasobject:
+        proto.string_data.extend(numpy_helper.from_array(weights.array).string_data)
+    else:
+        proto.raw_data = bytes(raw_bytes(weights))
+
+
+def describe_weights(weights: Weights, proto: TensorProto) -> None:
+    """Fill in all but the data."""
+    proto.data_type = helper.np_dtype_to_tensor_dtype(weights.dtype)
+    proto.dims.extend(weights.shape)
+    if isinstance(weights.origin, TensorProto):
+        proto.metadata_props.extend(weights.origin.metadata_props)
+        if weights.origin.doc_string:
+            proto.doc_string = weights.origin.doc_string
+
+
+def raw_bytes(weights: Weights) -> memoryview:
+    """The numbers as ONNX stores them, with no copy where they already lie that way."""
+    if weights.dtype.isbuiltin != 1 and weights.dtype.itemsize == 1:
+        return memoryview(numpy_helper.from_array(weights.array).raw_data)  # They may be packed.
+    return np.ascontiguousarray(weights.array).reshape(-1).view(np.uint8).data

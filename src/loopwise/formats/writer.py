@@ -1,7 +1,7 @@
 """From graphs to ONNX's messages. What graphs do not model is copied from the source model."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import AttributeProto, helper
@@ -13,8 +13,11 @@ from loopwise.graph import Graph, Node, Symbol, Value, Weights
 _DEFAULT_IR_VERSION = 10
 _MODELLED_IN_GRAPH = ("node", "initializer", "sparse_initializer", "input", "output", "value_info")
 
+Store: TypeAlias = Callable[[Weights, onnx.TensorProto], None]
 
-def write_model(graph: Graph) -> onnx.ModelProto:
+
+def write_model(graph: Graph, store: Store = write_weights) -> onnx.ModelProto:
+    """`store` fills in each initializer."""
     model = onnx.ModelProto()
     origin = graph.context.origin
     if origin is None:
@@ -27,7 +30,7 @@ def write_model(graph: Graph) -> onnx.ModelProto:
     for entry in model.opset_import:
         entry.version = missing.pop(standard_domain(entry.domain), entry.version)
     model.opset_import.extend(helper.make_opsetid(*item) for item in missing.items())
-    _Writer(graph).graph(graph, model.graph, set())
+    _Writer(graph, store).graph(graph, model.graph, _Scope())
     return model
 
 
@@ -68,9 +71,39 @@ def write_attribute(node: Node, name: str, proto: AttributeProto) -> None:
         proto.CopyFrom(helper.make_attribute(name, content, attr_type=kind))
 
 
+def _narrow(value: Value, info: onnx.ValueInfoProto, *, rename: bool) -> bool:
+    """Add to a declaration what is known of the shape. Returns whether that was anything."""
+    if value.shape is None or not info.type.HasField("tensor_type"):
+        return False
+    tensor, before = info.type.tensor_type, info.SerializeToString()
+    if not tensor.HasField("shape"):
+        tensor.shape.SetInParent()
+        tensor.shape.dim.extend(onnx.TensorShapeProto.Dimension() for _ in value.shape)
+    if len(tensor.shape.dim) == len(value.shape):
+        for declared, dim in zip(tensor.shape.dim, map(_declared_dim, value.shape), strict=True):
+            if isinstance(dim, int):
+                declared.dim_value = dim
+            elif dim is not None and rename:
+                declared.dim_param = dim
+    return info.SerializeToString() != before
+
+
+class _Scope:
+    """The names in use in one graph and in those around it."""
+
+    def __init__(self, outer: "_Scope | None" = None) -> None:
+        self.own: set[str] = set()
+        self.outer = outer
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.own or (self.outer is not None and name in self.outer)
+
+
 class _Writer:
-    def __init__(self, root: Graph) -> None:
+    def __init__(self, root: Graph, store: Store) -> None:
         self.root = root
+        self.store = store
+        self.is_narrowed = False  # An input is declared more exactly than it was.
         self.names: dict[Value, str] = {}
         self.serial = 0
         self.reserved: set[str] = set()
@@ -81,23 +114,25 @@ class _Writer:
                 self.reserved.update(value.name for value in node.outputs)
                 self.reserved.update(value.name for value in node.inputs if value)
 
-    def _claim(self, wish: str, taken: set[str]) -> str:
+    def _claim(self, wish: str, taken: _Scope) -> str:
         """`wish` if it is free in this scope, else a name that the whole model lacks."""
         name = wish
         while not name or name in taken or (name != wish and name in self.reserved):
             self.serial += 1
             name = f"{wish or 'v'}_{self.serial}"
-        taken.add(name)
+        taken.own.add(name)
         return name
 
-    def graph(self, graph: Graph, proto: onnx.GraphProto, outer: set[str]) -> None:
+    def graph(self, graph: Graph, proto: onnx.GraphProto, outer: _Scope) -> None:
         if graph.origin is not None:
             _copy_fields(graph.origin, proto, _MODELLED_IN_GRAPH)
         proto.name = graph.name or "graph"
-        nodes, taken = graph.nodes(), set(outer)
+        nodes, taken = graph.nodes(), _Scope(outer)
         for value in graph.inputs:
             self.names[value] = self._claim(value.name, taken)
             self._describe(value, value.origin, self.names[value], proto.input.add())
+            if graph is self.root and _narrow(value, proto.input[-1], rename=True):
+                self.is_narrowed = True
         copies = self._name_outputs(graph, proto, taken)
 
         read = [value for node in (*nodes, graph.sink) for value in node.inputs if value]
@@ -110,12 +145,12 @@ class _Writer:
             if value not in self.names and (value.name or value.uses or not _is_optional(value)):
                 self.names[value] = self._claim(value.name, taken)
         for value, weights in stored.items():
-            _write_initializer(weights, self.names[value], proto)
+            _write_initializer(weights, self.names[value], proto, self.store)
         for value in local:
             if value.origin is not None and value not in sources and value in self.names:
                 self._describe(value, value.origin, self.names[value], proto.value_info.add())
 
-        node_names: set[str] = set()
+        node_names = _Scope()
         for node in nodes:
             written = proto.node.add()
             self._node(node, written, taken)
@@ -124,13 +159,17 @@ class _Writer:
         proto.node.extend(helper.make_node("Identity", [self.names[v]], [n]) for v, n in copies)
 
     def _name_outputs(
-        self, graph: Graph, proto: onnx.GraphProto, taken: set[str]
+        self, graph: Graph, proto: onnx.GraphProto, taken: _Scope
     ) -> list[tuple[Value, str]]:
         """Give each output its port's name. Returns those that need an Identity to get it."""
         copies = []
         given: dict[str, Value] = {}
+        port_names = {port.name for port in graph.ports}
         for value, port in zip(graph.outputs, graph.ports, strict=True):
             name = port.name
+            is_kept = value.name != name and value.name in graph.context.preserve
+            if is_kept and value not in self.names and value.name not in port_names:
+                self.names[value] = self._claim(value.name, taken)
             is_named = self.names.get(value) == name or given.get(name) is value
             if not (is_named and graph is self.root):
                 name = self._claim(name, taken)
@@ -140,6 +179,8 @@ class _Writer:
                     self.names[value] = name
             given[name] = value
             self._describe(value, port.origin, name, proto.output.add())
+            if self.is_narrowed and graph is self.root:
+                _narrow(value, proto.output[-1], rename=False)
         return copies
 
     def _describe(self, value: Value, origin: Any, name: str, info: onnx.ValueInfoProto) -> None:
@@ -149,7 +190,7 @@ class _Writer:
             info.CopyFrom(origin)
         info.name = name
 
-    def _node(self, node: Node, proto: onnx.NodeProto, taken: set[str]) -> None:
+    def _node(self, node: Node, proto: onnx.NodeProto, taken: _Scope) -> None:
         if node.origin is not None and not node.attributes:
             proto.CopyFrom(node.origin)
             del proto.input[:], proto.output[:]
@@ -170,7 +211,7 @@ class _Writer:
             self._attribute(node, name, origins.get(name), proto.attribute.add(), taken)
 
     def _attribute(
-        self, node: Node, name: str, origin: Any, proto: AttributeProto, taken: set[str]
+        self, node: Node, name: str, origin: Any, proto: AttributeProto, taken: _Scope
     ) -> None:
         content = node.attributes[name]
         items = content if isinstance(content, tuple) else (content,)
@@ -203,12 +244,12 @@ def _is_optional(value: Value) -> bool:
     return bool(option == onnx.defs.OpSchema.FormalParameterOption.Optional)
 
 
-def _write_initializer(weights: Weights, name: str, graph: onnx.GraphProto) -> None:
+def _write_initializer(weights: Weights, name: str, graph: onnx.GraphProto, store: Store) -> None:
     if isinstance(weights.origin, onnx.SparseTensorProto):
         sparse = graph.sparse_initializer.add()
         sparse.CopyFrom(weights.origin)
         sparse.values.name = name
     else:
         tensor = graph.initializer.add()
-        write_weights(weights, tensor)
+        store(weights, tensor)
         tensor.name = name

@@ -8,6 +8,8 @@ from loopwise.errors import EditError
 from loopwise.graph.core import Graph, Node, Twins, Value, copy_node
 from loopwise.graph.order import put_before, rank_behind_operands
 
+_INLINE_GAP = 16
+
 
 class Listener:
     """Hears of each edit after it is made. A rollback is heard as the opposite edits."""
@@ -66,8 +68,9 @@ class Editor:
         results = [Value() for _ in range(outputs)]
         return self.insert(Node(self.graph, op_type, inputs, results, attributes or {}, name))
 
-    def insert(self, node: Node) -> Node:
-        node.rank = rank_behind_operands(node)
+    def insert(self, node: Node, rank: int = 0) -> Node:
+        """Add `node` at `rank`, or as soon after it as its operands allow."""
+        node.rank = max(rank, rank_behind_operands(node))
         self.graph.link(node)
         if self._undo is not None:
             self._undo.append(lambda: self.remove(node))
@@ -87,8 +90,7 @@ class Editor:
             listener.node_removed(node)
 
     def _restore(self, node: Node, rank: int) -> None:
-        self.insert(node)
-        node.rank = max(node.rank, rank)
+        self.insert(node, rank)
 
     def set_input(self, node: Node, slot: int, value: Value | None) -> None:
         old = node.inputs[slot]
@@ -111,8 +113,33 @@ class Editor:
         for node, slot in list(old.uses):
             self.set_input(node, slot, new)
 
-    def inline(self, body: Graph, arguments: Sequence[Value]) -> tuple[list[Node], list[Value]]:
+    def keep_captures(self, node: Node, positions: Sequence[int]) -> None:
+        """Drop the other captures of `node`, which its subgraphs must not read."""
+        outer = node.captures
+        inner = [[body.captures[at] for at in positions] for body in node.subgraphs]
+        self._set_captures(node, [outer[at] for at in positions], inner)
+
+    def _set_captures(self, node: Node, outer: list[Value], inner: list[list[Value]]) -> None:
+        before = node.captures, [body.captures for body in node.subgraphs]
+        self.graph.unlink(node)
+        for listener in self.listeners:
+            listener.node_removed(node)
+        node.inputs, node.captured = [*node.operands, *outer], len(outer)
+        for body, captures in zip(node.subgraphs, inner, strict=True):
+            body.captures = captures
+        self.graph.link(node)
+        if self._undo is not None:
+            self._undo.append(lambda: self._set_captures(node, *before))
+        for listener in self.listeners:
+            listener.node_added(node)
+
+    def inline(
+        self, body: Graph, arguments: Sequence[Value], rank: int = 0
+    ) -> tuple[list[Node], list[Value]]:
         """Copy in `body`, given its inputs and then its captures. Returns its nodes and outputs."""
         twins = Twins(zip(body.inputs + body.captures, arguments, strict=True))
-        nodes = [self.insert(copy_node(node, self.graph, twins)) for node in body.nodes()]
+        copies = [copy_node(node, self.graph, twins) for node in body.nodes()]
+        # Spread out below `rank`, so that later edits find room between the copies.
+        first = rank - _INLINE_GAP * len(copies)
+        nodes = [self.insert(node, first + _INLINE_GAP * at) for at, node in enumerate(copies)]
         return nodes, [twins[value] for value in body.outputs]

@@ -4,16 +4,28 @@ y = Reshape(x, Concat([1], Shape(w)))    =>    y = Reshape(x, [1, 64, 80])
 """
 
 import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
+from loopwise.formats.standard_types import infer_from_schema
+from loopwise.formats.tensors import is_sparse
 from loopwise.graph import Editor, Graph, Node, Value, Weights, dims
-from loopwise.ops import evaluate_node, infer_node
-from loopwise.rewrite.dead_code import is_preserved
+from loopwise.ops import definition, evaluate_node, infer_node
+from loopwise.rewrite.dead_code import is_preserved, remove_unread
+
+FILE_GROWTH = 4096  # The bytes that one rewrite may add to a model that is written out.
+_LOOKAHEAD = 1 << 20  # How much larger than its operands a result may be, and still be looked at.
+_QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
 
 
-def fold_constants(graph: Graph, growth: int) -> None:
-    """Fold each node whose results are at most `growth` bytes larger than its operands."""
+def fold_constants(graph: Graph, growth: int, *, for_file: bool = False) -> None:
+    """Fold each node whose results are at most `growth` bytes larger than its operands.
+
+    `for_file` counts only the operands that the fold frees, so tied weights are not copied.
+    """
     editor = Editor(graph)
     pending = graph.nodes()[::-1]
+    unstored = []
     while pending:
         node = pending.pop()
         condition = node.input(0).array if node.op_type == "If" and node.schema else None
@@ -22,41 +34,142 @@ def fold_constants(graph: Graph, growth: int) -> None:
             if len(branch.outputs) == len(node.outputs) and not branch.inputs:
                 pending += reversed(inline_node(editor, node, branch, node.captures))
                 continue
-        infer_node(node)
+        infer(node, for_file)
         for subgraph in node.subgraphs if node.attributes else ():
             if subgraph.fault is None:
-                fold_constants(subgraph, growth)
-        _fold_node(editor, node, growth)
+                with nested_sizes(graph):
+                    fold_constants(subgraph, growth, for_file=for_file)
+        if not fold_node(editor, node, growth, for_file) and for_file and _is_computed(node):
+            unstored.append(node)
+    for region in _regions(unstored, growth):
+        _fold_region(editor, region, growth)
+
+
+@contextmanager
+def nested_sizes(graph: Graph) -> Iterator[None]:
+    """Forget the sizes that are learnt inside: a branch or a loop's body may never run."""
+    context = graph.context
+    outer, context.sizes = context.sizes, set(context.sizes)
+    try:
+        yield
+    finally:
+        context.sizes = outer
+
+
+def infer(node: Node, for_file: bool) -> None:
+    """A file may hold standard operators that loopwise lacks. Their schemas give their types."""
+    if node.attributes and node.subgraphs:
+        with nested_sizes(node.graph):
+            infer_node(node)
+        return
+    infer_node(node)
+    if for_file and node.schema and not definition(node):
+        infer_from_schema(node)
 
 
 def inline_node(editor: Editor, node: Node, body: Graph, arguments: list[Value]) -> list[Node]:
     """Replace `node` by a copy of `body`. Returns the new nodes, in order."""
-    added, results = editor.inline(body, arguments)
+    added, results = editor.inline(body, arguments, node.rank)
     for old, new in zip(node.outputs, results, strict=False):
         editor.replace(old, new)
     editor.remove(node)
     return added
 
 
-def _nbytes(value: Value) -> float:
+def nbytes(value: Value) -> float:
     shape = dims.static(value.shape)
-    return (
-        math.inf
-        if shape is None or value.dtype is None
-        else math.prod(shape) * value.dtype.itemsize
-    )
+    if shape is None or value.dtype is None:
+        return math.inf
+    return math.prod(shape) * value.dtype.itemsize
 
 
-def _fold_node(editor: Editor, node: Node, growth: int) -> None:
-    if is_preserved(node):
-        return
-    results = [value.weights for value in node.outputs]
-    if None in results and all(value is None or value.weights for value in node.inputs):
-        operands = {value for value in node.inputs if value}
-        if sum(map(_nbytes, node.outputs)) <= sum(map(_nbytes, operands)) + growth:
-            results = [Weights.of(array) for array in evaluate_node(node) or ()]
-    if results and None not in results:
-        for value, weights in zip(node.outputs, results, strict=True):
-            assert weights is not None
-            editor.replace(value, Value.constant(weights, value.name))
-        editor.remove(node)
+def is_owned(value: Value, node: Node) -> bool:
+    """Whether `value` is a stored constant that goes away with `node`."""
+    return _is_stored(value, node.graph) and all(reader is node for reader, _ in value.uses)
+
+
+def _is_stored(value: Value, graph: Graph) -> bool:
+    if value.weights is None or value.producer or value.name in graph.context.preserve:
+        return False
+    return value not in graph.captures and not is_sparse(value.weights)
+
+
+def fold_node(editor: Editor, node: Node, growth: int, for_file: bool) -> bool:
+    """Returns whether `node`, which is inferred, is gone."""
+    is_known = _is_computed(node)
+    if not is_known:
+        for value in node.inputs:
+            if value and not value.weights:
+                return False
+    if is_preserved(node) or (for_file and _must_stay(node)):
+        return False
+    operands = {value for value in node.inputs if value}
+    size = sum(map(nbytes, node.outputs))
+    if not is_known:
+        if size > sum(map(nbytes, operands)) + (_LOOKAHEAD if for_file else growth):
+            return False
+        for value, array in zip(node.outputs, evaluate_node(node) or (), strict=False):
+            value.weights = Weights.of(array)
+        if not _is_computed(node):
+            return False
+    is_large = for_file and operands and size > growth
+    if is_large and size > growth + sum(nbytes(v) for v in operands if is_owned(v, node)):
+        return False
+    _store(editor, node.outputs)
+    editor.remove(node)
+    return True
+
+
+def _is_computed(node: Node) -> bool:
+    for value in node.outputs:
+        if value.weights is None:
+            return False
+    return bool(node.outputs)
+
+
+def _must_stay(node: Node) -> bool:
+    """Runtimes pick integer kernels by the quantizers, and sparse data would be written dense."""
+    if node.op_type in _QUANTIZERS:
+        return True
+    values = (*node.inputs, *node.outputs)
+    return any(value and value.weights and is_sparse(value.weights) for value in values)
+
+
+def _store(editor: Editor, values: Iterable[Value]) -> None:
+    for value in values:
+        assert value.weights is not None
+        editor.replace(value, Value.constant(value.weights, value.name))
+
+
+def _regions(nodes: list[Node], growth: int) -> list[list[Node]]:
+    """Groups the nodes that share a result or a large constant."""
+    left = dict.fromkeys(node for node in nodes if not is_preserved(node) and not _must_stay(node))
+    seen: set[Value] = set()
+    regions = []
+    while left:
+        region = [left.popitem()[0]]
+        for node in region:
+            for value in (*node.inputs, *node.outputs):
+                if value and value not in seen and (value.producer or nbytes(value) > growth):
+                    seen.add(value)
+                    for other in (value.producer, *value.readers):
+                        if other and other in left:
+                            del left[other]
+                            region.append(other)
+        regions.append(region)
+    return regions
+
+
+def _fold_region(editor: Editor, region: list[Node], growth: int) -> None:
+    """Nodes that are too dear one by one may be free together, as when they cut up one weight."""
+    members = set(region)
+
+    def leaves(value: Value) -> bool:
+        return any(reader not in members for reader, _ in value.uses)
+
+    results = [value for node in region for value in node.outputs if leaves(value)]
+    operands = {value for node in region for value in node.inputs if value}
+    freed = [value for value in operands if _is_stored(value, editor.graph) and not leaves(value)]
+    if sum(map(nbytes, results)) <= sum(map(nbytes, freed)) + growth:
+        _store(editor, results)
+        remove_unread(editor, region)

@@ -16,6 +16,20 @@ def apply_options(graph: Graph, options: Options) -> None:
     fix_constants(graph, options.constants)
 
 
+def require_preserved_names(graph: Graph) -> None:
+    if not graph.context.preserve:
+        return
+    known: set[str] = set()
+    for each in graph.walk():
+        results = [value for node in each.members for value in node.outputs]
+        known.update(item.name for item in (*each.inputs, *each.spare, *results))
+        known.update(node.name for node in each.members)
+    for name in sorted(graph.context.preserve - known):
+        raise OptionError(
+            f'`preserve` names "{name}", which is no node or value.{suggestion(name, known)}'
+        )
+
+
 def _find_input(graph: Graph, name: str, option: str) -> Value:
     inputs = {value.name: value for value in graph.inputs}
     if name not in inputs:

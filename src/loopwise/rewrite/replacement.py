@@ -1,0 +1,110 @@
+"""Turns terms into nodes. They are built and checked apart from the graph, then committed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from loopwise.errors import EditError, ModelError
+from loopwise.graph import Dim, Editor, Graph, Node, Symbol, Value, dims
+from loopwise.ops import infer_node
+from loopwise.rewrite.patterns import Replacement, Result, Term
+
+
+class Draft:
+    """New nodes that are to stand where `anchor` does."""
+
+    def __init__(self, anchor: Node) -> None:
+        self.graph = anchor.graph
+        self.anchor = anchor
+        self.nodes: dict[Term, Node] = {}
+
+    def build(self, item: Any, depth: int = 0) -> Value:
+        if isinstance(item, Value):
+            return item
+        if isinstance(item, np.ndarray | np.generic):
+            return Value.constant(np.asarray(item))
+        term, slot = item if isinstance(item, Result) else (item, 0)
+        if not isinstance(term, Term):
+            raise TypeError(f"A replacement is made of values, terms and arrays, not of {item!r}.")
+        if term not in self.nodes:
+            self.nodes[term] = self._node(term, depth)
+        return self.nodes[term].outputs[slot]
+
+    def _node(self, term: Term, depth: int) -> Node:
+        inputs = [None if item is None else self.build(item, depth + 1) for item in term.operands]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        attributes = {
+            name: tuple(content) if isinstance(content, list) else content
+            for name, content in term.attributes.items()
+            if content is not None
+        }
+        results = [Value() for _ in range(term.count)]
+        name = term.bind or ("" if depth else self.anchor.name)
+        node = Node(self.graph, term.op_types[0], inputs, results, attributes, name, term.domain)
+        if not term.domain:
+            _require_standard(node)
+        try:
+            infer_node(node)
+        except ModelError as error:
+            raise EditError(str(error)) from None
+        node.rank = self.anchor.rank - depth
+        return node
+
+    def insert(self, editor: Editor) -> None:
+        for node in self.nodes.values():
+            editor.insert(node, node.rank)
+
+
+def substitute(editor: Editor, replacements: Mapping[Value, Replacement], anchor: Node) -> None:
+    """Give the readers of each value its replacement, or raise `EditError`. Needs a transaction."""
+    draft = Draft(anchor)
+    edits = [(old, draft.build(item), list(old.uses)) for old, item in replacements.items()]
+    for old, new, _ in edits:
+        if not _keeps_type(editor.graph, old, new):
+            raise EditError(f"{old} cannot be replaced by {new}.")
+        if new.producer and new.producer not in editor.graph.members:
+            new.name = new.name or old.name
+            if old.shape is not None:
+                new.dtype, new.shape = old.dtype, old.shape
+    draft.insert(editor)
+    for _, new, uses in edits:
+        for reader, slot in uses:
+            editor.set_input(reader, slot, new)
+    for node in draft.nodes.values():
+        if node.domain:
+            node.context.opsets.setdefault(node.domain, 1)
+
+
+def _require_standard(node: Node) -> None:
+    if node.schema is None:
+        raise EditError(f"Opset {node.context.opset} has no {node.op_type}.")
+    rules = node.schema.origin
+    names = node.attributes.keys()
+    is_complete = len(node.inputs) in rules.inputs and len(node.outputs) in rules.outputs
+    if not is_complete or not set(rules.required) <= names <= rules.attribute_types.keys():
+        raise EditError(f"{node} does not have this form in opset {node.context.opset}.")
+
+
+def _keeps_type(graph: Graph, old: Value, new: Value) -> bool:
+    """Whether inference finds no difference. Only a size that it gave up on may differ."""
+    if old.dtype is not None and new.dtype is not None and old.dtype != new.dtype:
+        return False
+    if old.shape == new.shape:
+        return True
+    if graph.context.assumptions is not None:
+        return False
+    if old.shape is None or new.shape is None:
+        return True
+    return len(old.shape) == len(new.shape) and all(
+        a == b or _is_unknown(graph, a) or _is_unknown(graph, b)
+        for a, b in zip(old.shape, new.shape, strict=True)
+    )
+
+
+def _is_unknown(graph: Graph, dim: Dim) -> bool:
+    def is_given(symbol: Symbol) -> bool:
+        return symbol.name != "?" or any(symbol in (value.shape or ()) for value in graph.inputs)
+
+    return not all(map(is_given, dims.symbols(dim)))
