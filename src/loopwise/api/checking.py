@@ -1,13 +1,20 @@
 """Random feeds for a model, and the comparison of two sets of results."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
-from loopwise.errors import FeedError
-from loopwise.graph import Array, Graph, dims
+from loopwise import pipeline
+from loopwise.api.model import Model, compile
+from loopwise.errors import EditError, FeedError, ModelError, UnsupportedError
+from loopwise.graph import Array, Graph, Shape, dims
+from loopwise.rewrite.simplify import PASS_NAMES
 
 _BOUND = 1e-4
+_SIZES = (3, 5, 64, 1024)  # For open dimensions. Models with long windows refuse the first ones.
+_MOST_ELEMENTS = 1 << 22
+_MOST_NODES = 20_000
 
 
 def random_feeds(graph: Graph, size: int) -> dict[str, Array]:
@@ -21,11 +28,15 @@ def random_feeds(graph: Graph, size: int) -> dict[str, Array]:
             raise FeedError(
                 f"Cannot make up a feed for {value}: it is no tensor of numbers with a known rank."
             )
-        shape = [dim if not isinstance(dim, dims.Expr) else size for dim in value.shape]
+        shape = _sized(value.shape, size)
         is_real = value.dtype.kind == "f"
         drawn = random.standard_normal(shape) if is_real else random.integers(0, 2, shape)
         feeds[value.name] = np.asarray(drawn).astype(value.dtype)
     return feeds
+
+
+def _sized(shape: Shape, size: int) -> list[int]:
+    return [dim if isinstance(dim, int) else size for dim in shape]
 
 
 def disagreement(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> str | None:
@@ -49,3 +60,50 @@ def disagreement(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> 
             at = tuple(np.argwhere(is_wrong)[0].tolist())
             return f'output "{name}" has {got[at]} instead of {wanted[at]} at {list(at)}'
     return None
+
+
+def check_rewrite(original: Graph, rewritten: Graph) -> str:
+    """Run both on random feeds, and say what came of it. Raises `EditError` if they differ."""
+    if max(len(each.members) for each in original.walk()) > _MOST_NODES:
+        return f"Not checked: compiling over {_MOST_NODES:,} nodes would take too long."
+    dimensions = [dim for value in original.inputs for dim in value.shape or ()]
+    runs, obstacle = 0, ""
+    try:
+        # The rules stay off, or the original would be rewritten in the very same way.
+        skip = set(pipeline.PASSES).intersection(PASS_NAMES) - {"fold", "dce"}
+        before, after = (compile(each, skip=skip) for each in (original, rewritten))
+        for size in _SIZES if dims.static(dimensions) is None else _SIZES[:1]:
+            if obstacle or runs:
+                counts = (math.prod(_sized(value.shape or (), size)) for value in original.inputs)
+                if sum(counts) > _MOST_ELEMENTS:
+                    break
+            feeds = random_feeds(original, size)
+            try:
+                expected = before.run(feeds)
+            except (FeedError, ModelError) as error:
+                obstacle = f"the original does not run on random feeds. {error}"
+                continue
+            _require_agreement(after, feeds, expected)
+            runs += 1
+            if runs == 2:
+                break
+    except (FeedError, ModelError, UnsupportedError) as error:
+        obstacle = f"loopwise cannot run it. {error}"
+    if not runs:
+        return f"Not checked: {obstacle}"
+    return f"Checked: the outputs agree on {runs} set{'s' * (runs > 1)} of random feeds."
+
+
+def _require_agreement(
+    model: Model, feeds: Mapping[str, Array], expected: Mapping[str, Array]
+) -> None:
+    try:
+        problem = disagreement(model.run(feeds), expected)
+    except (FeedError, ModelError) as error:
+        problem = str(error)
+    if problem:
+        raise EditError(
+            f"The optimized model differs from the original on random feeds: {problem}.\n  "
+            "Nothing was written. Find the rule at fault with --skip. If the model itself "
+            "amplifies rounding, as quantized ones do, use --no-check."
+        )

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 
 import onnx
 
-import loopwise
 from loopwise.api.checking import disagreement, random_feeds
+from loopwise.api.model import compile
 from loopwise.api.optimize import TransformSource, prepared_graph, transform_graph
 from loopwise.errors import OptionError
 from loopwise.formats.sources import ModelSource
@@ -72,5 +72,4 @@ def apply_if_faster(
 
 
 def _compiled(model: onnx.ModelProto) -> Callable[[Arrays], Arrays]:
-    run: Callable[[Arrays], Arrays] = loopwise.compile(model).run
-    return run
+    return compile(model).run

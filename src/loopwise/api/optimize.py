@@ -11,7 +11,7 @@ import onnx
 from loopwise.errors import UnsupportedError
 from loopwise.formats.saving import save_graph
 from loopwise.formats.sources import ModelSource, load_graph
-from loopwise.formats.writer import write_model
+from loopwise.formats.writer import count_copies, write_model
 from loopwise.graph import Graph
 from loopwise.options import Names, Options, Shapes
 from loopwise.rewrite.registry import find_transform
@@ -93,7 +93,11 @@ def optimize_graph(
     """Returns how often each rule and transform applied."""
     sources = [transforms] if isinstance(transforms, str | Transform | type) else transforms
     extra = [find_transform(source) for source in sources]
-    options.require_known_passes([*PASS_NAMES, *(each.name for each in extra)])
+    known = [*PASS_NAMES, *(each.name for each in extra)]
+    if not options.skip.issubset(known):
+        from loopwise.pipeline import PASSES  # LOOPWISE_SKIP may name those of the compiler too.
+
+        options.require_known_passes(list(dict.fromkeys([*known, *PASSES])))
     rules = [each for each in extra if isinstance(each, Rule)]
     applied = simplify(graph, options, rules=rules, progress=progress)
     for each in extra:
@@ -101,3 +105,12 @@ def optimize_graph(
             applied[each.name or type(each).__name__] += count
             applied += simplify(graph, options, rules=rules, progress=progress)
     return applied
+
+
+def operator_counts(graph: Graph) -> Counter[str]:
+    """The nodes of each operator, as a file would hold them, subgraphs included."""
+    counts: Counter[str] = Counter()
+    for each in graph.walk():
+        counts.update(f"{node.domain}.{node.op_type}".lstrip(".") for node in each.members)
+        counts["Identity"] += count_copies(each, is_root=each is graph)
+    return +counts

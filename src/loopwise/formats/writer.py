@@ -26,12 +26,22 @@ def write_model(graph: Graph, store: Store = write_weights) -> onnx.ModelProto:
         _copy_fields(origin, model, ("graph",))
     # From version 4, initializers need not be inputs.
     model.ir_version = max(model.ir_version, 4)
-    missing = dict(graph.context.opsets)
+    # A transform may bring in operators of a domain that the model did not import.
+    domains = {node.domain: 1 for each in graph.walk() for node in each.members if node.domain}
+    missing = domains | graph.context.opsets
     for entry in model.opset_import:
         entry.version = missing.pop(standard_domain(entry.domain), entry.version)
     model.opset_import.extend(helper.make_opsetid(*item) for item in missing.items())
     _Writer(graph, store).graph(graph, model.graph, _Scope())
     return model
+
+
+def count_copies(graph: Graph, *, is_root: bool) -> int:
+    """How many Identity nodes it takes to give each output of `graph` a name of its own."""
+    writer, scope = _Writer(Graph(graph.context), write_weights), _Scope()
+    writer.root = graph if is_root else writer.root
+    writer.names = {value: value.name for value in graph.inputs + graph.captures}
+    return len(writer.name_outputs(graph, onnx.GraphProto(), scope))
 
 
 def _copy_fields(source: Any, target: Any, excluded: Collection[str]) -> None:
@@ -133,7 +143,7 @@ class _Writer:
             self._describe(value, value.origin, self.names[value], proto.input.add())
             if graph is self.root and _narrow(value, proto.input[-1], rename=True):
                 self.is_narrowed = True
-        copies = self._name_outputs(graph, proto, taken)
+        copies = self.name_outputs(graph, proto, taken)
 
         read = [value for node in (*nodes, graph.sink) for value in node.inputs if value]
         sources = {*graph.inputs, *graph.captures}
@@ -158,7 +168,7 @@ class _Writer:
                 written.name = self._claim(node.name, node_names)
         proto.node.extend(helper.make_node("Identity", [self.names[v]], [n]) for v, n in copies)
 
-    def _name_outputs(
+    def name_outputs(
         self, graph: Graph, proto: onnx.GraphProto, taken: _Scope
     ) -> list[tuple[Value, str]]:
         """Give each output its port's name. Returns those that need an Identity to get it."""

@@ -72,9 +72,6 @@ def substitute(editor: Editor, replacements: Mapping[Value, Replacement], anchor
     for _, new, uses in edits:
         for reader, slot in uses:
             editor.set_input(reader, slot, new)
-    for node in draft.nodes.values():
-        if node.domain:
-            node.context.opsets.setdefault(node.domain, 1)
 
 
 def _require_standard(node: Node) -> None:

@@ -15,6 +15,7 @@ from loopwise.rewrite.rule import Outcome, rule
 from loopwise.rewrite.rules.facts import (
     integers,
     producer,
+    reshape_source,
     reshaped,
     scalar,
     sliced,
@@ -230,7 +231,7 @@ def scatters_to_concat(node: Node) -> Term | None:
             update = slabs[slab].input(2)
             wanted = (*shape[:axis], slab.stop - slab.start, *shape[axis + 1 :])
             parts.append(reshaped(update, update.shape, wanted, opset))
-            added += parts[-1] is not update
+            added += parts[-1] is not update and not reshape_source(update, sole=True)
         position = slab.stop
     indices = sum(nbytes(each.input(1)) for each in slabs.values())
     if any(part is None for part in parts) or (added > len(slabs) and indices <= FILE_GROWTH):
