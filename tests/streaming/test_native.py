@@ -1,0 +1,38 @@
+"""History and Edge lower to the tensor language, so both paths compile as they are."""
+
+from types import SimpleNamespace
+
+import pytest
+
+import loopwise as lw
+from tests.streaming.driver import Streamed
+from tests.streaming.test_operators import CASES
+
+
+class Compiled:
+    """As much of a session as the driver uses."""
+
+    def __init__(self, graph):
+        self.model = lw.compile(graph)
+
+    def get_outputs(self):
+        return [SimpleNamespace(name=name) for name in self.model.output_names]
+
+    def run(self, _, feeds):
+        return list(self.model.run(feeds).values())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "padding of both time and channels",
+        "the first and last frames repeated",
+        "the whole receptive field padded at once",
+        "a recurrence told its own length",
+        "attention both ways",
+    ],
+)
+def test_chunk_graphs_compile(name):
+    model = Streamed(CASES[name], chunk=4)
+    model.general, model.steady = Compiled(model.chunks.general), Compiled(model.chunks.steady)
+    model.check_lengths([7, 23, 24])
