@@ -188,6 +188,19 @@ CASES = {
         opset=9,
         w=noise(2, 2, 3),
     ),
+    "a centred STFT": model(
+        'p = Pad<mode="reflect">(x, pads)  u = Unsqueeze(p, third)  y = STFT(u, two, window)',
+        "float[1,T] x",
+        "float[?,?,?,?] y",
+        pads=[0, 4, 0, 4],
+        window=noise(8),
+    ),
+    "attention under triangles": attention(
+        "s = Shape<start=1>(scores)  ones = ConstantOfShape<value=float[1] {1}>(s)"
+        " a = Trilu<upper=0>(ones, one)  b = Trilu(a, back)  seen = Cast<to=9>(b)"
+        " masked = Where(seen, scores, low)",
+        back=-3,
+    ),
     "attention both ways": attention(
         f"{GAP}  far = Abs(gap)  out = Greater(far, two)  masked = Where(out, low, scores)"
     ),

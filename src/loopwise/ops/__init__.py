@@ -6,6 +6,7 @@ from loopwise.ops import (  # noqa: F401
     convolution,
     delay,
     elementwise,
+    framing,
     generators,
     indexing,
     loops,

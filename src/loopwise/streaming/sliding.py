@@ -11,7 +11,8 @@ import numpy as np
 from loopwise.graph import Node, Value, dims
 from loopwise.ops import windows as geometry
 from loopwise.ops.convolution import Conv, ConvTranspose
-from loopwise.ops.operands import int_list, shape_of
+from loopwise.ops.framing import ShortTimeFourier
+from loopwise.ops.operands import shape_of
 from loopwise.ops.pooling import Pool
 from loopwise.ops.resize import Resize, Stretch
 from loopwise.streaming.emitter import Operand, sizes
@@ -142,13 +143,12 @@ def transposed_convolution(flow: Flow, node: Node) -> Sequence[Track]:
     return [windowed(flow.draft, source, window, node.outputs[0].type, own.outputs, compute)]
 
 
-@registers(RULES, "STFT")
+@registers(RULES, ShortTimeFourier)
 def short_time_fourier(flow: Flow, node: Node) -> Sequence[Track]:
     if not _slides(flow, node, 1):
         return framewise(flow, node)
     source, rest, result = flow.plain(node), flow.rest(node), node.outputs[0]
-    (step,) = int_list(node, "", 1) or ()
-    (reach,) = sizes(node.input(2)) if node.optional(2) else int_list(node, "", 3) or ()
+    reach, step = ShortTimeFourier.framing(node)
 
     def compute(frames: Value) -> Value:
         return flow.emit.like(node, [frames, *rest])[0]

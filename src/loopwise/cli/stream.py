@@ -1,0 +1,92 @@
+"""`loopwise stream`."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.filesize import decimal
+from rich.table import Table
+
+from loopwise.cli import options
+from loopwise.cli.options import console, split_pair
+from loopwise.errors import OptionError, UnsupportedError
+from loopwise.options import Options
+
+if TYPE_CHECKING:
+    from loopwise.streaming import ChunkModel
+
+TimeFlag = Annotated[
+    list[str] | None, typer.Option("--time", metavar="NAME:AXIS", help="An input's time axis.")
+]
+ChunkFlag = Annotated[
+    int | None, typer.Option("--chunk", help="Frames per call. By default, the fewest that fit.")
+]
+HopFlag = Annotated[
+    int | None, typer.Option("--hop", help="Slide a fixed-window model by this many frames.")
+]
+StateFlag = Annotated[
+    list[str] | None,
+    typer.Option("--state", metavar="INPUT=OUTPUT", help="A state of a one-step model."),
+]
+
+
+def stream(
+    model: options.ModelPath,
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="The streaming model to write.")],
+    time: TimeFlag = None,
+    chunk: ChunkFlag = None,
+    hop: HopFlag = None,
+    state: StateFlag = None,
+    check: Annotated[bool, typer.Option(help="Compare it with the original first.")] = True,
+    shapes: options.ShapesFlag = None,
+    constants: options.ConstantsFlag = None,
+    skip: options.SkipFlag = None,
+    preserve: options.PreserveFlag = None,
+) -> None:
+    """Write a model that runs chunk by chunk, with exactly the same result."""
+    from loopwise.api.stream_check import check_stream
+    from loopwise.formats.saving import save_graph
+    from loopwise.formats.sources import load_graph
+    from loopwise.streaming import Request, streaming_graph, to_chunks
+
+    axes = dict(map(_time_axis, time or ()))
+    pairs = dict(split_pair(text, "--state", "h=h_out") for text in state or ())
+    request = Request(axes or None, chunk, hop, pairs or None)
+    chosen = Options.of(**options.keyword_options(shapes, constants, skip, preserve))
+    chunks = to_chunks(load_graph(model), request, chosen)
+    graph, verdict = streaming_graph(chunks, chosen), "not checked"
+    if check:
+        try:
+            frames = check_stream(model, request, chosen, chunks, graph)
+        except UnsupportedError as error:
+            raise type(error)(f"{error}\n  Nothing was written; --no-check writes it.") from None
+        verdict = f"equals the original on {frames} random frames"
+    save_graph(graph, out)
+    console.print(_report(chunks, verdict))
+    console.print(f'Wrote "{out}".')
+
+
+def _time_axis(text: str) -> tuple[str, int]:
+    name, axis = split_pair(text, "--time", "x:2")
+    if not axis.removeprefix("-").isdecimal():
+        raise OptionError(f'Cannot read --time "{text}".\n  Write it like --time x:2.')
+    return name, int(axis)
+
+
+def _report(chunks: ChunkModel, verdict: str) -> Table:
+    ahead = math.ceil(chunks.lookahead)
+    table = Table(box=None, show_header=False)
+    for name, axis in chunks.inputs.items():
+        table.add_row("input", f'"{name}": {chunks.chunk} frames on axis {axis}')
+    for name, y in chunks.outputs.items():
+        table.add_row("output", f'"{name}": {y.frames} frames on axis {y.axis}, delay {y.delay}')
+    table.add_row("lookahead", f"{ahead} input frames")
+    table.add_row("latency", f"{ahead + chunks.chunk} input frames, with the chunk")
+    table.add_row("state", f"{decimal(chunks.state_bytes)} in {len(chunks.states)} tensors")
+    table.add_row("work", f"{chunks.multiply_adds:,} multiply-adds per chunk")
+    table.add_row("exact for", str(chunks.lengths))
+    table.add_row("check", verdict)
+    return table

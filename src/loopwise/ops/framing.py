@@ -1,0 +1,85 @@
+"""STFT and Trilu: how exporters cut a signal into spectra, and attention into a band."""
+
+from typing import Any
+
+import numpy as np
+
+from loopwise.graph import Array, Node, TensorType, dims
+from loopwise.graph.types import FLOAT64
+from loopwise.kernel.builder import Builder, constant
+from loopwise.kernel.reductions import contract
+from loopwise.kernel.scalar import Const, Scalar, as_scalar, select
+from loopwise.kernel.tensors import Position, Tensor
+from loopwise.ops.base import Arrays, Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.matmul import operand
+from loopwise.ops.operands import int_list, require, require_order, require_shape, shape_of
+from loopwise.ops.reduction import converted
+
+
+@operator("STFT")
+class ShortTimeFourier(Op):
+    """A strided contraction with the Fourier basis."""
+
+    static_operands = (1, 3)
+
+    @staticmethod
+    def framing(node: Node) -> tuple[int, int]:
+        """The length of a frame, and the step from one to the next."""
+        window, steps = node.optional(2), int_list(node, "", 1) or ()
+        spanned = shape_of(window, 1) if window else shape_of(node.input(0), 3)[1:2]
+        lengths = int_list(node, "", 3) or dims.static(spanned)
+        if lengths is None:
+            raise Undetermined
+        require(len(lengths) == len(steps) == 1, "its frame step and length must be numbers")
+        require(lengths[0] > 0 and steps[0] > 0, "its frame step and length must be positive")
+        require_shape(node, window, lengths)
+        return lengths[0], steps[0]
+
+    def infer(self, node: Node) -> Types:
+        (batch, samples, parts), (length, step) = shape_of(node.input(0), 3), self.framing(node)
+        require_order(node, length, samples, "its signal is shorter than a frame")
+        require_order(node, parts, 2, "its signal must be real or complex")
+        bins = length // 2 + 1 if node.get("onesided") else length
+        return TensorType(node.input(0).dtype, (batch, (samples - length) // step + 1, bins, 2))
+
+    def lower(
+        self, node: Node, build: Builder, x: Tensor, _: Tensor, window: Any = None, *__: Any
+    ) -> Tensors:
+        (length, step), shape, signal = self.framing(node), shape_of(node.outputs[0]), operand(build, x)
+        bins, parts = shape[2], x.shape[2]
+        if not isinstance(bins, int) or not isinstance(parts, int):
+            raise Undetermined
+        turns = np.outer(np.arange(length), np.arange(bins)) % length / length
+        waves = np.exp(-2j * np.pi * turns)[:, None] * np.array([1, 1j])[:parts, None]
+        table = np.stack([waves.real, waves.imag], -1)
+        fixed = node.input(2).array if window else np.ones(length, FLOAT64)
+        table = table if fixed is None else table * fixed.reshape(-1, 1, 1, 1)
+        basis = constant(table.astype(signal.dtype))
+
+        def factors(at: Position, k: Position) -> tuple[Scalar, Scalar]:
+            sample = signal[at[0], at[1] * step + k[0], k[1]]
+            weighted = sample * window[k[:1]].to(signal.dtype) if fixed is None else sample
+            return weighted, basis[*k, *at[2:]]
+
+        spectra = build.compute(shape, lambda at: contract((length, parts), lambda k: factors(at, k)))
+        return converted(build, spectra, x.dtype)
+
+
+@operator()
+class Trilu(Op):
+    def infer(self, node: Node) -> Types:
+        return TensorType(node.input(0).dtype, shape_of(node.input(0), at_least=2))
+
+    def evaluate(self, node: Node, x: Array, offset: Array | None = None) -> Arrays:
+        above = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
+        diagonal = 0 if offset is None else offset.item()
+        kept = above >= diagonal if node.get("upper") else above <= diagonal
+        return np.where(kept, x, np.zeros((), x.dtype))
+
+    def lower(self, node: Node, build: Builder, x: Tensor, offset: Tensor | None = None) -> Tensors:
+        def element(at: Position) -> Scalar:
+            above, diagonal = as_scalar(at[-1] - at[-2]), offset[(0,) * offset.rank] if offset else 0
+            kept = above >= diagonal if node.get("upper") else above <= diagonal
+            return select(kept, x[at], Const(0, x.dtype))
+
+        return build.compute(x.shape, element)
