@@ -21,7 +21,9 @@ def invoke(folder, model, flags):
     app = typer.Typer()
     app.command()(stream)
     onnx.save(model, folder / "in.onnx")
-    return CliRunner().invoke(app, [str(folder / "in.onnx"), str(folder / "out.onnx"), *flags.split()])
+    return CliRunner().invoke(
+        app, [str(folder / "in.onnx"), str(folder / "out.onnx"), *flags.split()]
+    )
 
 
 @pytest.mark.parametrize(

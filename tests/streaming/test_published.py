@@ -27,7 +27,7 @@ def test_an_exported_model_streams_exactly(name):
     for chunk in (facts["chunk"], 3 * facts["chunk"]):
         model = Streamed(path, facts["inputs"], chunk=chunk)
         assert {y: output.axis for y, output in model.chunks.outputs.items()} == facts["outputs"]
-        long = min(model.chunks.warmup + 2, 40) * chunk + least * multiple // multiple
+        long = min(model.chunks.warmup + 2, 40) * chunk + least
         for length in (least, least + multiple, -(-long // multiple) * multiple + 3 * multiple):
             assert model.chunks.lengths.accepts(length)
             model.check(model.feeds(length))
@@ -47,6 +47,13 @@ def test_a_model_that_needs_the_end_is_refused(name, words):
     path, facts = described("streams", name)
     with pytest.raises(lw.StreamError, match=words):
         lw.to_streaming(path, shapes=facts["inputs"], chunk=facts["chunk"])
+
+
+@needs_data
+@pytest.mark.parametrize("name", ["concat_lstm", "min_gru", "biquad_bank", "gather_loop"])
+def test_a_scan_or_loop_streams_exactly(name):
+    path, facts = described("loops", name)
+    Streamed(path, facts["inputs"], chunk=5).check_lengths([1, 5, 23])
 
 
 @pytest.mark.skipif("LOOPWISE_PIPER" not in os.environ, reason="set LOOPWISE_PIPER to a voice")

@@ -60,7 +60,9 @@ def _feeds(graph: Graph, chunks: ChunkModel, length: int) -> dict[str, Array]:
     for value in graph.inputs:
         if not value.name.startswith("stream.") and value not in graph.defaults:
             axis, twin = chunks.inputs.get(value.name), value.copy()
-            twin.shape = tuple(length if at == axis else n for at, n in enumerate(value.shape or ()))
+            twin.shape = tuple(
+                length if at == axis else n for at, n in enumerate(value.shape or ())
+            )
             whole.inputs.append(twin)
     return random_feeds(whole, length)
 

@@ -45,7 +45,11 @@ class ShortTimeFourier(Op):
     def lower(
         self, node: Node, build: Builder, x: Tensor, _: Tensor, window: Any = None, *__: Any
     ) -> Tensors:
-        (length, step), shape, signal = self.framing(node), shape_of(node.outputs[0]), operand(build, x)
+        (length, step), shape, signal = (
+            self.framing(node),
+            shape_of(node.outputs[0]),
+            operand(build, x),
+        )
         bins, parts = shape[2], x.shape[2]
         if not isinstance(bins, int) or not isinstance(parts, int):
             raise Undetermined
@@ -61,7 +65,9 @@ class ShortTimeFourier(Op):
             weighted = sample * window[k[:1]].to(signal.dtype) if fixed is None else sample
             return weighted, basis[*k, *at[2:]]
 
-        spectra = build.compute(shape, lambda at: contract((length, parts), lambda k: factors(at, k)))
+        spectra = build.compute(
+            shape, lambda at: contract((length, parts), lambda k: factors(at, k))
+        )
         return converted(build, spectra, x.dtype)
 
 
@@ -78,7 +84,10 @@ class Trilu(Op):
 
     def lower(self, node: Node, build: Builder, x: Tensor, offset: Tensor | None = None) -> Tensors:
         def element(at: Position) -> Scalar:
-            above, diagonal = as_scalar(at[-1] - at[-2]), offset[(0,) * offset.rank] if offset else 0
+            above, diagonal = (
+                as_scalar(at[-1] - at[-2]),
+                offset[(0,) * offset.rank] if offset else 0,
+            )
             kept = above >= diagonal if node.get("upper") else above <= diagonal
             return select(kept, x[at], Const(0, x.dtype))
 

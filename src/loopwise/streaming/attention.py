@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from loopwise.graph import Node, Value
+from loopwise.ops.framing import Trilu
 from loopwise.ops.matmul import MatMul
 from loopwise.ops.normalization import Softmax
 from loopwise.streaming.emitter import sizes
@@ -77,7 +78,7 @@ def product(flow: Flow, node: Node) -> Sequence[Track]:
     return [Track(node.outputs[0].type, own, read, list(operands.tracks.values()))]
 
 
-@registers(RULES, "Trilu")
+@registers(RULES, Trilu)
 def triangle(flow: Flow, node: Node) -> Sequence[Track]:
     source, emit = flow.tracks[node.input(0)], flow.emit
     rank = len(source.type.shape or ())

@@ -11,6 +11,7 @@ from loopwise.graph import Node, Value
 from loopwise.ops import definition
 from loopwise.ops.convolution import Conv, ConvTranspose
 from loopwise.ops.elementwise import Elementwise
+from loopwise.ops.framing import ShortTimeFourier, Trilu
 from loopwise.ops.generators import ConstantOfShape
 from loopwise.ops.indexing import Gather
 from loopwise.ops.matmul import Gemm, MatMul
@@ -57,7 +58,7 @@ def _mixing(node: Node, axes: Collection[int], *words: str, operands: int = 1) -
     return Labels([labels] * operands, [range(rank)], *words)
 
 
-@registers(LABELS, Elementwise, Expand, ConstantOfShape, "Dropout", "Trilu")
+@registers(LABELS, Elementwise, Expand, ConstantOfShape, Trilu, "Dropout")
 def _elementwise(node: Node) -> Labels:
     rank = _rank(node.outputs[0])
     count = len(node.inputs) if isinstance(definition(node), Elementwise) else 1
@@ -141,7 +142,7 @@ def _local_response(node: Node) -> Labels:
     return _mixing(node, [1], "normalizes")
 
 
-@registers(LABELS, Conv, ConvTranspose, Pool, "STFT", "DepthToSpace", "SpaceToDepth")
+@registers(LABELS, Conv, ConvTranspose, Pool, ShortTimeFourier, "DepthToSpace", "SpaceToDepth")
 def _per_batch(node: Node) -> Labels:
     own = [0, *[None] * (_rank(node.input(0)) - 1)]
     return Labels([own], [range(_rank(node.outputs[0]))])

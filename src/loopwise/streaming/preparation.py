@@ -12,6 +12,7 @@ from loopwise.formats.writer import write_model
 from loopwise.graph import Graph, Symbol, Value
 from loopwise.ops import definition
 from loopwise.ops.operands import shape_of
+from loopwise.recurrence import convert_to_scans, resolve_delays
 from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.rewrite.expansion import expand_functions
 from loopwise.rewrite.folding import fold_constants
@@ -53,8 +54,10 @@ def freeze_structure(graph: Graph) -> None:
 
 def settle(graph: Graph) -> None:
     """Infer every shape, and leave only operators that have a definition or are opaque."""
+    resolve_delays(graph)
     expand_functions(graph)
     fold_constants(graph, _FOLDING_GROWTH)
+    convert_to_scans(graph)
     remove_dead_code(graph)
 
 
