@@ -6,7 +6,7 @@ import onnx
 from loopwise.formats.sources import load_graph
 from loopwise.formats.writer import write_model
 from loopwise.options import Options
-from loopwise.streaming import Request, standard_graph, to_chunks, write_streaming_model
+from loopwise.streaming import Request, standard_graph, streaming_graph, to_chunks
 from tests.support import assert_close, noise, reference_session
 
 
@@ -23,7 +23,7 @@ class Streamed:
         self.chunks = to_chunks(
             load_graph(model), Request(**request), Options.of(shapes, constants)
         )
-        self.model = write_streaming_model(self.chunks)
+        self.model = write_model(streaming_graph(self.chunks, Options()))
         onnx.checker.check_model(self.model, full_check=True)
         self.general = reference_session(self.model)
         self.steady = reference_session(write_model(standard_graph(self.chunks.steady)))

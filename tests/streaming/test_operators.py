@@ -201,6 +201,18 @@ CASES = {
         " masked = Where(seen, scores, low)",
         back=-3,
     ),
+    "attention under a stored mask": attention(
+        "s = Shape<start=1>(scores)  seen = Slice(table, corner, s)"
+        " masked = Where(seen, scores, low)",
+        corner=[0, 0],
+        table=np.tril(np.triu(np.ones((64, 64), bool), -3), 1),
+    ),
+    "attention with heads in the batch": model(
+        f"{GAP}  far = Abs(gap)  near = Less(far, three)  bias = Where(near, nought, low)"
+        " h = Transpose<perm=[2,1,0]>(x)  k = Transpose<perm=[2,0,1]>(x)  flat = MatMul(h, k)"
+        " scores = Unsqueeze(flat, first)  masked = Add(scores, bias)  w = Softmax(masked)"
+        " bad = IsNaN(w)  safe = Where(bad, nought, w)  u = Squeeze(safe, first)  y = MatMul(u, h)"
+    ),
     "attention both ways": attention(
         f"{GAP}  far = Abs(gap)  out = Greater(far, two)  masked = Where(out, low, scores)"
     ),

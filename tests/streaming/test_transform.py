@@ -161,6 +161,15 @@ def test_a_window_slides(hop):
     assert streamed.run({"x": noise(1, 2, 11)})["y"].shape == (0, 2, 5)
 
 
+def test_one_frame_of_a_window_spread_over_many_is_not_shared():
+    source = model(
+        "a = Conv(x, w)  y = Expand(a, shape)", "float[1,2,3] x", w=noise(2, 2, 3), shape=[1, 2, 4]
+    )
+    streamed, x = Streamed(source, time={"x": 2}, hop=1), noise(1, 2, 5)
+    each = [run(streamed.offline, {"x": x[..., at : at + 3]})["y"] for at in range(3)]
+    assert_close(streamed.run({"x": x}), {"y": np.concatenate(each)})
+
+
 def test_steps_are_stacked_and_their_state_stays_inside():
     step = model("n = Add(h, x)  y = Neg(n)", "float[2] x, float[2] h", "float[2] y, float[2] n")
     x = noise(7, 2)

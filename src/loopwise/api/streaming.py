@@ -6,8 +6,9 @@ from typing import Any
 import onnx
 
 from loopwise.formats.sources import ModelSource, load_graph
+from loopwise.formats.writer import write_model
 from loopwise.options import Names, Options, Shapes
-from loopwise.streaming import Request, to_chunks, write_streaming_model
+from loopwise.streaming import Request, streaming_graph, to_chunks
 
 
 def to_streaming(
@@ -30,4 +31,4 @@ def to_streaming(
     """
     request = Request(time, chunk, hop, state)
     options = Options.of(shapes, constants, skip, preserve)
-    return write_streaming_model(to_chunks(load_graph(model), request, options))
+    return write_model(streaming_graph(to_chunks(load_graph(model), request, options), options))

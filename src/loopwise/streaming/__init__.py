@@ -3,7 +3,7 @@
 from loopwise.streaming import attention, picking, rearranging, recurrences, sliding  # noqa: F401
 from loopwise.streaming.chunks import ChunkModel, Output, State
 from loopwise.streaming.errors import StreamError
-from loopwise.streaming.export import standard_graph, write_streaming_model
+from loopwise.streaming.export import standard_graph, streaming_graph
 from loopwise.streaming.lengths import Lengths
 from loopwise.streaming.request import Request
 from loopwise.streaming.transform import to_chunks
@@ -16,6 +16,6 @@ __all__ = [
     "State",
     "StreamError",
     "standard_graph",
+    "streaming_graph",
     "to_chunks",
-    "write_streaming_model",
 ]

@@ -6,9 +6,12 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
+from loopwise import recurrence
 from loopwise.formats.writer import write_model
 from loopwise.graph import Graph, Node, Value
 from loopwise.graph.types import INT64
+from loopwise.options import Options
+from loopwise.rewrite import simplify as simplification
 from loopwise.streaming.chunks import ChunkModel
 from loopwise.streaming.emitter import Emitter, sizes
 
@@ -52,8 +55,19 @@ def _edge(emit: Emitter, node: Node, operands: Sequence[Value | None]) -> Sequen
     return [emit("Gather", x, emit.clamp(frames, 0, shape[axis] - 1), axis=axis)]
 
 
-def write_streaming_model(chunks: ChunkModel) -> onnx.ModelProto:
-    model, lengths = write_model(standard_graph(chunks.general)), chunks.lengths
+def streaming_graph(chunks: ChunkModel, options: Options) -> Graph:
+    """The graph of the streaming ONNX model, simplified and with its metadata."""
+    options.require_known_passes([*simplification.PASS_NAMES, *recurrence.PASS_NAMES])
+    graph = standard_graph(chunks.general)
+    graph.context.preserve = options.preserve
+    recurrence.optimize_loops(graph, options)
+    simplification.simplify(graph, options)
+    graph.context.origin = _described(write_model(Graph(graph.context)), chunks)
+    return graph
+
+
+def _described(model: onnx.ModelProto, chunks: ChunkModel) -> onnx.ModelProto:
+    lengths = chunks.lengths
     facts: dict[str, object] = {
         "stream.chunk": chunks.chunk,
         "stream.lengths": lengths,

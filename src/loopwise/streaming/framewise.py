@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from loopwise.graph import Node, Value
+from loopwise.graph.types import INT64
 from loopwise.ops import definition
 from loopwise.ops.elementwise import Division
 from loopwise.ops.operands import shape_of
@@ -69,11 +70,13 @@ class Operands:
         for slot, track in self.tracks.items():
             for axis, line in track.lines.items():
                 found.setdefault(self.label(slot, axis), []).append(line)
+        result = self.node.outputs[0]
+        own = dict(zip(self.labels.results[0], shape_of(result), strict=True))
         for label, lines in found.items():
-            if len({self.flow.time.at_example(line.length * line.outer) for line in lines}) > 1:
+            lengths = [line.length * line.outer for line in lines]
+            if len(set(map(self.flow.time.at_example, [*lengths, own.get(label, lengths[0])]))) > 1:
                 raise Refusal("spreads one frame over all the others")
             self._require_unchanging(label)
-        result = self.node.outputs[0]
         for axis in self.flow.time.axes_of(result):
             made = replace(self.flow.timeline(shape_of(result)[axis]), uniform=True)
             found.setdefault(self.labels.results[0][axis], [made])
@@ -112,7 +115,7 @@ class Operands:
             table, indices = operands
             assert isinstance(table, Value) and isinstance(indices, Value)
             size = sizes(table)[node.get("axis")]
-            operands[1] = emit.clamp(emit.cast(indices, emit.constant(0).dtype), -size, size - 1)
+            operands[1] = emit.clamp(emit.cast(indices, INT64), -size, size - 1)
         return emit.like(node, operands)
 
 

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loopwise.graph import Array, Node, Value
+from loopwise.graph import Array, Node, Value, dims
 from loopwise.ops import definition
 from loopwise.ops.elementwise import Division
 from loopwise.ops.reshaping import Expand, Reshaping, Transpose
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import Flow
-from loopwise.streaming.timing import Band, Span
+from loopwise.streaming.timing import Band, Span, Timeline
 
 _HIDING_SCORE = -1e4  # The least negative number that exporters write for minus infinity.
 FAR_FRAME = 1 << 17
@@ -31,6 +31,15 @@ class _Term(NamedTuple):
     value: Value
     swapped: bool  # Its keys come before its queries.
     hides: Callable[[Array], Array]
+
+
+class _Seen(NamedTuple):
+    """The lowest and highest key that each of some queries sees."""
+
+    queries: Array
+    lowest: Array
+    highest: Array
+    reaches_end: bool
 
 
 def _is_false(mask: Array) -> Array:
@@ -131,8 +140,7 @@ def _visible(flow: Flow, terms: list[_Term], queries: Span, keys: Span) -> Array
     return visible
 
 
-def _extremes(flow: Flow, terms: list[_Term], queries: range, keys: int) -> tuple[Array, Array]:
-    """The lowest and highest key that each query sees."""
+def _extremes(flow: Flow, terms: list[_Term], queries: range, keys: int) -> _Seen:
     lowest, highest, rows = [], [], max(_BLOCK // keys, 1)
     for start in queries[::rows]:
         block = Span(start, min(rows, queries.stop - start), opening=True)
@@ -141,7 +149,8 @@ def _extremes(flow: Flow, terms: list[_Term], queries: range, keys: int) -> tupl
             raise Refusal("has a mask that hides every key from some queries", _REMEDY)
         lowest.append(visible.argmax(1))
         highest.append(keys - 1 - visible[:, ::-1].argmax(1))
-    return np.concatenate(lowest), np.concatenate(highest)
+    top = np.concatenate(highest)
+    return _Seen(np.array(queries), np.concatenate(lowest), top, top.max() == keys - 1)
 
 
 def find_band(flow: Flow, value: Value, key_axis: int, *, are_scores: bool) -> Band:
@@ -149,33 +158,56 @@ def find_band(flow: Flow, value: Value, key_axis: int, *, are_scores: bool) -> B
     lines = flow.tracks[value].lines
     (query_axis,) = set(lines) - {key_axis}
     terms = list(_terms(flow, value, key_axis < query_axis, are_scores))
-    frames = lines[query_axis].frames, lines[key_axis].frames
-    known = (*terms, frames)
+    queries, keys = lines[query_axis], lines[key_axis]
+    known = (*terms, queries.frames, keys.frames)
     if known not in flow.bands:
-        flow.bands[known] = _measure(flow, value, terms, *frames)
+        seen = _survey_table(flow, terms, queries, keys) or _survey(flow, terms, queries, keys)
+        flow.bands[known] = _band(seen, value, queries.frames, keys.frames)
     return flow.bands[known]
 
 
-def _measure(flow: Flow, value: Value, terms: list[_Term], queries: int, keys: int) -> Band:
-    far = FAR_FRAME * keys // queries
-    far_low, far_high = _extremes(flow, terms, range(FAR_FRAME, FAR_FRAME + 1), 2 * far)
-    behind, ahead = far - int(far_low[0]), int(far_high[0]) - far
-    if ahead > _WIDEST_BAND:
-        raise Refusal(f"lets each frame of {value} attend to the last one", _REMEDY)
-    if behind > _WIDEST_BAND:
-        raise Refusal(
-            f"lets each frame of {value} attend to the first ones, so its cache has no bound",
-            _REMEDY,
-        )
+def _survey_table(
+    flow: Flow, terms: list[_Term], queries: Timeline, keys: Timeline
+) -> _Seen | None:
+    """If the model takes only so many frames, as when its mask is a table: the whole mask."""
+    if (maximum := flow.time.lengths().maximum) is None:
+        return None
+    longest = {flow.time.symbol: maximum}
+    rows, columns = (int(dims.evaluate(line.length, longest)) for line in (queries, keys))
+    if max(rows, columns) > _WIDEST_BAND:
+        return None
+    seen = _extremes(flow, terms, range(rows), columns)
+    return seen._replace(reaches_end=seen.highest[0] == columns - 1)
+
+
+def _survey(flow: Flow, terms: list[_Term], queries: Timeline, keys: Timeline) -> _Seen:
+    diagonal = FAR_FRAME * keys.frames // queries.frames
+    far = _extremes(flow, terms, range(FAR_FRAME, FAR_FRAME + 1), 2 * diagonal)
+    behind, ahead = diagonal - int(far.lowest[0]), int(far.highest[0]) - diagonal
+    if max(behind, ahead) > _WIDEST_BAND:
+        return far._replace(reaches_end=ahead > _WIDEST_BAND)
     largest, period = position_constants(flow, (term.value for term in terms))
     margin = abs(behind) + abs(ahead) + largest + period
-    count = margin * -(-queries // keys) + 2 * math.lcm(period, queries)
-    width = count * keys // queries + 2 * margin
-    lowest, highest = _extremes(flow, terms, range(count), width)
-    if highest.max() == width - 1 or (lowest > np.arange(count) * keys // queries).any():
-        raise Refusal("has a mask whose keys may all lie beyond the end, or reach it", _REMEDY)
-    chunks, places = np.divmod(np.append(np.arange(count), FAR_FRAME), queries)
-    low, high = np.full(queries, width), np.full(queries, -width)
-    np.minimum.at(low, places, np.append(lowest, far_low) - chunks * keys)
-    np.maximum.at(high, places, np.append(highest, far_high) - chunks * keys)
+    count = margin * -(-queries.frames // keys.frames) + 2 * math.lcm(period, queries.frames)
+    near = _extremes(flow, terms, range(count), count * keys.frames // queries.frames + 2 * margin)
+    rows, lowest, highest = (np.append(*pair) for pair in zip(near[:3], far[:3], strict=True))
+    return _Seen(rows, lowest, highest, near.reaches_end)
+
+
+def _band(seen: _Seen, value: Value, queries: int, keys: int) -> Band:
+    behind = seen.queries * keys // queries - seen.lowest
+    if seen.reaches_end:
+        raise Refusal(f"lets the frames of {value} attend to the last one", _REMEDY)
+    if behind.max() > _WIDEST_BAND:
+        raise Refusal(
+            f"lets the frames of {value} attend to the first ones, so its cache has no bound",
+            _REMEDY,
+        )
+    if behind.min() < 0:
+        raise Refusal("has a mask that leaves the last queries no key", "Let each see itself")
+    chunks, places = np.divmod(seen.queries, queries)
+    low = np.arange(queries) * keys // queries
+    high = low.copy()
+    np.minimum.at(low, places, seen.lowest - chunks * keys)
+    np.maximum.at(high, places, seen.highest - chunks * keys)
     return Band(low.tolist(), high.tolist(), keys)
