@@ -30,6 +30,7 @@ class Compiled:
         "the whole receptive field padded at once",
         "a recurrence told its own length",
         "attention both ways",
+        "a centred STFT",
     ],
 )
 def test_chunk_graphs_compile(name):

@@ -213,6 +213,13 @@ CASES = {
         " scores = Unsqueeze(flat, first)  masked = Add(scores, bias)  w = Softmax(masked)"
         " bad = IsNaN(w)  safe = Where(bad, nought, w)  u = Squeeze(safe, first)  y = MatMul(u, h)"
     ),
+    "quantized, with dropout": model(
+        "q = QuantizeLinear(x, scale)  r = DequantizeLinear(q, scale)  d = Dropout(r)"
+        " w = DequantizeLinear(bytes, scale)  y = Conv<pads=[1,1]>(d, w)",
+        "float[1,2,T] x",
+        scale=np.float32(0.125),
+        bytes=np.arange(12, dtype=np.uint8).reshape(2, 2, 3),
+    ),
     "attention both ways": attention(
         f"{GAP}  far = Abs(gap)  out = Greater(far, two)  masked = Where(out, low, scores)"
     ),

@@ -200,6 +200,7 @@ REFUSED = {
     "Slice .* takes frames": model(
         "a = Slice(x, last, end, second)  y = Concat<axis=1>(a, x)", last=[-1]
     ),
+    "RandomNormal .* random": model("r = RandomNormal<shape=[2]>()  y = Add(x, r)"),
     "Concat .* after the last frame": model("y = Concat<axis=1>(x, x)"),
     "Pad .* one end .* with the other": model(
         'y = Pad<mode="wrap">(x, pads)', opset=19, pads=[0, 1, 0] * 2

@@ -8,7 +8,8 @@ import numpy as np
 from loopwise.graph import Array, DType, Graph, Node, Value, dims
 from loopwise.graph.core import CONTENT_LIMIT, Twins, copy_node
 from loopwise.graph.types import CODE_OF_DTYPE, FLOAT32, INT32, INT64
-from loopwise.ops import evaluate_node, infer_node
+from loopwise.ops import evaluate_node
+from loopwise.rewrite.folding import infer
 
 Operand: TypeAlias = Value | int | Sequence[int] | Array | None
 
@@ -85,7 +86,7 @@ class Emitter:
         key = (kind, *node.inputs)
         if key in self._made:
             return self._made[key]
-        infer_node(node)
+        infer(node, for_file=True)
         arrays = evaluate_node(node)
         if arrays is not None:
             return [self.constant(array) for array in arrays]

@@ -31,8 +31,7 @@ def registers(table: dict[Family, Any], *families: Family) -> Callable[[_Entry],
 
 def for_family(table: dict[Family, _Entry], node: Node) -> _Entry | None:
     """The entry for an operator's name, or else for the nearest class that it belongs to."""
-    op = definition(node)
-    families: list[Family] = [node.op_type, *type(op).__mro__] if op else []
+    families: list[Family] = [node.op_type, *type(definition(node)).__mro__] if node.schema else []
     return next((table[family] for family in families if family in table), None)
 
 
@@ -92,7 +91,7 @@ class Flow:
         op = definition(node)
         if all(value.weights is not None for value in node.outputs):
             return
-        if op is not None and not op.pure:
+        if _is_random(node):
             raise Refusal(
                 "draws random numbers, which chunks would draw differently",
                 "Feed the noise as an input",
@@ -143,6 +142,14 @@ class Flow:
             return track
         is_cheap = track.is_view or track.line.delay is None
         return track if is_cheap and track.depth < _LONGEST_CHAIN else keep(self.draft, track)
+
+
+def _is_random(node: Node) -> bool:
+    if node.op_type == "Dropout":
+        training = node.optional(2)
+        return training is not None and (training.array is None or bool(training.array.any()))
+    op = definition(node)
+    return not op.pure if op else node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
 
 
 def _lost_shape() -> Refusal:

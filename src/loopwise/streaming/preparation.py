@@ -56,7 +56,7 @@ def settle(graph: Graph) -> None:
     """Infer every shape, and leave only operators that have a definition or are opaque."""
     resolve_delays(graph)
     expand_functions(graph)
-    fold_constants(graph, _FOLDING_GROWTH)
+    fold_constants(graph, _FOLDING_GROWTH, for_file=True)
     convert_to_scans(graph)
     remove_dead_code(graph)
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 from loopwise.errors import OptionError
 from loopwise.graph import Graph, Value
 from loopwise.options import Options
+from loopwise.rewrite.simplify import simplify
 from loopwise.rewrite.specialize import apply_options
 from loopwise.streaming.chunks import ChunkModel, Result, finish
 from loopwise.streaming.draft import Draft
@@ -40,6 +41,7 @@ def to_chunks(graph: Graph, request: Request, options: Options) -> ChunkModel:
         axes = time_axes(graph, None)
     graph, time = over_all_time(graph, axes, int(request.chunk or 1))
     margins_to_pads(graph, time)
+    simplify(graph, options, native=True)
     step = math.lcm(
         *map(time.period, {dim for value in _values(graph) for dim in value.shape or ()})
     )
