@@ -5,7 +5,9 @@ import onnx
 
 from loopwise.formats.sources import load_graph
 from loopwise.formats.writer import write_model
+from loopwise.graph import Graph
 from loopwise.options import Options
+from loopwise.recurrence import resolve_delays
 from loopwise.streaming import Request, standard_graph, streaming_graph, to_chunks
 from tests.support import assert_close, noise, reference_session
 
@@ -19,7 +21,6 @@ class Streamed:
     """A model beside its streaming form. The steady path takes over wherever it may."""
 
     def __init__(self, model, shapes=None, constants=None, **request):
-        self.source = model
         self.chunks = to_chunks(
             load_graph(model), Request(**request), Options.of(shapes, constants)
         )
@@ -27,6 +28,9 @@ class Streamed:
         onnx.checker.check_model(self.model, full_check=True)
         self.general = reference_session(self.model)
         self.steady = reference_session(write_model(standard_graph(self.chunks.steady)))
+        if isinstance(model, Graph):
+            resolve_delays(model := model.clone())
+            model = write_model(model)
         self.offline = reference_session(model)
 
     def calls(self, feeds, use_steady=False):

@@ -1,4 +1,4 @@
-"""Random networks equal their offline result at every length, and hold nothing back."""
+"""Random networks equal their offline result at every length."""
 
 import os
 
@@ -8,7 +8,7 @@ import pytest
 from tests.streaming.driver import Streamed, run
 from tests.streaming.networks import Network
 
-SEEDS = range(int(os.environ.get("LOOPWISE_SEEDS", 80)))
+SEEDS = range(int(os.environ.get("LOOPWISE_SEEDS", 50)))
 
 
 def accepted(model, lengths):

@@ -170,6 +170,16 @@ def test_one_frame_of_a_window_spread_over_many_is_not_shared():
     assert_close(streamed.run({"x": x}), {"y": np.concatenate(each)})
 
 
+def test_delays_stream_on_and_off_a_cycle():
+    b = lw.Builder()
+    x, h = b.input("x", ["T", 2]), b.forward("h", ["T", 2])
+    b.define(h, b.future(x, 2) + b.past(h, 3, 0.5) @ noise(2, 2))
+    graph = b.build(y=h)
+    streamed = Streamed(graph, chunk=2)
+    assert streamed.chunks.lookahead == 2
+    streamed.check_lengths([1, 4, 11])
+
+
 def test_steps_are_stacked_and_their_state_stays_inside():
     step = model("n = Add(h, x)  y = Neg(n)", "float[2] x, float[2] h", "float[2] y, float[2] n")
     x = noise(7, 2)

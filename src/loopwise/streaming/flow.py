@@ -111,14 +111,14 @@ class Flow:
 
     def _follow(self, node: Node) -> None:
         rule = for_family(RULES, node)
-        if rule is None:
+        is_sized = all(self._is_sized(v) for v in (*node.inputs, *node.outputs) if v and v.uses)
+        if rule is None or not (is_sized or definition(node)):
             raise Refusal(
                 "is on the time path, and loopwise does not know which frames it reads",
                 "Export it as standard convolutions, recurrences and elementwise operators",
             )
-        for value in (*node.inputs, *node.outputs):
-            if value and value.uses and not self._is_sized(value):
-                raise _lost_shape()
+        if not is_sized:
+            raise _lost_shape()
         found = {}
         tracks = [*rule(self, node), *[None] * len(node.outputs)]
         for value, track in zip(node.outputs, tracks, strict=False):
