@@ -22,8 +22,8 @@ class Network:
             for name, length in (("x", "T"), ("y", None))
         )
         graph = helper.make_graph(self.nodes, "random", [x], [y], self.weights)
-        opsets = [helper.make_opsetid("", 19)]
-        self.model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
+        opsets = [helper.make_opsetid("", 22)]  # Before it, ONNX infers wrong sizes in ceil mode.
+        self.model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def number(self, low, high):
         return int(self.random.integers(low, high + 1))

@@ -7,6 +7,7 @@ import pytest
 
 from tests.streaming.driver import Streamed, run
 from tests.streaming.networks import Network
+from tests.support import assert_close, noise
 
 SEEDS = range(int(os.environ.get("LOOPWISE_SEEDS", 50)))
 
@@ -48,3 +49,15 @@ def test_an_impulse_comes_out_where_it_does_offline(seed):
             x = np.zeros_like(feeds["x"])
             x[..., at] = 3
             model.check({"x": x})
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_a_random_network_slides_as_a_fixed_window(seed):
+    source, hop = Network(seed).model, (1, 2, 3, 6, 12)[seed % 5]
+    offline = Streamed(source)
+    width = next(n for n in range(60, 400) if offline.chunks.lengths.accepts(n))
+    model = Streamed(source, {"x": [1, 2, width]}, time={"x": 2}, hop=hop)
+    x = noise(1, 2, width + 4 * hop + seed % hop)
+    each = [run(model.offline, {"x": x[..., at * hop :][..., :width]})["y"] for at in range(5)]
+    for use_steady in (False, True):
+        assert_close(model.run({"x": x}, use_steady), {"y": np.concatenate(each)})

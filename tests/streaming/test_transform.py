@@ -8,6 +8,8 @@ import loopwise as lw
 from loopwise.formats.sources import load_graph
 from loopwise.graph import verify
 from loopwise.options import Options
+from loopwise.recurrence import optimize_loops
+from loopwise.rewrite.simplify import simplify
 from loopwise.streaming import Request, to_chunks
 from tests.streaming.driver import Streamed, run
 from tests.streaming.test_operators import CASES, GAP, SCORES, attention, model
@@ -72,9 +74,11 @@ def test_the_cache_of_attention_is_as_long_as_the_mask_looks_back():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_both_paths_have_the_same_state_and_the_steady_one_no_edges(name):
+def test_both_paths_keep_the_same_state_through_later_passes(name):
     chunks = to_chunks(load_graph(CASES[name]), Request(), Options())
     for graph in (chunks.general, chunks.steady):
+        optimize_loops(graph, Options(), native=True)
+        simplify(graph, Options(), native=True)
         verify(graph)
         states = [value for value in graph.inputs if value.name.startswith("stream.state")]
         nexts = graph.outputs[-len(states) :]
