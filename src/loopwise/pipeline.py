@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from loopwise import recurrence
 from loopwise.codegen.program import generate
 from loopwise.codegen.targets import native_target
 from loopwise.formats.sources import ModelSource, load_graph
@@ -19,7 +20,7 @@ from loopwise.rewrite.specialize import apply_options, fix_constants
 from loopwise.runtime.executable import Executable, require_memory
 from loopwise.schedule import program as scheduling
 
-PASSES = ("fold", "dce", *scheduling.PASSES)
+PASSES = ("fold", "dce", *recurrence.PASS_NAMES, *scheduling.PASSES)
 
 # Index tables up to this size are worth computing: they often turn out to be plain slices.
 _FOLDING_GROWTH = 1 << 20
@@ -29,6 +30,7 @@ def prepare(model: ModelSource, options: Options) -> Graph:
     """All that does not depend on the shapes of a run."""
     options.require_known_passes(PASSES)
     graph = load_graph(model, snapshot=True)
+    recurrence.resolve_delays(graph)
     apply_options(graph, options)
     remove_dead_code(graph)
     expand_functions(graph)
@@ -52,16 +54,26 @@ def specialize(
     fix_constants(graph, {**defaults, **values})
     for value in graph.inputs:
         value.shape = shapes[value.name]
+    _simplify(graph, options)
+    if recurrence.has_loops(graph):
+        recurrence.convert_to_scans(graph)
+        recurrence.settle_loops(graph)
+        _simplify(graph, options)
+    return graph
+
+
+def _simplify(graph: Graph, options: Options) -> None:
     if options.runs("fold"):
         fold_constants(graph, _FOLDING_GROWTH)
     else:
         infer_graph(graph)
     if options.runs("dce"):
         remove_dead_code(graph)
-    return graph
 
 
 def schedule(graph: Graph, options: Options, target: Target) -> Program:
+    """Of one stage: `recurrence.end_stage` has taken away all that is sized from its results."""
+    recurrence.optimize_loops(graph, options, native=True)
     for node in graph.members:
         for value in node.outputs:
             if (shape := dims.static(value.shape)) is not None and math.prod(shape) >> 48:

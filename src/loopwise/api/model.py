@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from loopwise import pipeline
@@ -29,7 +30,8 @@ class Model:
     def __init__(self, model: ModelSource, options: Options) -> None:
         graph = pipeline.prepare(model, options)
         self._constants = options.constants
-        self._variants = Variants(graph, options)
+        applied = replace(options, shapes={}, constants={})
+        self._variants = Variants(graph, options, lambda stage: Model(stage, applied).run)
         self._lock = threading.Lock()
         self._bindings: list[Binding] = []
         self._call: Callable[[object], Any] = lambda _: None

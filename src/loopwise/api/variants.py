@@ -4,15 +4,17 @@ The first run specializes on its shapes. When others follow, the dimensions that
 run-time sizes, so that further lengths cost no compile.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 from loopwise import pipeline
+from loopwise.api.stages import Run, Staged
 from loopwise.errors import LoopwiseError
 from loopwise.graph import Dim, Graph, Symbol
 from loopwise.graph.core import CONTENT_LIMIT
 from loopwise.options import Options
+from loopwise.recurrence import end_stage
 from loopwise.rewrite.deciding import deciding_inputs
 from loopwise.runtime.executable import Binding, Executable
 from loopwise.runtime.memory import Array
@@ -20,15 +22,16 @@ from loopwise.runtime.memory import Array
 _MOST_VARIANTS = 16
 
 Shapes = dict[str, tuple[int, ...]]
+Variant = Executable | Staged
 
 
 class Variants:
-    def __init__(self, graph: Graph, options: Options) -> None:
-        self.graph, self.options = graph, options
+    def __init__(
+        self, graph: Graph, options: Options, compile_stage: Callable[[Graph], Run]
+    ) -> None:
+        self.graph, self.options, self.compile_stage = graph, options, compile_stage
         self.deciding = deciding_inputs(graph)
-        self.compiled: list[
-            tuple[Executable, Shapes]
-        ] = []  # With the shapes that each was made for.
+        self.compiled: list[tuple[Variant, Shapes]] = []  # With the shapes that each was made for.
 
     def bind(self, feeds: Mapping[str, Array]) -> Binding:
         for executable, _ in self.compiled:
@@ -44,7 +47,7 @@ class Variants:
         assert binding is not None
         return binding
 
-    def compile(self, shapes: Shapes, values: Mapping[str, Array]) -> Executable:
+    def compile(self, shapes: Shapes, values: Mapping[str, Array]) -> Variant:
         ranks = {name: len(shape) for name, shape in shapes.items()}
         earlier = [s for _, s in self.compiled if {n: len(each) for n, each in s.items()} == ranks]
         executable = None
@@ -57,7 +60,7 @@ class Variants:
         del self.compiled[:-_MOST_VARIANTS]
         return executable
 
-    def _compile_for(self, examples: list[Shapes], values: Mapping[str, Array]) -> Executable:
+    def _compile_for(self, examples: list[Shapes], values: Mapping[str, Array]) -> Variant:
         """Dimensions that changed in step across `examples` become one run-time size."""
         symbols: dict[tuple[int, ...], Symbol] = {}
 
@@ -72,4 +75,6 @@ class Variants:
         }
         example = {symbol: history[-1] for history, symbol in symbols.items()}
         graph = pipeline.specialize(self.graph, self.options, shapes, values, example)
-        return replace(pipeline.compile_graph(graph, self.options), fixed=values)
+        stage = end_stage(graph)
+        first = replace(pipeline.compile_graph(graph, self.options), fixed=values)
+        return Staged(first, stage, self.compile_stage(stage.graph)) if stage else first

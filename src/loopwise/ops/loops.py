@@ -3,16 +3,21 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from loopwise.errors import ModelError
 from loopwise.graph import Dim, Graph, Node, Shape, Symbol, TensorType, Value, dims
 from loopwise.graph.types import BOOL, INT64
 from loopwise.kernel import views
-from loopwise.kernel.builder import Builder, view
+from loopwise.kernel.builder import Builder, filled, view
+from loopwise.kernel.early_exit import loop_while
 from loopwise.kernel.scalar import Scalar, as_scalar, maximum, select
 from loopwise.kernel.tensors import Load, Position, Tensor
-from loopwise.ops.base import Op, Tensors, Types, Undetermined, operator
-from loopwise.ops.inference import infer_subgraph
-from loopwise.ops.lowering import lower_graph
+from loopwise.ops.base import Op, Tensors, Types, operator
+from loopwise.ops.inference import infer_graph, infer_subgraph
+from loopwise.ops.lowering import lower_graph, require_native_type
 from loopwise.ops.operands import agree, axis_index, require, shape_of
+
+# An attribute of ours: the Loop's results have room for its limit, however early it ends.
+PADDED = "padded"
 
 
 class Track(NamedTuple):
@@ -222,7 +227,12 @@ class LoopParts(NamedTuple):
     @property
     def steps(self) -> Dim | None:
         """The number of steps, if it does not depend on data."""
-        content = self.limit.content if self.limit and self.is_counted else None
+        return self.most if self.is_counted else None
+
+    @property
+    def most(self) -> Dim | None:
+        """The limit, if there is one that does not depend on data."""
+        content = self.limit.content if self.limit else None
         return None if content is None else dims.maximum(content.reshape(-1).tolist()[0], 0)
 
 
@@ -250,8 +260,21 @@ class Loop(Op):
             inner.shape = _declared_single(inner)
         for inner, outer in zip(states, parts.initial, strict=True):
             _receive(inner, outer, outer.shape)
-        changing = settle_states(node, body)
-        count = Symbol() if parts.steps is None else parts.steps
+        try:
+            changing = _settle_states(node, body, node.captures)
+        except ModelError:
+            if parts.steps != 0:
+                raise
+            # The body never runs, and need not fit empty sequences. Its frames still have shapes.
+            changing = _settle_states(node, body, list(map(_not_empty, node.captures)))
+        count = parts.most if node.get(PADDED) else parts.steps
+        count = Symbol() if count is None else count
+        again = body.outputs[0]
+        require(
+            again.dtype is None or again.dtype == BOOL, f"its condition {again} is not a boolean"
+        )
+        if again.shape is not None:
+            agree(node, dims.product(again.shape), 1, f"the number of elements in {again} and 1")
         finals = [value.type for value in states]
         stacks = [
             TensorType(v.dtype, _stacked(v, 0, count)) for v in body.outputs[len(states) + 1 :]
@@ -262,17 +285,32 @@ class Loop(Op):
         parts = LoopParts.of(node)
         given, states = [tensor for tensor in operands[2:] if tensor], len(parts.initial)
         counter, flag = (shape_of(value) for value in parts.body.inputs[:2])
-        if parts.steps is None:
-            raise Undetermined
+        if parts.steps == 0:
+            empty = [(shape_of(v), require_native_type(v, node)) for v in node.outputs[states:]]
+            return given[:states] + [filled(shape, 0, dtype) for shape, dtype in empty]
+        limit, condition = (*operands[: len(node.operands)], None, None)[:2]
 
-        def body(step: Dim, old: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        def body(step: Dim, old: Sequence[Tensor]) -> tuple[Scalar, list[Tensor], list[Tensor]]:
             number = view(counter, lambda _: as_scalar(step))
             truth = view(flag, lambda _: as_scalar(1, BOOL))
-            results = lower_graph(parts.body, build, [number, truth, *old, *given[states:]])[1:]
-            return _respelled(results[:states], old), results[states:]
+            again, *results = lower_graph(parts.body, build, [number, truth, *old, *given[states:]])
+            return allowed(again, step + 1), _respelled(results[:states], old), results[states:]
 
-        last, stacks = build.loop(parts.steps, given[:states], body)
+        def allowed(wish: Tensor | None, step: Dim) -> Scalar:
+            goes_on = _only_element(wish) if wish else as_scalar(1, BOOL)
+            return goes_on & (as_scalar(step) < _only_element(limit)) if limit else goes_on
+
+        if parts.steps is not None:
+            last, stacks = build.loop(parts.steps, given[:states], lambda *step: body(*step)[1:])
+        else:
+            last, stacks = loop_while(
+                build, allowed(condition, 0), parts.most, given[:states], body
+            )
         return last + stacks
+
+
+def _only_element(tensor: Tensor) -> Scalar:
+    return tensor[(0,) * tensor.rank]
 
 
 def _declared_single(value: Value) -> Shape:
@@ -280,11 +318,19 @@ def _declared_single(value: Value) -> Shape:
     return (1,) if value.origin is not None and value.origin.type.tensor_type.shape.dim else ()
 
 
-def settle_states(node: Node, body: Graph) -> set[Symbol]:
+def _not_empty(value: Value) -> Value:
+    if value.shape is None or 0 not in value.shape:
+        return value
+    return Value(value.name, value.dtype, tuple(size or 1 for size in value.shape))
+
+
+def _settle_states(node: Node, body: Graph, captures: list[Value]) -> set[Symbol]:
     """Infer a Loop's body until the shapes of its states hold. Gives the sizes that vary."""
     changing: set[Symbol] = set()
+    for inner, outer in zip(body.captures, captures, strict=True):
+        inner.learn_from(outer)
     while True:
-        infer_subgraph(node, body)
+        infer_graph(body)
         is_settled = True
         for old, new in zip(body.inputs[2:], body.outputs[1:], strict=False):
             _require_same_type(old, new)

@@ -1,6 +1,18 @@
 """Finds recurrent loops, and moves out of them all that is not truly sequential."""
 
 from loopwise.recurrence.delays import find_loops, resolve_delays
-from loopwise.recurrence.passes import PASS_NAMES, convert_to_scans, optimize_loops
+from loopwise.recurrence.open_ended import settle_loops
+from loopwise.recurrence.passes import PASS_NAMES, convert_to_scans, has_loops, optimize_loops
+from loopwise.recurrence.stages import NextStage, end_stage
 
-__all__ = ["PASS_NAMES", "convert_to_scans", "find_loops", "optimize_loops", "resolve_delays"]
+__all__ = [
+    "PASS_NAMES",
+    "NextStage",
+    "convert_to_scans",
+    "end_stage",
+    "find_loops",
+    "has_loops",
+    "optimize_loops",
+    "resolve_delays",
+    "settle_loops",
+]

@@ -3,7 +3,10 @@
 These rewrites are for native code. They leave loops that may take no step at all.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 from loopwise.graph import Dim, Graph, Port, Value
 from loopwise.ops.operands import shape_of
@@ -11,36 +14,77 @@ from loopwise.recurrence.emit import END, Emitter
 from loopwise.recurrence.form import Recurrence, add_capture, frame_of, write_loop
 from loopwise.recurrence.hoisting import Tracks, Writer
 
+# What is stored for one block should stay in the second-level cache.
+_BLOCK_ELEMENTS = 1 << 17
+_BLOCK_MULTIPLE = 24  # Whole tiles of a matrix product, and whole steps of most delays.
+_BLOCKS_WORTH_HAVING = 8
+
+
+class Stretch(NamedTuple):
+    """What some consecutive steps of a loop read."""
+
+    initial: list[Value]
+    sequences: list[Value]
+    captures: list[Value]
+
+
+StretchWriter: TypeAlias = Callable[[Emitter, Stretch], list[Value]]
+
+
+def block_size(emit: Emitter, steps: Dim, stored: float) -> int | None:
+    """For a loop that stores so many elements a step. None if it is short enough as it is."""
+    size = max(int(_BLOCK_ELEMENTS // max(stored, 1)) // _BLOCK_MULTIPLE, 2) * _BLOCK_MULTIPLE
+    return None if emit.context.at_most(steps, size * _BLOCKS_WORTH_HAVING) else size
+
+
+def in_blocks(
+    emit: Emitter, run: Stretch, size: int, write_block: StretchWriter, write_rest: StretchWriter
+) -> list[Value]:
+    """A loop over whole blocks of `size` frames, and then one over the frames that are left."""
+    steps, states = shape_of(run.sequences[0])[0], len(run.initial)
+    whole = steps // size * size
+    blocks = [
+        _regroup(emit, emit.cut(x, 0, whole), 1, (steps // size, size)) for x in run.sequences
+    ]
+
+    body = Graph(emit.context, "block")
+    body.inputs = [Value("", value.dtype, value.shape) for value in run.initial]
+    body.inputs += map(frame_of, blocks)
+    outer = Recurrence(body, run.initial, blocks, [], blocks[0])
+    captures = [add_capture(body, outer.captures, value) for value in run.captures]
+    inner = Emitter(body, body.inputs + captures)
+    for value in write_block(inner, Stretch(outer.states, outer.frames, captures)):
+        body.add_output(value, Port(value.name))
+    inner.sweep()
+    outputs = write_loop(emit, outer)
+    results = [_regroup(emit, stack, 2, (whole,)) for stack in outputs[states:]]
+    if whole == steps:
+        return outputs[:states] + results
+
+    tails = [emit.cut(sequence, whole, END) for sequence in run.sequences]
+    emit.measure(tails)
+    rest = write_rest(emit, Stretch(outputs[:states], tails, list(run.captures)))
+    return rest[:states] + [emit.concat(pair) for pair in zip(results, rest[states:], strict=True)]
+
 
 def write_in_blocks(
     emit: Emitter, loop: Recurrence, size: int, write_block: Writer, write_rest: Writer
 ) -> list[Value]:
-    """A loop over whole blocks of `size` frames, and then one over the frames that are left."""
     assert not loop.is_backward
-    count, states = loop.steps // size, len(loop.initial)
-    whole = count * size
-    sequences = loop.sequences or [loop.clock]
-    blocks = [_regroup(emit, emit.cut(each, 0, whole), 1, (count, size)) for each in sequences]
 
-    body = Graph(emit.context, "block")
-    body.inputs = [Value(v.name, v.dtype, v.shape) for v in loop.states]
-    body.inputs += map(frame_of, blocks)
-    outer = Recurrence(body, loop.initial, blocks, [], blocks[0], loop.name)
-    captures = [add_capture(body, outer.captures, value) for value in loop.captures]
-    inner = Emitter(body, body.inputs + captures)
-    for value in write_block(inner, _over(loop, outer.states, outer.frames, captures)):
-        body.add_output(value, Port(value.name))
-    inner.sweep()
-    outputs = write_loop(emit, outer)
-    emit.measure(outputs)
-    results = [_regroup(emit, stack, 2, (whole,)) for stack in outputs[states:]]
-    if whole == loop.steps:
-        return outputs[:states] + results
+    def write(writer: Writer, emit: Emitter, part: Stretch) -> list[Value]:
+        shorter = replace(
+            loop,
+            body=loop.body.clone(emit.context),
+            initial=part.initial,
+            sequences=part.sequences[: len(loop.sequences)],
+            captures=part.captures,
+            clock=part.sequences[0],
+        )
+        return writer(emit, shorter)
 
-    tails = [emit.cut(each, whole, END) for each in sequences]
-    emit.measure(tails)
-    rest = write_rest(emit, _over(loop, outputs[:states], tails, list(loop.captures)))
-    return rest[:states] + [emit.concat(pair) for pair in zip(results, rest[states:], strict=True)]
+    run = Stretch(loop.initial, loop.sequences or [loop.clock], loop.captures)
+    return in_blocks(emit, run, size, partial(write, write_block), partial(write, write_rest))
 
 
 def can_regroup(emit: Emitter, loop: Recurrence) -> bool:
@@ -57,16 +101,6 @@ def can_regroup(emit: Emitter, loop: Recurrence) -> bool:
 def _regroup(emit: Emitter, x: Value, axes: int, sizes: tuple[Dim, ...]) -> Value:
     """`x` with `sizes` in place of its first `axes` axes."""
     return emit.op("Reshape", x, emit.sizes((*sizes, *shape_of(x)[axes:])), allowzero=1)
-
-
-def _over(
-    loop: Recurrence, initial: list[Value], sequences: list[Value], captures: list[Value]
-) -> Recurrence:
-    body = loop.body.clone(loop.body.context)
-    scanned = sequences[: len(loop.sequences)]
-    return replace(
-        loop, body=body, initial=initial, sequences=scanned, captures=captures, clock=sequences[0]
-    )
 
 
 def _lineage(loop: Recurrence) -> dict[Value, tuple[Value, int]] | None:

@@ -84,6 +84,14 @@ class Emitter:
         attributes = {**node.attributes, **changes}
         return self.node(node.op_type, inputs, attributes, len(node.outputs), node.name)
 
+    def inline(self, body: Graph, arguments: Sequence[Value]) -> list[Value]:
+        """The outputs of `body`, given its inputs and then its captures."""
+        nodes, outputs = self.editor.inline(body, arguments)
+        for node in nodes:
+            infer_node(node)
+        self.added += nodes
+        return outputs
+
     def sweep(self) -> None:
         """Remove the added nodes that nothing came to read."""
         for node in reversed(self.added):

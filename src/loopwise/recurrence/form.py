@@ -141,7 +141,7 @@ def _write_counted(emit: Emitter, loop: Recurrence) -> list[Value]:
         for sequence in loop.sequences
     ]
     outer = [add_capture(body, captures, value) for value in loop.captures]
-    outputs = inner.editor.inline(loop.body, [*states, *frames, *outer])[1]
+    outputs = inner.inline(loop.body, [*states, *frames, *outer])
     for value, port in zip([again, *outputs], [Port("again"), *loop.body.ports], strict=True):
         body.add_output(value, port)
     inputs = [loop.limit, Value.constant(np.array(True)), *loop.initial, *captures]

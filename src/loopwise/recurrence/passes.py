@@ -4,39 +4,53 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from loopwise.graph import Graph, Node, Value
-from loopwise.ops import infer_graph
+from loopwise.ops import definition, infer_graph
 from loopwise.ops.loops import LoopParts, Track
+from loopwise.ops.recurrent import Recurrent
 from loopwise.options import Options
-from loopwise.recurrence.blocks import can_regroup, shortest_delay, write_at_once, write_in_blocks
+from loopwise.recurrence.blocks import (
+    block_size,
+    can_regroup,
+    shortest_delay,
+    write_at_once,
+    write_in_blocks,
+)
 from loopwise.recurrence.delays import resolve_delays
 from loopwise.recurrence.emit import Emitter
 from loopwise.recurrence.form import Recurrence, write_loop
 from loopwise.recurrence.hoisting import Phases
 from loopwise.recurrence.invariants import hoist_invariants
+from loopwise.recurrence.layers import layer_in_blocks
 from loopwise.recurrence.projections import split_projections
 from loopwise.recurrence.reading import read_counted, read_scan
+from loopwise.recurrence.stages import is_sized
 from loopwise.rewrite.dead_code import is_preserved
 
 PASS_NAMES = ("hoist_invariants", "split_projections", "hoist", "widen_steps", "block_loops")
 
 # The oldest opsets that have what the rewrites emit: Slice with steps, and Range.
 _OLDEST_OPSET = {"Scan": 10, "Loop": 11}
-# What hoisting stores for one block should stay in the second-level cache.
-_BLOCK_ELEMENTS = 1 << 17
-_BLOCK_MULTIPLE = 24  # Whole tiles of a matrix product, and whole steps of most delays.
-_BLOCKS_WORTH_HAVING = 8
 
 
 def optimize_loops(graph: Graph, options: Options, *, native: bool = False) -> None:
     """Leave in each loop only what is sequential. With `native`, the result is not for export."""
     resolve_delays(graph)
     _Rewriter(options, native=native, scans_only=native).run(graph)
+    if native and options.runs("block_loops"):
+        for node in graph.nodes():
+            if isinstance(definition(node), Recurrent) and not is_preserved(node):
+                emit = Emitter(graph, node.inputs)
+                _replace(emit, node, layer_in_blocks(emit, node))
 
 
 def convert_to_scans(graph: Graph) -> None:
     """Turn Delay cycles and counted Loops into Scans, and move nothing else."""
     resolve_delays(graph)
     _Rewriter(Options(skip=frozenset({"all"})), native=False, scans_only=True).run(graph)
+
+
+def has_loops(graph: Graph) -> bool:
+    return any(_is_loop(node) for each in graph.walk() for node in each.members)
 
 
 def _is_loop(node: Node) -> bool:
@@ -73,17 +87,13 @@ class _Rewriter:
         infer_graph(root)
 
     def _rewrite(self, node: Node) -> None:
+        if node.op_type == "Loop" and LoopParts.of(node).steps == 0:
+            return
         emit = Emitter(node.graph, node.inputs)
         results = self._restructure(emit, node)
         if results is None and self.options.runs("hoist_invariants"):
             results = _without_invariants(emit, node)
-        if results is not None:
-            for old, new in zip(node.outputs, results, strict=True):
-                if new.producer in emit.added and not new.name:
-                    new.name = old.name
-                emit.editor.replace(old, new)
-            emit.editor.remove(node)
-        emit.sweep()
+        _replace(emit, node, results)
 
     def _restructure(self, emit: Emitter, node: Node) -> list[Value] | None:
         is_scan = node.op_type == "Scan"
@@ -91,6 +101,8 @@ class _Rewriter:
         if found is None:
             return None
         loop, writes = found
+        if emit.context.assumptions is not None and not is_sized(loop.clock, emit.context):
+            return None  # Its turn comes in a later stage, which knows its length.
         if self.scans_only or emit.context.at_most(1, loop.steps):
             loop.limit = None
         if self.native and loop.is_backward:
@@ -120,11 +132,9 @@ class _Rewriter:
         return has_moved
 
     def _write_hoisted(self, emit: Emitter, loop: Recurrence, phases: Phases) -> list[Value]:
-        if self.native and self.options.runs("block_loops") and can_regroup(emit, loop):
-            frames = int(_BLOCK_ELEMENTS // max(phases.stored_elements, 1))
-            size = max(frames // _BLOCK_MULTIPLE, 2) * _BLOCK_MULTIPLE
-            if not emit.context.at_most(loop.steps, size * _BLOCKS_WORTH_HAVING):
-                return write_in_blocks(emit, loop, size, self._write_block, self._write_block)
+        may_block = self.native and self.options.runs("block_loops") and can_regroup(emit, loop)
+        if size := may_block and block_size(emit, loop.steps, phases.stored_elements):
+            return write_in_blocks(emit, loop, size, self._write_block, self._write_block)
         return phases.write(self._write_cycles)
 
     def _write_block(self, emit: Emitter, loop: Recurrence) -> list[Value]:
@@ -146,3 +156,13 @@ def _without_invariants(emit: Emitter, node: Node) -> list[Value] | None:
         return None
     inputs, attributes = [*node.operands, *captures], {**node.attributes, "body": body}
     return emit.node(node.op_type, inputs, attributes, len(node.outputs), node.name, len(captures))
+
+
+def _replace(emit: Emitter, node: Node, results: list[Value] | None) -> None:
+    if results is not None:
+        for old, new in zip(node.outputs, results, strict=True):
+            if new.producer in emit.added and not new.name:
+                new.name = old.name
+            emit.editor.replace(old, new)
+        emit.editor.remove(node)
+    emit.sweep()

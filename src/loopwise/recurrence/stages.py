@@ -1,0 +1,160 @@
+"""Ends a stage of a program where a shape depends on computed data.
+
+n = ReduceSum(lengths); y = Range(0, n)    =>    n = ReduceSum(lengths)  |  y = Range(0, size(n))
+
+A deciding integer reaches the next stage as the shape of an empty array. That stage is then a model
+like any other: compiled for the first sizes that it meets, and for all sizes once they change.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from loopwise.graph import Array, Context, Editor, Graph, Node, Port, Symbol, Value, dims
+from loopwise.graph.core import CONTENT_LIMIT, Twins, copy_node
+from loopwise.graph.types import BOOL, CODE_OF_DTYPE
+from loopwise.ops import definition
+from loopwise.recurrence.emit import Emitter, integers
+from loopwise.rewrite.dead_code import remove_dead_code
+
+_MOST_SIZES = 16  # A deciding value of more integers than this is compiled in, as real numbers are.
+
+
+@dataclass(frozen=True, slots=True)
+class NextStage:
+    """Its inputs are named after inputs and outputs of the stage before, or listed in `sizes`."""
+
+    graph: Graph
+    sizes: dict[str, list[str]]  # For a deciding value, the inputs that carry its elements.
+    outputs: list[str]  # Of the whole. Each comes from this stage if it has one of that name.
+
+
+def as_shape(number: int) -> Array:
+    """An array of no bytes, whose first size less its second is `number`."""
+    reach = np.iinfo(np.int64).max >> 1
+    return np.empty((min(max(number, 0), reach), min(max(-number, 0), reach), 0), BOOL)
+
+
+def is_sized(value: Value, context: Context) -> bool:
+    """Whether the shape follows from the shapes of the inputs."""
+    given = context.assumptions.example.keys() if context.assumptions else frozenset()
+    return value.shape is not None and all(dims.symbols(size) <= given for size in value.shape)
+
+
+def end_stage(graph: Graph) -> NextStage | None:
+    """Cut from `graph` all that cannot be sized before it has run, and give that as a graph."""
+    later: dict[Node, None] = {}
+    deciding: dict[Value, None] = {}
+    for node in graph.nodes():
+        unknown = _unknown_operands(node)
+        if (
+            unknown
+            or any(source in later for source in node.predecessors())
+            or not all(is_sized(value, graph.context) for value in node.outputs)
+        ):
+            later[node] = None
+            deciding.update((value, None) for value in unknown if value.producer not in later)
+    if not deciding:
+        return None
+    stage = _Handover(graph, later, deciding).stage()
+    remove_dead_code(graph)
+    return stage
+
+
+def _unknown_operands(node: Node) -> list[Value]:
+    """The operands that the compiler must know, and could if it ended a stage at them."""
+    op = definition(node)
+    wanted = op.static_values(node) if op else []
+    if not all(is_sized(value, node.context) for value in node.outputs):
+        # A Loop's limit, an If's condition, and what decides a shape inside either.
+        wanted += node.inputs[:1] if node.op_type in ("Loop", "If") else []
+    for body in node.subgraphs if node.attributes else ():
+        needed = {value for inner in body.members for value in _unknown_operands(inner)}
+        wanted += [o for i, o in zip(body.captures, node.captures, strict=True) if i in needed]
+    return [
+        value
+        for value in wanted
+        if value
+        and value.content is None
+        and (shape := dims.static(value.shape)) is not None
+        and math.prod(shape) <= CONTENT_LIMIT
+        and (_is_size(value) or value.producer)
+    ]
+
+
+def _is_size(value: Value) -> bool:
+    count = math.prod(dims.static(value.shape) or ())
+    return value.dtype in ("int32", "int64", "bool") and 0 < count <= _MOST_SIZES
+
+
+class _Handover:
+    def __init__(self, graph: Graph, later: dict[Node, None], deciding: dict[Value, None]) -> None:
+        self.graph, self.later, self.deciding = graph, later, deciding
+        self.rest = Graph(replace(graph.context, assumptions=None, sizes=set()), graph.name)
+        self.names = {value: value.name for value in graph.inputs}
+        self.taken = {*self.names.values(), *(port.name for port in graph.ports)}
+        self.sizes: dict[str, list[str]] = {}
+        self.twins = Twins()
+
+    def stage(self) -> NextStage:
+        graph, rest = self.graph, self.rest
+        outputs = list(zip(graph.outputs, graph.ports, strict=True))
+        graph.clear_outputs()
+        for value, port in outputs:
+            if value.producer not in self.later:
+                graph.add_output(value, port)
+        nodes = self._nodes()
+        editor = Editor(rest)
+        for node in sorted(nodes, key=lambda node: node.rank):
+            for value in filter(None, node.inputs):
+                if (value.producer or not value.weights) and value not in self.twins:
+                    self.twins[value] = self._receive(value)
+            editor.insert(copy_node(node, rest, self.twins))
+        for value, port in outputs:
+            if value.producer in self.later:
+                rest.add_output(self.twins[value], port)
+        for node in self.later:
+            graph.unlink(node)
+        return NextStage(rest, self.sizes, [port.name for _, port in outputs])
+
+    def _nodes(self) -> set[Node]:
+        """Arithmetic on shapes is done again, so that the next stage sees through it too."""
+        nodes, pending = set(self.later), list(self.later)
+        while pending:
+            for value in pending.pop().inputs:
+                source = value.producer if value and value.content is not None else None
+                if source and source not in nodes:
+                    nodes.add(source)
+                    pending.append(source)
+        return nodes
+
+    def _fresh(self, wish: str) -> str:
+        name = wish or "value"
+        while name in self.taken:
+            name = f"{wish or 'value'}.{len(self.taken)}" + "_" * name.count(".")
+        self.taken.add(name)
+        return name
+
+    def _receive(self, value: Value) -> Value:
+        if value not in self.names:
+            self.names[value] = self._fresh(value.name)
+            self.graph.add_output(value, Port(self.names[value]))
+        name = self.names[value]
+        if value not in self.deciding or not _is_size(value):
+            self.rest.inputs.append(Value(name, value.dtype, value.shape))
+            return self.rest.inputs[-1]
+        emit, shape = Emitter(self.rest), dims.static(value.shape) or ()
+        self.sizes[name] = [self._fresh(f"{name}[{at}]") for at in range(math.prod(shape))]
+        numbers = []
+        for carrier in self.sizes[name]:
+            self.rest.inputs.append(Value(carrier, BOOL, (Symbol(), Symbol(), 0)))
+            both = emit.op("Shape", self.rest.inputs[-1])
+            numbers.append(
+                emit.op("Sub", *(emit.op("Gather", both, integers([k])) for k in (0, 1)))
+            )
+        result = emit.op("Reshape", emit.concat(numbers), integers(shape))
+        assert value.dtype is not None
+        if value.dtype == BOOL:
+            return emit.op("Greater", result, integers(0))
+        return emit.op("Cast", result, to=CODE_OF_DTYPE[value.dtype])
