@@ -1,0 +1,13 @@
+"""Schedules a model without generating code, so that tests can look at the plan."""
+
+from loopwise import pipeline
+from loopwise.codegen.targets import TARGETS
+from loopwise.options import Options
+
+
+def program_of(model, shapes=None, example=None, target=TARGETS["avx512"], skip=None):
+    options = Options.of(skip=skip)
+    graph = pipeline.prepare(model, options)
+    shapes = {value.name: value.shape for value in graph.inputs} | (shapes or {})
+    graph = pipeline.specialize(graph, options, shapes, {}, example or {})
+    return pipeline.schedule(graph, options, target)

@@ -1,0 +1,43 @@
+import ctypes
+import mmap
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import loopwise as lw
+from tests.networks import Network
+from tests.support import assert_close, reference
+
+
+def fenced(array, at_end):
+    """A read-only copy that touches a page which cannot be read."""
+    page = mmap.PAGESIZE
+    size = -(-array.nbytes // page) * page
+    block = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    start = page + (size - array.nbytes) * at_end
+    copy = block[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    for offset, length, access in ((0, size + 2 * page, 0), (page, size, mmap.PROT_READ)):
+        address = ctypes.c_void_p(block.ctypes.data + offset)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(length), access) == 0
+    return copy
+
+
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_feeds_are_neither_written_nor_read_beyond_their_ends(seed, target):
+    network = Network(seed, steps=2)
+    compiled = lw.compile(network.model)
+    for feeds in network.feeds:
+        for at_end in (False, True):
+            results = compiled.run({"x": fenced(feeds["x"], at_end)})
+            assert_close(results, reference(network.model, feeds))
+
+
+def test_the_runtime_needs_neither_onnx_nor_the_compiler():
+    script = "import sys, loopwise.runtime.executable; print(*sys.modules)"
+    output = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, check=True, text=True
+    )
+    assert not {"onnx", "loopwise.graph", "loopwise.kernel"} & set(output.stdout.split())
