@@ -30,8 +30,8 @@ def prepare(model: ModelSource, options: Options) -> Graph:
     """All that does not depend on the shapes of a run."""
     options.require_known_passes(PASSES)
     graph = load_graph(model, snapshot=True)
-    recurrence.resolve_delays(graph)
     apply_options(graph, options)
+    recurrence.standardize_loops(graph)
     remove_dead_code(graph)
     expand_functions(graph)
     require_supported(graph)

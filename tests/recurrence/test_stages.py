@@ -110,6 +110,18 @@ def test_a_state_that_grows_is_unrolled():
     check(model, {"x": noise(1, 2)}, {"x": noise(4, 2)})
 
 
+def test_a_loop_over_growing_prefixes_is_unrolled():
+    model = parse(
+        """g (float[T,2] x) => (float[T,2] y) <int64[1] first = {0}, int64 one = {1}> {
+        shape = Shape(x)  n = Gather(shape, first)
+        y = Loop <body = step (int64 i, bool go) => (bool more, float[2] row) {
+            more = Identity(go)  j = Add(i, one)  end = Unsqueeze(j, first)
+            prefix = Slice(x, first, end)  row = ReduceMax<keepdims = 0>(prefix, first)
+        }> (n, "") }"""
+    )
+    check(model, {"x": noise(3, 2)}, {"x": noise(9, 2)})
+
+
 def test_stages_follow_one_another():
     model = parse(
         """g (float[T] x) => (int64[B] y, float[T] e, int64[A] r)

@@ -2,7 +2,13 @@
 
 from loopwise.recurrence.delays import find_loops, resolve_delays
 from loopwise.recurrence.open_ended import settle_loops
-from loopwise.recurrence.passes import PASS_NAMES, convert_to_scans, has_loops, optimize_loops
+from loopwise.recurrence.passes import (
+    PASS_NAMES,
+    convert_to_scans,
+    has_loops,
+    optimize_loops,
+    standardize_loops,
+)
 from loopwise.recurrence.stages import NextStage, end_stage
 
 __all__ = [
@@ -15,4 +21,5 @@ __all__ = [
     "optimize_loops",
     "resolve_delays",
     "settle_loops",
+    "standardize_loops",
 ]

@@ -10,7 +10,7 @@ from loopwise.graph.core import Twins, copy_node
 from loopwise.graph.types import BOOL, INT64
 from loopwise.ops import infer_graph
 from loopwise.recurrence.emit import Emitter, integers
-from loopwise.rewrite.dead_code import remove_dead_code
+from loopwise.rewrite.dead_code import is_preserved, remove_dead_code
 
 
 @dataclass(slots=True)
@@ -78,6 +78,16 @@ def drop_unused(body: Graph, captures: list[Value]) -> None:
         outer for inner, outer in zip(body.captures, captures, strict=True) if inner.uses
     ]
     body.captures = [inner for inner in body.captures if inner.uses]
+
+
+def has_preserved(node: Node) -> bool:
+    preserve = node.context.preserve
+    bodies = [each for body in node.subgraphs for each in body.walk()] if preserve else []
+    return is_preserved(node) or any(
+        any(map(is_preserved, body.members))
+        or any(value.name in preserve for value in body.inputs + body.spare)
+        for body in bodies
+    )
 
 
 def bypass_identities(body: Graph) -> None:

@@ -17,10 +17,11 @@ from loopwise.recurrence.blocks import (
 )
 from loopwise.recurrence.delays import resolve_delays
 from loopwise.recurrence.emit import Emitter
-from loopwise.recurrence.form import Recurrence, write_loop
+from loopwise.recurrence.form import Recurrence, has_preserved, write_loop
 from loopwise.recurrence.hoisting import Phases
 from loopwise.recurrence.invariants import hoist_invariants
 from loopwise.recurrence.layers import layer_in_blocks
+from loopwise.recurrence.lists import replace_lists
 from loopwise.recurrence.projections import split_projections
 from loopwise.recurrence.reading import read_counted, read_scan
 from loopwise.recurrence.stages import is_sized
@@ -32,9 +33,15 @@ PASS_NAMES = ("hoist_invariants", "split_projections", "hoist", "widen_steps", "
 _OLDEST_OPSET = {"Scan": 10, "Loop": 11}
 
 
+def standardize_loops(graph: Graph) -> None:
+    """Replace what no later pass understands: delays, and lists of frames."""
+    resolve_delays(graph)
+    replace_lists(graph)
+
+
 def optimize_loops(graph: Graph, options: Options, *, native: bool = False) -> None:
     """Leave in each loop only what is sequential. With `native`, the result is not for export."""
-    resolve_delays(graph)
+    standardize_loops(graph)
     _Rewriter(options, native=native, scans_only=native).run(graph)
     if native and options.runs("block_loops"):
         for node in graph.nodes():
@@ -45,7 +52,7 @@ def optimize_loops(graph: Graph, options: Options, *, native: bool = False) -> N
 
 def convert_to_scans(graph: Graph) -> None:
     """Turn Delay cycles and counted Loops into Scans, and move nothing else."""
-    resolve_delays(graph)
+    standardize_loops(graph)
     _Rewriter(Options(skip=frozenset({"all"})), native=False, scans_only=True).run(graph)
 
 
@@ -55,16 +62,6 @@ def has_loops(graph: Graph) -> bool:
 
 def _is_loop(node: Node) -> bool:
     return node.op_type in _OLDEST_OPSET and node.schema is not None
-
-
-def _has_preserved(node: Node) -> bool:
-    preserve = node.context.preserve
-    bodies = [each for body in node.subgraphs for each in body.walk()] if preserve else []
-    return is_preserved(node) or any(
-        any(map(is_preserved, body.members))
-        or any(value.name in preserve for value in body.inputs + body.spare)
-        for body in bodies
-    )
 
 
 @dataclass(slots=True)
@@ -82,7 +79,7 @@ class _Rewriter:
         for graph in reversed([graph for graph in graphs if graph not in faulty]):
             graph.reorder(graph.nodes())
             for node in filter(_is_loop, graph.nodes()):
-                if graph.context.opset >= _OLDEST_OPSET[node.op_type] and not _has_preserved(node):
+                if graph.context.opset >= _OLDEST_OPSET[node.op_type] and not has_preserved(node):
                     self._rewrite(node)
         infer_graph(root)
 
@@ -101,8 +98,10 @@ class _Rewriter:
         if found is None:
             return None
         loop, writes = found
-        if emit.context.assumptions is not None and not is_sized(loop.clock, emit.context):
-            return None  # Its turn comes in a later stage, which knows its length.
+        if not is_scan and emit.context.assumptions is not None:
+            values = [loop.clock, *(value for each in loop.body.members for value in each.outputs)]
+            if not all(is_sized(value, emit.context) for value in values):
+                return None  # It is unrolled, or has its turn in a stage that knows its sizes.
         if self.scans_only or emit.context.at_most(1, loop.steps):
             loop.limit = None
         if self.native and loop.is_backward:
