@@ -38,14 +38,14 @@ def test_it_prints_a_table_and_checks(run, tmp_path):
 
 
 def test_flags(run, tmp_path):
-    result = run(parse(TEXT), "--shapes", "x:2,?", "--constants", "gain:1", "--skip", "cse")
+    result = run(parse(TEXT), "--shapes", "x=2,4", "--constants", "gain=1", "--skip", "cse")
     assert "agree on 1 set " in result.stdout
     written = onnx.load(tmp_path / "out.onnx")
     assert operators(written) == "Add Identity Sin Sin"
     assert written.graph.input[0].type.tensor_type.shape.dim[0].dim_value == 2
 
 
-@pytest.mark.parametrize("flags", [("--shapes", "x"), ("--constants", "gain:one"), ("--skip", "q")])
+@pytest.mark.parametrize("flags", [("--shapes", "x"), ("--constants", "gain=one"), ("--skip", "q")])
 def test_bad_flags_write_nothing(run, tmp_path, flags):
     assert isinstance(run(parse(TEXT), *flags).exception, lw.OptionError)
     assert not (tmp_path / "out.onnx").exists()

@@ -2,8 +2,11 @@
 
 import numpy as np
 import onnx
+import pytest
 
 import loopwise as lw
+from loopwise.api.optimize import optimize_graph, prepared_graph
+from loopwise.options import Options
 from tests.rewrite.checks import checked, operators
 from tests.support import noise, parse
 
@@ -60,3 +63,48 @@ def test_sparse_weights_stay_sparse():
         onnx.helper.make_sparse_tensor(values, indices, [900] * 2)
     )
     assert checked(model).ByteSize() <= model.ByteSize()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = MatMul(w, w)",
+        "y = Gemm<transA=1, alpha=0.5, beta=2.0>(w, w, w)",
+        "y = Softmax<axis=0>(w)",
+        "y = LogSoftmax(w)",
+        "y = CumSum(w, one)",
+        "y = ScatterND(w, rows, w)",
+        "i = ArgMax<select_last_index=1>(w)  y = Cast<to=1>(i)",
+        *(
+            f"y = Reduce{name}(w, one)"
+            for name in ("L1", "L2", "Max", "Min", "Mean", "Prod", "Sum")
+        ),
+    ],
+)
+def test_arithmetic_on_weights_is_folded(body):
+    weights = {"w": noise(3, 3), "one": np.int64([1]), "rows": np.int64([[2], [-3], [1]])}
+    assert operators(checked(parse(f"g () => (float[?,?] y) {{ {body} }}", **weights))) == ""
+
+
+def test_strings_are_not_taken_for_dimensions():
+    model = parse(
+        'g () => (bool[2] y) <string[2] a = {"p", "q"}, string b = {"q"}> { y = Equal(a, b) }', 19
+    )
+    checked(model)
+
+
+def test_a_computed_zero_beside_minus_one_copies_a_size():
+    text = """g (float[3,N] x) => (int64[2] y) <int64[1] rest = {-1}> {
+        n = Shape<start=1>(x)  t = Concat<axis=0>(n, rest)  r = Reshape(x, t)  y = Shape(r) }"""
+    checked(parse(text), sizes=(0, 2))
+
+
+def test_replaced_weights_are_released_and_their_names_kept():
+    text = """g (float[N,600] x) => (float[N,600] y) <float two = {2}> {
+        a = MatMul(x, w)  y = Mul(a, two) }"""
+    model = parse(text, w=noise(600, 600))
+    graph = prepared_graph(model, Options())
+    old = graph.nodes()[0].input(1)
+    optimize_graph(graph, Options())
+    assert old.weights is None
+    assert [tensor.name for tensor in checked(model).graph.initializer] == ["w"]

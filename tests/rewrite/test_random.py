@@ -2,8 +2,14 @@
 
 import pytest
 
-from tests.rewrite.checks import checked
+from loopwise.formats.sources import load_graph
+from loopwise.formats.writer import write_model
+from loopwise.graph import Assumptions, Symbol, verify
+from loopwise.options import Options
+from loopwise.rewrite.simplify import simplify
+from tests.rewrite.checks import checked, feeds_for
 from tests.rewrite.random_models import random_model
+from tests.support import assert_close, reference
 
 
 @pytest.mark.parametrize("first", range(0, 400, 50))
@@ -14,3 +20,15 @@ def test_random_graphs(first):
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
+
+
+@pytest.mark.parametrize("seed", range(1000, 1060))
+def test_the_native_mode_holds_at_the_sizes_assumed(seed):
+    model = random_model(seed)
+    graph = load_graph(model)
+    example = {dim: 3 for value in graph.inputs for dim in value.shape if isinstance(dim, Symbol)}
+    graph.context.assumptions = Assumptions(example)
+    simplify(graph, Options(), native=True)
+    verify(graph)
+    feeds = feeds_for(model, 3)
+    assert_close(reference(write_model(graph), feeds), reference(model, feeds))

@@ -1,36 +1,34 @@
 """`loopwise optimize IN OUT`."""
 
-import json
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from loopwise.errors import OptionError
+from loopwise.cli.options import (
+    ConstantsFlag,
+    PreserveFlag,
+    ShapesFlag,
+    SkipFlag,
+    console,
+    error_console,
+    keyword_options,
+)
 from loopwise.options import Options
-
-Repeated = list[str] | None
 
 
 def optimize(
     source: Annotated[Path, typer.Argument(metavar="IN", help="The model to read.")],
     target: Annotated[Path, typer.Argument(metavar="OUT", help="The file to write. May be IN.")],
-    shapes: Annotated[
-        Repeated, typer.Option(metavar="x:1,80,T", help="Fix or name an input's dimensions.")
-    ] = None,
-    constants: Annotated[
-        Repeated, typer.Option(metavar="sr:16000", help="Fix an input's value.")
-    ] = None,
-    skip: Annotated[Repeated, typer.Option(metavar="NAME", help="Turn off a pass or rule.")] = None,
-    preserve: Annotated[
-        Repeated, typer.Option(metavar="NAME", help="Keep a node or value as it is.")
-    ] = None,
+    shapes: ShapesFlag = None,
+    constants: ConstantsFlag = None,
+    skip: SkipFlag = None,
+    preserve: PreserveFlag = None,
     transform: Annotated[
-        Repeated, typer.Option(metavar="NAME", help="Also run an installed transform.")
+        list[str] | None, typer.Option(metavar="NAME", help="Also run an installed transform.")
     ] = None,
     check: Annotated[bool, typer.Option(help="Compare both models on random feeds.")] = True,
     external_data: Annotated[
@@ -41,13 +39,8 @@ def optimize(
     from loopwise.api.optimize import operator_counts, optimize_graph, prepared_graph
     from loopwise.formats.saving import INLINE_LIMIT, save_graph, stored_bytes
 
-    options = Options.of(
-        {name: _sizes(text) for name, text in map(_named, shapes or ())},
-        {name: _numbers(text) for name, text in map(_named, constants or ())},
-        ",".join(skip or ()),
-        preserve,
-    )
-    with Console(stderr=True).status("Reading") as status:
+    options = Options.of(**keyword_options(shapes, constants, skip, preserve))
+    with error_console.status("Reading") as status:
         graph = prepared_graph(source, options)
         counts, size = operator_counts(graph), stored_bytes(graph)
         # A copy would keep the old weights alive beside the new ones.
@@ -61,7 +54,6 @@ def optimize(
             verdict = check_rewrite(original, graph)
         status.update("Writing")
         files = save_graph(graph, target, external=external_data)
-    console = Console(markup=False, highlight=False, emoji=False)
     console.print(_table(counts, operator_counts(graph), size, stored_bytes(graph)))
     if check:
         console.print(verdict, soft_wrap=True)
@@ -80,29 +72,3 @@ def _table(before: Counter[str], after: Counter[str], old_size: int, new_size: i
     table.add_row("all nodes", f"{before.total():,}", f"{after.total():,}", style="bold")
     table.add_row("weights", decimal(old_size), decimal(new_size), style="bold")
     return table
-
-
-def _named(text: str) -> tuple[str, str]:
-    name, _, content = text.rpartition(":")
-    if not name:
-        raise OptionError(
-            f'Cannot read "{text}".\n  Write a name, a colon and a value: x:1,80,T or sr:16000.'
-        )
-    return name, content
-
-
-def _sizes(text: str) -> list[int | str | None]:
-    items = [item.strip() for item in text.split(",")] if text else []
-    return [
-        int(item) if item.removeprefix("-").isdecimal() else None if item in "?" else item
-        for item in items
-    ]
-
-
-def _numbers(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        raise OptionError(
-            f'Cannot read "{text}" as a value.\n  Write it as JSON, as in 16000, true or [0.5, 1].'
-        ) from None

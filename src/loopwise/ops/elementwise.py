@@ -72,7 +72,9 @@ class OnDimensions(Elementwise):
         contents: list[Array] = []
         for value in node.inputs:
             content = value.content if value else None
-            if value is None or content is None or value.dtype is None or value.dtype.kind == "f":
+            if value is None or content is None or value.dtype is None:
+                return None
+            if value.dtype.kind not in "biu":
                 return None
             contents.append(content.astype(object))
         elements = np.broadcast(*contents)

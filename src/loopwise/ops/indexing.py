@@ -145,13 +145,23 @@ class ScatterND(Op):
                 require_shape(node, node.input(2), indices[:-1] + shape[depth:])
         return node.input(0).type
 
+    def evaluate(self, node: Node, x: Array, indices: Array, updates: Array) -> Arrays:
+        if node.get("reduction", "none") != "none" or not indices.size:
+            return None
+        sizes = np.array(x.shape[: indices.shape[-1]])
+        if ((indices < -sizes) | (indices >= sizes)).any():
+            return None
+        result = x.copy()
+        result[tuple(np.moveaxis(indices, -1, 0))] = updates
+        return result
+
     def lower(
         self, node: Node, build: Builder, x: Tensor, indices: Tensor, updates: Tensor
     ) -> Tensors:
         depth, outer = indices.shape[-1], indices.rank - 1
         if not isinstance(depth, int):
             raise Undetermined
-        box = self._box(node, x.shape)
+        box = self.box(node, x.shape)
         if box is not None:
             return views.overwrite(build, x, box[0], views.reshape(build, updates, box[1]))
         columns = [
@@ -163,7 +173,7 @@ class ScatterND(Op):
         )
 
     @staticmethod
-    def _box(node: Node, shape: Shape) -> tuple[Position, Shape] | None:
+    def box(node: Node, shape: Shape) -> tuple[Position, Shape] | None:
         """The corner and size of the box that constant indices fill in order, if they do.
 
         Exporters spell `cache[:, 2:6] = update` this way.

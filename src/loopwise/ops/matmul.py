@@ -1,6 +1,8 @@
 """Matrix products."""
 
-from loopwise.graph import Node, TensorType
+import numpy as np
+
+from loopwise.graph import Array, Node, TensorType
 from loopwise.graph.types import FLOAT64
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder
@@ -8,9 +10,9 @@ from loopwise.kernel.reductions import contract
 from loopwise.kernel.scalar import Scalar
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import broadcast_at
-from loopwise.ops.base import Op, Tensors, Types, operator
+from loopwise.ops.base import Arrays, Op, Tensors, Types, operator
 from loopwise.ops.operands import agree, broadcast, require_broadcast_to, shape_of, unknown_shape
-from loopwise.ops.reduction import converted, widened
+from loopwise.ops.reduction import converted, precise, widened
 
 _GEMM_OF_ANY_RANK = 29
 
@@ -46,6 +48,9 @@ class MatMul(Op):
         columns = right[-1:] if len(right) > 1 else ()
         return TensorType(node.input(0).dtype, (*batch, *left[-2:-1], *columns))
 
+    def evaluate(self, node: Node, left: Array, right: Array) -> Arrays:
+        return np.asarray(precise(left) @ precise(right))
+
     def lower(self, node: Node, build: Builder, left: Tensor, right: Tensor) -> Tensors:
         rows = views.reshape(build, left, (1, *left.shape)) if left.rank == 1 else left
         columns = views.reshape(build, right, (*right.shape, 1)) if right.rank == 1 else right
@@ -69,6 +74,15 @@ class Gemm(Op):
         agree(node, left[-1], right[0], "the sizes that it sums over")
         require_broadcast_to(node, node.optional(2), (*left[:-1], right[1]))
         return TensorType(first.dtype, (*left[:-1], right[1]))
+
+    def evaluate(self, node: Node, left: Array, right: Array, bias: Array | None = None) -> Arrays:
+        if left.dtype.kind != "f":
+            return None
+        rows = precise(left.T if node.get("transA") else left)
+        result: Array = rows @ precise(right.T if node.get("transB") else right) * node.get("alpha")
+        if bias is None or node.get("beta") == 0:
+            return result
+        return np.asarray(result + precise(bias) * node.get("beta"))
 
     def lower(
         self, node: Node, build: Builder, left: Tensor, right: Tensor, bias: Tensor | None = None

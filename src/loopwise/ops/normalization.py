@@ -2,15 +2,24 @@
 
 from collections.abc import Collection
 
-from loopwise.graph import DType, Node, TensorType
+import numpy as np
+
+from loopwise.graph import Array, DType, Node, TensorType
 from loopwise.graph.types import DTYPE_OF_CODE
 from loopwise.kernel.builder import Builder, view
 from loopwise.kernel.scalar import Scalar, apply
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import broadcast_at, reshape
-from loopwise.ops.base import Op, Tensors, Types, operator
+from loopwise.ops.base import Arrays, Op, Tensors, Types, operator
 from loopwise.ops.operands import axis_index, require_broadcast_to, require_shape, shape_of
-from loopwise.ops.reduction import converted, mean_axes, reduce_axes, reduced_shape, widened
+from loopwise.ops.reduction import (
+    converted,
+    mean_axes,
+    precise,
+    reduce_axes,
+    reduced_shape,
+    widened,
+)
 
 
 def moments(build: Builder, x: Tensor, axes: Collection[int]) -> tuple[Tensor, Tensor]:
@@ -133,6 +142,12 @@ class Softmax(Op):
     def infer(self, node: Node) -> Types:
         self.axes(node)
         return node.input(0).type
+
+    def evaluate(self, node: Node, x: Array) -> Arrays:
+        axes = tuple(self.axes(node))
+        shifted = precise(x) - x.max(axes, keepdims=True, initial=-np.inf)
+        logs: Array = shifted - np.log(np.exp(shifted).sum(axes, keepdims=True))
+        return logs if node.op_type == "LogSoftmax" else np.exp(logs)
 
     def lower(self, node: Node, build: Builder, x: Tensor) -> Tensors:
         axes, wide = self.axes(node), widened(x)

@@ -9,6 +9,7 @@ from loopwise.graph import Array, DType, Node, Shape, TensorType, dims
 from loopwise.graph.types import FLOAT32, FLOAT64, INT64
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, view
+from loopwise.kernel.interpret import interpret
 from loopwise.kernel.reductions import fold, running
 from loopwise.kernel.scalar import Scalar, apply, as_scalar, identity, select
 from loopwise.kernel.tensors import Position, Tensor
@@ -16,6 +17,17 @@ from loopwise.ops.base import OPERATORS, Arrays, Op, Tensors, Types, operator
 from loopwise.ops.operands import axis_index, axis_indexes, int_list, require, shape_of
 
 _NUMPY_FOLDS: dict[str, Any] = {"ReduceSum": np.sum, "ReduceProd": np.prod}
+_UFUNCS: dict[str, Any] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+def precise(x: Array) -> Array:
+    """Constant floats are summed in double precision, where the order hardly matters."""
+    return x.astype(FLOAT64) if x.dtype.kind == "f" else x
+
+
+def _mapped(formula: Callable[[Scalar], Scalar], x: Array) -> Array:
+    leaf = Scalar(x.dtype)
+    return interpret(formula(leaf), {}, {leaf: x})
 
 
 def reduced_shape(shape: Shape, axes: Collection[int], keep: bool = True) -> Shape:
@@ -84,10 +96,11 @@ class Reduction(Op):
         return TensorType(x.dtype, shape)
 
     def evaluate(self, node: Node, x: Array, *_: Any) -> Arrays:
-        function = _NUMPY_FOLDS.get(node.op_type)
-        if function is None or x.dtype.kind == "f":
+        if not x.size:
             return None
-        return np.asarray(function(x, self.axes(node), dtype=x.dtype))
+        terms = _mapped(self.before, precise(x))
+        folded = _UFUNCS[self.op].reduce(terms, self.axes(node), terms.dtype)
+        return _mapped(self.after, np.asarray(folded))
 
     def propagate(self, node: Node) -> Arrays:
         x = node.input(0)
@@ -106,12 +119,19 @@ class Reduction(Op):
 
 @operator("ReduceMean", "GlobalAveragePool")
 class Mean(Reduction):
+    def evaluate(self, node: Node, x: Array, *_: Any) -> Arrays:
+        is_defined = x.size and x.dtype.kind == "f"
+        return np.asarray(precise(x).mean(self.axes(node))) if is_defined else None
+
     def reduce(self, build: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
         return mean_axes(build, x.shape, axes, x.__getitem__)
 
 
 @operator()
 class ReduceLogSumExp(Reduction):
+    def evaluate(self, node: Node, x: Array, *_: Any) -> Arrays:
+        return None
+
     def reduce(self, build: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
         real = x if x.dtype.kind == "f" else converted(build, x, FLOAT64)
         peak = reduce_axes(build, "max", x.shape, axes, real.__getitem__)
@@ -150,6 +170,12 @@ class ArgExtreme(Op):
         require(shape[axis] != 0, "its axis is empty")
         return TensorType(INT64, reduced_shape(shape, (axis,), node.get("keepdims")))
 
+    def evaluate(self, node: Node, x: Array) -> Arrays:
+        axis, pick = node.get("axis"), np.argmax if node.op_type == "ArgMax" else np.argmin
+        if node.get("select_last_index"):
+            return np.asarray(x.shape[axis] - 1 - pick(np.flip(x, axis), axis))
+        return np.asarray(pick(x, axis))
+
     def lower(self, node: Node, build: Builder, x: Tensor) -> Tensors:
         axis, x = node.get("axis") % x.rank, widened(x)
         best = reduce_axes(build, node.op_type[3:].lower(), x.shape, (axis,), x.__getitem__)
@@ -177,6 +203,12 @@ class Cumulative(Op):
         named = int_list(node, "axis", 1) or ()
         require(len(named) == 1, "it needs exactly one axis")
         return axis_index(named[0], len(shape_of(node.input(0))))
+
+    def evaluate(self, node: Node, x: Array, _: Array) -> Arrays:
+        if node.get("exclusive") or node.get("reverse"):
+            return None
+        function = _UFUNCS["add" if node.op_type == "CumSum" else "mul"]
+        return np.asarray(function.accumulate(x, self.axis(node), x.dtype))
 
     def lower(self, node: Node, build: Builder, x: Tensor, _: Tensor) -> Tensors:
         axis, op = self.axis(node), "add" if node.op_type == "CumSum" else "mul"

@@ -62,7 +62,7 @@ class Reshape(Reshaping):
         wanted = dim_list(node, "shape", 1) or ()
         old = node.input(0).shape
         require(wanted.count(-1) <= 1, "its new shape has -1 twice")
-        sizes = [self._size(node, axis, dim, old) for axis, dim in enumerate(wanted)]
+        sizes = [self._size(node, axis, dim, old, -1 in wanted) for axis, dim in enumerate(wanted)]
         if old is None or None in sizes:
             return tuple(Symbol() if size in (None, -1) else size or 0 for size in sizes)
         given = dims.product(size for size in sizes if size is not None and size != -1)
@@ -73,7 +73,7 @@ class Reshape(Reshaping):
         return tuple(missing if size == -1 else size or 0 for size in sizes)
 
     @staticmethod
-    def _size(node: Node, axis: int, dim: Dim, old: Shape | None) -> Dim | None:
+    def _size(node: Node, axis: int, dim: Dim, old: Shape | None, has_rest: bool) -> Dim | None:
         """One entry of the new shape with 0 resolved, or None if it may be 0 or -1 in disguise."""
         copies_zero = not node.get("allowzero", 0)
         if isinstance(dim, int):
@@ -84,7 +84,11 @@ class Reshape(Reshaping):
             return None if old is None else old[axis]
         if old is not None and axis < len(old) and old[axis] == dim:
             return dim
-        least = int(copies_zero and node.context.assumptions is not None)
+        # A 0 would copy another size. Beside a -1 that is no error, so it cannot be ruled out.
+        may_copy = old is None or axis < len(old)
+        least = int(
+            copies_zero and (node.context.assumptions is not None or (has_rest and may_copy))
+        )
         return dim if node.context.at_most(least, dim) else None
 
 

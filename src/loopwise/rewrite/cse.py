@@ -69,7 +69,8 @@ class Merger:
         if value not in self.survivors:
             is_fixed = value.name in self.graph.context.preserve or is_sparse(weights)
             self.survivors[value] = value if is_fixed else self._intern(value, weights)
-        return self.survivors[value]
+        survivor = self.survivors[value]
+        return survivor if survivor.weights else value  # Unread weights are released.
 
     def _intern(self, value: Value, weights: Weights) -> Value:
         array = weights.array

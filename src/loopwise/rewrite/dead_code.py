@@ -19,14 +19,16 @@ def remove_dead_code(graph: Graph, *, keep_custom: bool = False) -> None:
     graph.spare = [value for value in graph.spare if value.uses or value.name in preserve]
 
 
-def remove_unread(editor: Editor, nodes: Iterable[Node]) -> None:
+def remove_unread(editor: Editor, nodes: Iterable[Node]) -> list[Node]:
     """Remove those of `nodes` that an edit left dead, then whatever only they read."""
-    pending = list(nodes)
+    pending, removed = list(nodes), []
     while pending:
         node = pending.pop()
         if node in editor.graph.members and _is_dead(node, keep_custom=True):
             editor.remove(node)
+            removed.append(node)
             pending.extend(node.predecessors())
+    return removed
 
 
 def drop_unread_captures(editor: Editor, node: Node) -> None:

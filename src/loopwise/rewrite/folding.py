@@ -88,6 +88,15 @@ def is_owned(value: Value, node: Node) -> bool:
     return _is_stored(value, node.graph) and all(reader is node for reader, _ in value.uses)
 
 
+def release_weights(removed: Iterable[Node]) -> None:
+    """Free the large constants that only `removed` held, while tables still refer to them."""
+    for node in removed:
+        for value in (*node.inputs, *node.outputs):
+            is_unread = value and value.weights and not value.uses and nbytes(value) > _LOOKAHEAD
+            if value and is_unread and (value.producer is node or is_owned(value, node)):
+                value.weights = None
+
+
 def _is_stored(value: Value, graph: Graph) -> bool:
     if value.weights is None or value.producer or value.name in graph.context.preserve:
         return False
@@ -117,6 +126,7 @@ def fold_node(editor: Editor, node: Node, growth: int, for_file: bool) -> bool:
         return False
     _store(editor, node.outputs)
     editor.remove(node)
+    release_weights([node])
     return True
 
 

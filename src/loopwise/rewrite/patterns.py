@@ -72,6 +72,12 @@ op = _Operators()
 
 def like(node: Node, *operands: Any, **changes: Any) -> Term:
     """A replacement with the operator, name and attributes of `node`. None drops an attribute."""
+    # A changed weight goes by the name of the one that it replaces.
+    names = {slot: value.name for slot, value in enumerate(node.inputs) if value and value.weights}
+    operands = tuple(
+        Value.constant(item, names.get(slot, "")) if isinstance(item, np.ndarray) else item
+        for slot, item in enumerate(operands)
+    )
     return Term((node.op_type,), operands, {**node.attributes, **changes}, node.name, node.domain)
 
 

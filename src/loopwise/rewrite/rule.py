@@ -9,6 +9,7 @@ from typing import TypeAlias
 from loopwise.errors import EditError, OptionError
 from loopwise.graph import Editor, Graph, Listener, Node, Value
 from loopwise.rewrite.dead_code import is_preserved, remove_unread
+from loopwise.rewrite.folding import release_weights
 from loopwise.rewrite.patterns import Match, Operator, Replacement, Term, matches
 from loopwise.rewrite.replacement import substitute
 from loopwise.rewrite.transform import Transform
@@ -156,7 +157,8 @@ class Rewriter(Listener):
             except EditError:
                 self.refused.add((each, node))
                 continue
-            remove_unread(self.editor, [old.producer for old in replacements if old.producer])
+            replaced = [old.producer for old in replacements if old.producer]
+            release_weights(remove_unread(self.editor, replaced))
             return each.name
         return None
 

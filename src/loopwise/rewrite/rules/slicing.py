@@ -177,7 +177,7 @@ def slices_to_split(node: Node) -> Outcome:
 def _range_written(node: Node) -> _Range | None:
     """The slab that a ScatterND overwrites in order: exporters spell `x[:, 2:6] = y` this way."""
     shape = node.input(0).shape
-    box = None if shape is None else ScatterND._box(node, shape)
+    box = None if shape is None else ScatterND.box(node, shape)
     if shape is None or box is None:
         return None
     axes = [axis for axis, size in enumerate(box[1]) if size != shape[axis]] or [0]
