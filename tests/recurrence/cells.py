@@ -47,6 +47,7 @@ def cell(text, opset=18, width=8):
         R=weights(n, n, 3),
         WU=weights(2 * n, n),
         G=weights(2 * n, 4 * n),
+        K=noise(2, 4, 3) / 8,
         bias=noise(n),
         gate_bias=noise(4 * n),
         h0=noise(2, n),
@@ -81,6 +82,14 @@ CELLS = {
     "writes_backward": scan(ELMAN, "scan_output_directions = [1],"),
     "concat": scan(
         "c = Concat<axis = -1>(h, xt)  s = Gemm(c, WU, bias)  next = Tanh(s)  out = Relu(next)"
+    ),
+    "chained_gemms": scan(
+        "q = Gemm(h, U, bias)  s = Gemm<transB = 1>(xt, W, q)  next = Tanh(s)  out = Neg(next)"
+    ),
+    "convolutional": scan(
+        """a = Unsqueeze(xt, first)
+        b = Unsqueeze(h, first)  j = Concat<axis = 1>(a, b)  v = Conv<pads = [1, 1]>(j, K)
+        s = Squeeze(v, first)  next = Tanh(s)  out = Neg(next)"""
     ),
     "columns": scan(
         """a = Transpose(xt)  b = Transpose(h)  c = Concat<axis = 0>(a, b)  w = Transpose(WU)

@@ -27,7 +27,7 @@ def test_each_pass_can_be_skipped(name):
         check(cell(text), skip={name})
 
 
-@pytest.mark.parametrize("name", ["elman", "reverse", "reads_backward", "concat"])
+@pytest.mark.parametrize("name", ["elman", "reverse", "reads_backward", "concat", "chained_gemms"])
 def test_only_the_recurrent_product_stays(name):
     (body,) = bodies(hoisted(cell(CELLS[name])))
     assert body in ({"MatMul": 1, "Add": 1, "Tanh": 1}, {"Gemm": 1, "Add": 1, "Tanh": 1})
@@ -36,6 +36,11 @@ def test_only_the_recurrent_product_stays(name):
 def test_the_input_half_of_a_concat_and_the_bias_leave():
     (body,) = bodies(hoisted(cell(CELLS["lstm"])))
     assert (body["Concat"], body["MatMul"], body["Add"]) == (0, 1, 2)
+
+
+def test_the_input_half_of_a_convolution_leaves():
+    (body,) = bodies(hoisted(cell(CELLS["convolutional"])))
+    assert (body["Concat"], body["Conv"]) == (0, 1)
 
 
 def test_stacked_cells_become_separate_loops():

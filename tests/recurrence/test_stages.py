@@ -58,7 +58,15 @@ def test_new_lengths_stop_costing_compiles(monkeypatch):
     assert [len(compiled.run(feeds)["y"]) for feeds in goals(3, 40, 700)] == [2, 39, 699]
 
 
-def test_an_early_exit_from_a_sequence():
+@pytest.mark.parametrize(
+    "read",
+    [
+        "xt = Gather(x, i)",
+        """axes = Constant<value_ints = [0]>()  one = Constant<value_ints = [1]>()
+        a = Unsqueeze(i, axes)  b = Add(a, one)  r = Slice(x, a, b)  xt = Squeeze(r, axes)""",
+    ],
+)
+def test_an_early_exit_from_a_sequence(read):
     model = parse(
         """g (float[T,2] x) => (float[N,2] y) <int64 zero = {0}, float goal = {3}, bool yes = {1}> {
         shape = Shape(x)  n = Gather(shape, zero)  h0 = Gather(x, zero)
@@ -66,7 +74,7 @@ def test_an_early_exit_from_a_sequence():
             => (bool more, float[2] next, float[2] row) {
             xt = Gather(x, i)  size = Abs(xt)  next = Add(h, size)  row = Identity(next)
             top = ReduceMax<keepdims = 0>(next)  more = Less(top, goal)
-        }> (n, yes, h0) }"""
+        }> (n, yes, h0) }""".replace("xt = Gather(x, i)", read)
     )
     check(model, *({"x": noise(n, 2) / scale} for n in (1, 9, 200) for scale in (1, 1000)))
 
@@ -96,6 +104,20 @@ def test_a_counted_loop_whose_limit_is_data():
     check(model, *({"x": noise(6, 2), "n": n} for n in (3, 6, 0, -2, 1)))
     with pytest.raises(lw.FeedError, match="index out of range"):
         lw.compile(model).run({"x": noise(6, 2), "n": 7})
+
+
+def test_a_limit_and_a_first_condition_that_are_data():
+    model = parse(
+        """g (float[5] x, int64 n, bool enter) => (float[1] last, float[N,1] y)
+        <float[1] h0 = {1}, int64[1] axes = {0}, int64[1] one = {1}> {
+        last, y = Loop <body = step (int64 i, bool go, float[1] h)
+            => (bool more, float[1] next, float[1] row) {
+            more = Identity(go)  a = Unsqueeze(i, axes)  b = Add(a, one)
+            xt = Slice(x, a, b)  next = Add(h, xt)  row = Exp(next)
+        }> (n, enter, h0) }"""
+    )
+    cases = [(5, True), (2, True), (3, False), (4, True)]
+    check(model, *({"x": noise(5), "n": n, "enter": enter} for n, enter in cases))
 
 
 def test_a_state_that_grows_is_unrolled():

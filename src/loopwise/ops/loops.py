@@ -217,12 +217,13 @@ class LoopParts(NamedTuple):
     @property
     def is_counted(self) -> bool:
         """Whether only the limit can end the loop."""
+        return self.runs_to_limit and (self.condition is None or _is_true(self.condition))
+
+    @property
+    def runs_to_limit(self) -> bool:
+        """Whether it does so once it has started."""
         again = origin_of_copy(self.body.outputs[0])
-        return (
-            self.limit is not None
-            and (self.condition is None or _is_true(self.condition))
-            and (again is self.body.inputs[1] or _is_true(again))
-        )
+        return self.limit is not None and (again is self.body.inputs[1] or _is_true(again))
 
     @property
     def steps(self) -> Dim | None:
@@ -266,7 +267,7 @@ class Loop(Op):
             if parts.steps != 0:
                 raise
             # The body never runs, and need not fit empty sequences. Its frames still have shapes.
-            changing = _settle_states(node, body, list(map(_not_empty, node.captures)))
+            changing = _settle_states(node, body, list(map(not_empty, node.captures)))
         count = parts.most if node.get(PADDED) else parts.steps
         count = Symbol() if count is None else count
         again = body.outputs[0]
@@ -318,7 +319,8 @@ def _declared_single(value: Value) -> Shape:
     return (1,) if value.origin is not None and value.origin.type.tensor_type.shape.dim else ()
 
 
-def _not_empty(value: Value) -> Value:
+def not_empty(value: Value) -> Value:
+    """What a body that never runs is taken to read, so that its shapes can be inferred."""
     if value.shape is None or 0 not in value.shape:
         return value
     return Value(value.name, value.dtype, tuple(size or 1 for size in value.shape))

@@ -44,6 +44,9 @@ class Cycles:
     def vertex_of(self, value: Value) -> Vertex | None:
         return value if value in self.updates else value.producer
 
+    def is_on_cycle(self, node: Node) -> bool:
+        return len(self.components[self.place[node]]) > 1
+
     def feeds_back(self, value: Value, reader: Node) -> bool:
         """Whether `value` depends on what `reader` gave at an earlier step."""
         source = self.vertex_of(value)

@@ -7,14 +7,16 @@ What is left depends on data only through `n`, and so belongs to the next stage 
 
 import numpy as np
 
-from loopwise.graph import Graph, Node, Port, Value, dims
+from loopwise.graph import Graph, Node, Port, Symbol, Value, dims
 from loopwise.graph.types import INT64
-from loopwise.ops import infer_node
-from loopwise.ops.loops import PADDED, LoopParts
+from loopwise.ops import infer_graph, infer_node
+from loopwise.ops.loops import PADDED, LoopParts, not_empty
+from loopwise.recurrence.counters import assume_number
 from loopwise.recurrence.emit import Emitter, elements, integers
 from loopwise.recurrence.form import drop_unused
 from loopwise.recurrence.invariants import is_pure
-from loopwise.recurrence.stages import is_sized
+from loopwise.recurrence.reading import window_of
+from loopwise.recurrence.stages import is_sized, is_sized_throughout
 
 _MOST_PADDING = 1 << 22  # In elements. Beyond this, the steps are counted in a pass of their own.
 _MOST_UNROLLED_NODES = 4096
@@ -27,19 +29,60 @@ def settle_loops(root: Graph) -> None:
             if has_changed:
                 infer_node(node)
             if node.op_type == "Loop" and node.schema:
-                emit = Emitter(graph, node.inputs)
-                if results := _settled(emit, node):
-                    for old, new in results.items():
-                        emit.editor.replace(old, new)
-                    emit.editor.remove(node)
-                    has_changed = True
+                has_changed |= _settle(node)
+
+
+def _settle(node: Node) -> bool:
+    if not all(is_sized(value, node.context) for value in node.inputs if value):
+        return False  # It belongs to a later stage.
+    if is_sized_throughout(node):
+        return False
+    emit, parts = Emitter(node.graph, node.inputs), LoopParts.of(node)
+    if parts.runs_to_limit and not parts.is_counted:
+        limit = emit.op("Where", parts.condition, parts.limit, integers(0))
+        emit.editor.set_input(node, 0, limit)
+        emit.editor.set_input(node, 1, Value.constant(np.array(True)))
+    _gather_windows(node)
+    if results := _settled(emit, node):
+        for old, new in results.items():
+            emit.editor.replace(old, new)
+        emit.editor.remove(node)
+    return True
+
+
+def _gather_windows(node: Node) -> None:
+    """`x[i : i + k]` as a Gather, whose shape is plain. The limit shows that it stays in range."""
+    parts = LoopParts.of(node)
+    body, emit = parts.body, Emitter(parts.body)
+    if parts.most is None or not any(each.op_type == "Slice" for each in body.members):
+        return
+    counter, step = body.inputs[0], Symbol("step", parts.most or 1)
+    assume_number(counter, step)
+    for state, first in zip(body.inputs[2:], parts.initial, strict=True):
+        state.shape = first.shape
+    for inner in body.captures if parts.most == 0 else ():
+        inner.learn_from(not_empty(inner))
+    infer_graph(body)
+    for each in body.nodes():
+        # A state's shape is only assumed here, so windows of what varies must stay as they are.
+        is_fixed = each.op_type == "Slice" and each.schema and not each.input(0).producer
+        window = is_fixed and each.input(0) not in body.inputs and window_of(each)
+        if window and step in dims.symbols(window[1]):
+            axis, start, length = window
+            stride, offset = dims.split_linear(start, step)
+            if isinstance(stride, int) and isinstance(offset, int):
+                moved = emit.op("Mul", counter, integers(stride))
+                positions = emit.op("Add", moved, integers(range(offset, offset + length)))
+                emit.editor.replace(
+                    each.outputs[0], emit.op("Gather", each.input(0), positions, axis=axis)
+                )
+                emit.editor.remove(each)
+    infer_node(node)
 
 
 def _settled(emit: Emitter, node: Node) -> dict[Value, Value] | None:
     parts, context = LoopParts.of(node), node.context
     states = len(parts.initial)
-    if not all(is_sized(value, context) for value in node.inputs if value):
-        return None
     inner = (value for each in parts.body.members for value in each.outputs)
     if not all(is_sized(value, context) for value in (*parts.body.inputs, *inner)):
         return _unrolled(emit, node, parts)

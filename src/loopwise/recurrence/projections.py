@@ -17,7 +17,9 @@ _PRODUCTS = ("MatMul", "Gemm", "Conv")
 
 
 def split_projections(loop: Recurrence) -> None:
-    emit, cycles = Emitter(loop.body), Cycles(loop)
+    emit = Emitter(loop.body)
+    _detach_addends(emit, loop)
+    cycles = Cycles(loop)
     for node in loop.body.nodes():
         if node.op_type in _PRODUCTS and node.schema and _is_real(node):
             for slot in range(1 if node.op_type == "Conv" else 2):
@@ -27,6 +29,20 @@ def split_projections(loop: Recurrence) -> None:
     drop_unused(loop.body, loop.captures)
     _gather_addends(emit, Cycles(loop))
     drop_unused(loop.body, loop.captures)
+
+
+def _detach_addends(emit: Emitter, loop: Recurrence) -> None:
+    """A Gemm may add the state's product to the input's, and would so tie it to the cycle."""
+    products = [node for node in loop.body.nodes() if node.op_type == "Gemm" and node.version >= 11]
+    if not products:
+        return
+    cycles = Cycles(loop)
+    for node in products:
+        addend, result = node.optional(2), node.outputs[0]
+        if addend and node.get("beta") == 1 and _is_real(node) and cycles.is_on_cycle(node):
+            total = emit.op("Add", *emit.like(node, node.inputs[:2]), addend)
+            emit.editor.replace(result, total)
+            emit.editor.remove(node)
 
 
 def _is_real(node: Node) -> bool:

@@ -157,7 +157,7 @@ def _scan_what_is_indexed(emit: Emitter, loop: Recurrence, step: Symbol) -> None
         if node.op_type not in ("Gather", "Slice") or not node.schema:
             continue
         source = outer.get(node.input(0))
-        window = _window(node) if source is not None and _is_typed(source) else None
+        window = window_of(node) if source is not None and _is_typed(source) else None
         sequence = source and window and _windows(emit, loop, source, step, *window)
         if sequence and window:
             if node.op_type == "Gather":
@@ -169,7 +169,7 @@ def _scan_what_is_indexed(emit: Emitter, loop: Recurrence, step: Symbol) -> None
             editor.remove(node)
 
 
-def _window(node: Node) -> tuple[int, Dim, int] | None:
+def window_of(node: Node) -> tuple[int, Dim, int] | None:
     """The axis, the first position and the length of the one run of elements that `node` takes."""
     shape = shape_of(node.input(0))
     if node.op_type == "Gather":

@@ -42,6 +42,13 @@ def is_sized(value: Value, context: Context) -> bool:
     return value.shape is not None and all(dims.symbols(size) <= given for size in value.shape)
 
 
+def is_sized_throughout(node: Node) -> bool:
+    """Whether its results and all the values of its subgraphs are."""
+    bodies = [body for body in node.subgraphs if body.fault is None]
+    nodes = [node, *(inner for body in bodies for inner in body.members)]
+    return all(is_sized(value, node.context) for each in nodes for value in each.outputs)
+
+
 def end_stage(graph: Graph) -> NextStage | None:
     """Cut from `graph` all that cannot be sized before it has run, and give that as a graph."""
     later: dict[Node, None] = {}
@@ -66,9 +73,8 @@ def _unknown_operands(node: Node) -> list[Value]:
     """The operands that the compiler must know, and could if it ended a stage at them."""
     op = definition(node)
     wanted = op.static_values(node) if op else []
-    if not all(is_sized(value, node.context) for value in node.outputs):
-        # A Loop's limit, an If's condition, and what decides a shape inside either.
-        wanted += node.inputs[:1] if node.op_type in ("Loop", "If") else []
+    if node.op_type in ("Loop", "If") and not is_sized_throughout(node):
+        wanted += node.inputs[:1]  # The limit, or the condition.
     for body in node.subgraphs if node.attributes else ():
         needed = {value for inner in body.members for value in _unknown_operands(inner)}
         wanted += [o for i, o in zip(body.captures, node.captures, strict=True) if i in needed]
