@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from loopwise.api.optimize import apply_transform as apply_transform
     from loopwise.api.optimize import optimize as optimize
     from loopwise.api.optimize import optimize_file as optimize_file
+    from loopwise.api.stream import Stream as Stream
+    from loopwise.api.streaming import stream as stream
     from loopwise.api.streaming import to_streaming as to_streaming
     from loopwise.graph import Graph as Graph
     from loopwise.rewrite.patterns import op as op
@@ -31,6 +33,8 @@ _HOMES = {
     "Graph": "loopwise.graph",
     "Model": "loopwise.api.model",
     "compile": "loopwise.api.model",
+    "Stream": "loopwise.api.stream",
+    "stream": "loopwise.api.streaming",
     "StreamError": "loopwise.streaming",
     "to_streaming": "loopwise.api.streaming",
     "Transform": "loopwise.rewrite.transform",

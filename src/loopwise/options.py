@@ -19,6 +19,7 @@ class Options:
     constants: Mapping[str, Any] = field(default_factory=dict)
     skip: frozenset[str] = frozenset()
     preserve: frozenset[str] = frozenset()
+    flushes_denormals: bool = False  # Streams do, so that silence is no slower than speech.
 
     @staticmethod
     def of(
@@ -26,8 +27,11 @@ class Options:
         constants: Mapping[str, Any] | None = None,
         skip: Names = None,
         preserve: Names = None,
+        threads: int | None = None,
     ) -> "Options":
         """Copies what the caller gave, and adds what the environment says."""
+        if threads is not None and (not isinstance(threads, int) or threads < 1):
+            raise OptionError(f"`threads` must be 1 or more, or None; it is {threads!r}.")
         try:
             return Options(
                 {name: tuple(shape) for name, shape in (shapes or {}).items()},

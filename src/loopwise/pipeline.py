@@ -1,7 +1,7 @@
 """The passes in order: from what a user gives to native code."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from loopwise import recurrence
 from loopwise.codegen.program import generate
@@ -10,17 +10,18 @@ from loopwise.formats.sources import ModelSource, load_graph
 from loopwise.graph import Array, Assumptions, Graph, Symbol, dims
 from loopwise.kernel.program import Program
 from loopwise.kernel.target import Target
-from loopwise.ops import infer_graph
 from loopwise.ops.lowering import require_native_type
 from loopwise.options import Options
+from loopwise.rewrite import simplify as simplification
 from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.rewrite.expansion import expand_functions, require_supported
-from loopwise.rewrite.folding import fold_constants
 from loopwise.rewrite.specialize import apply_options, fix_constants
 from loopwise.runtime.executable import Executable, require_memory
 from loopwise.schedule import program as scheduling
+from loopwise.schedule.stream import schedule_stream
+from loopwise.streaming import ChunkModel
 
-PASSES = ("fold", "dce", *recurrence.PASS_NAMES, *scheduling.PASSES)
+PASSES = (*simplification.PASS_NAMES, *recurrence.PASS_NAMES, *scheduling.PASSES)
 
 # Index tables up to this size are worth computing: they often turn out to be plain slices.
 _FOLDING_GROWTH = 1 << 20
@@ -40,6 +41,14 @@ def prepare(model: ModelSource, options: Options) -> Graph:
     return graph
 
 
+def without_defaults(source: Graph, fed: Collection[str]) -> Graph:
+    """A copy in which each input with a default is either among `fed`, or a constant."""
+    graph = source.clone()
+    fix_constants(graph, {v.name: w.array for v, w in graph.defaults.items() if v.name not in fed})
+    graph.defaults.clear()
+    return graph
+
+
 def specialize(
     source: Graph,
     options: Options,
@@ -48,10 +57,9 @@ def specialize(
     example: Mapping[Symbol, int],
 ) -> Graph:
     """A copy for inputs of `shapes` and of `values`. Any others take their defaults."""
-    graph = source.clone()
+    graph = without_defaults(source, [*shapes, *values])
     graph.context.assumptions = Assumptions(example)
-    defaults = {v.name: w.array for v, w in graph.defaults.items() if v.name not in shapes}
-    fix_constants(graph, {**defaults, **values})
+    fix_constants(graph, values)
     for value in graph.inputs:
         value.shape = shapes[value.name]
     _simplify(graph, options)
@@ -63,12 +71,7 @@ def specialize(
 
 
 def _simplify(graph: Graph, options: Options) -> None:
-    if options.runs("fold"):
-        fold_constants(graph, _FOLDING_GROWTH)
-    else:
-        infer_graph(graph)
-    if options.runs("dce"):
-        remove_dead_code(graph)
+    simplification.simplify(graph, options, native=True, growth=_FOLDING_GROWTH)
 
 
 def schedule(graph: Graph, options: Options, target: Target) -> Program:
@@ -85,4 +88,15 @@ def compile_graph(graph: Graph, options: Options) -> Executable:
     target = native_target()
     program = schedule(graph, options, target)
     assert graph.context.assumptions is not None
-    return generate(program, list(graph.context.assumptions.nonnegative), target)
+    conditions = list(graph.context.assumptions.nonnegative)
+    return generate(program, conditions, target, options.flushes_denormals)
+
+
+def compile_stream(model: ChunkModel, options: Options) -> Executable:
+    """Both graphs of `model` are simplified in place."""
+    for graph in (model.steady, model.general):
+        graph.context.assumptions = Assumptions({})
+        _simplify(graph, options)
+        recurrence.optimize_loops(graph, options, native=True)
+    target = native_target()
+    return generate(schedule_stream(model, options, target), [], target, flushes_denormals=True)

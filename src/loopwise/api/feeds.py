@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwise.errors import FeedError, quoted, suggestion
+from loopwise.graph import Graph, Shape
 from loopwise.runtime.memory import Array
 
 
@@ -20,6 +21,25 @@ class Input(NamedTuple):
     def __str__(self) -> str:
         dims = "..." if self.shape is None else ", ".join(map(str, self.shape))
         return f"{self.dtype}[{dims}]"
+
+
+def declared_inputs(graph: Graph) -> tuple[Input, ...]:
+    return tuple(
+        Input(value.name, value.dtype, _declared(value.shape), value in graph.defaults)
+        for value in graph.inputs
+        if value.dtype is not None
+    )
+
+
+def _declared(shape: Shape | None) -> tuple[int | str, ...] | None:
+    return None if shape is None else tuple(n if isinstance(n, int) else str(n) for n in shape)
+
+
+def run_failure(messages: Sequence[str], status: int | None) -> FeedError:
+    """For what a native call gave in place of results."""
+    if status is None:
+        return FeedError("Another thread is using this stream.\n  Give each thread a `fork`.")
+    return FeedError(f"{messages[status - 1]}\n  Check the values that are fed.")
 
 
 def checked_feeds(

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from loopwise import pipeline
-from loopwise.api.feeds import Input, checked_feeds
+from loopwise.api.feeds import checked_feeds, declared_inputs, run_failure
 from loopwise.api.variants import Variants
-from loopwise.errors import FeedError, OptionError
+from loopwise.errors import FeedError
 from loopwise.graph import dims
 from loopwise.options import Names, Options, Shapes
 from loopwise.runtime.executable import Binding
@@ -35,16 +35,7 @@ class Model:
         self._lock = threading.Lock()
         self._bindings: list[Binding] = []
         self._call: Callable[[object], Any] = lambda _: None
-        self.inputs: tuple[Input, ...] = tuple(
-            Input(
-                value.name,
-                value.dtype,
-                None if value.shape is None else tuple(map(_declared, value.shape)),
-                value in graph.defaults,
-            )
-            for value in graph.inputs
-            if value.dtype is not None
-        )
+        self.inputs = declared_inputs(graph)
         self.output_names: tuple[str, ...] = tuple(port.name for port in graph.ports)
         required = {v.name: dims.static(v.shape) for v in graph.inputs if v not in graph.defaults}
         known = {name: shape for name, shape in required.items() if shape is not None}
@@ -73,9 +64,8 @@ class Model:
                 "  Feed a shorter input or a smaller batch."
             ) from None
         self._remember(binding)
-        assert results is not None
-        if isinstance(results, int):
-            raise FeedError(f"{binding.messages[results - 1]}\n  Check the values that are fed.")
+        if not isinstance(results, dict):
+            raise run_failure(binding.messages, results)
         return results
 
     def _remember(self, binding: Binding) -> None:
@@ -89,10 +79,6 @@ class Model:
     def __repr__(self) -> str:
         inputs = ", ".join(f"{each.name}: {each}" for each in self.inputs)
         return f"<loopwise.Model ({inputs}) -> ({', '.join(self.output_names)})>"
-
-
-def _declared(dim: dims.Dim) -> int | str:
-    return dim if isinstance(dim, int) else str(dim)
 
 
 def compile(
@@ -110,6 +96,4 @@ def compile(
     off passes by name, and `preserve` keeps nodes and values from being rewritten. `threads` is an
     upper limit; a run uses one.
     """
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise OptionError(f"`threads` must be 1 or more, or None; it is {threads!r}.")
-    return Model(model, Options.of(shapes, constants, skip, preserve))
+    return Model(model, Options.of(shapes, constants, skip, preserve, threads))

@@ -1,14 +1,41 @@
-"""Streaming ONNX from an offline, fixed-window or one-step model."""
+"""A native stream, or streaming ONNX, from an offline, fixed-window or one-step model."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import onnx
 
+from loopwise import pipeline
+from loopwise.api.chunk_stream import ChunkStream
+from loopwise.api.step_stream import StepStream
+from loopwise.api.stream import Stream
 from loopwise.formats.sources import ModelSource, load_graph
 from loopwise.formats.writer import write_model
 from loopwise.options import Names, Options, Shapes
 from loopwise.streaming import Request, streaming_graph, to_chunks
+
+
+def stream(
+    model: ModelSource,
+    *,
+    time: Mapping[str, int] | None = None,
+    chunk: int | None = None,
+    hop: int | None = None,
+    state: Mapping[str, str] | None = None,
+    shapes: Shapes | None = None,
+    constants: Mapping[str, Any] | None = None,
+    skip: Names = None,
+    preserve: Names = None,
+    threads: int | None = None,
+) -> Stream:
+    """Compile `model` to take its input piece by piece, with exactly the offline result.
+
+    The keywords are those of `to_streaming`. A model that cannot stream is refused at once.
+    """
+    request = Request(time, chunk, hop, state)
+    options = Options.of(shapes, constants, skip, preserve, threads)
+    graph = pipeline.prepare(model, options)
+    return StepStream(graph, state, options) if state else ChunkStream(graph, request, options)
 
 
 def to_streaming(

@@ -6,8 +6,10 @@ import typer
 
 from loopwise.cli.bench import bench
 from loopwise.cli.demo import demo
+from loopwise.cli.optimize import optimize
 from loopwise.cli.options import error_console
 from loopwise.cli.run import run
+from loopwise.cli.stream import stream
 from loopwise.errors import LoopwiseError
 
 app = typer.Typer(
@@ -16,7 +18,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run, bench, demo):
+for command in (optimize, stream, run, bench, demo):
     app.command()(command)
 
 

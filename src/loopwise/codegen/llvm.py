@@ -17,6 +17,34 @@ from loopwise.kernel.scalar import Apply, Const, Index, Scalar, apply
 from loopwise.kernel.target import Target
 from loopwise.kernel.tensors import Buffer, Role, extent
 
+# Runs @body with denormals read and written as zero, then restores the caller's mode.
+_FLUSHING = {
+    "x86": """declare void @llvm.x86.sse.stmxcsr(ptr)
+declare void @llvm.x86.sse.ldmxcsr(ptr)
+define i32 @entry(ptr %words) #0 {
+  %saved = alloca i32
+  %wanted = alloca i32
+  call void @llvm.x86.sse.stmxcsr(ptr %saved)
+  %mode = load i32, ptr %saved
+  %flushing = or i32 %mode, 32832  ; FTZ and DAZ
+  store i32 %flushing, ptr %wanted
+  call void @llvm.x86.sse.ldmxcsr(ptr %wanted)
+  %status = call i32 @body(ptr %words)
+  call void @llvm.x86.sse.ldmxcsr(ptr %saved)
+  ret i32 %status
+}""",
+    "arm": """declare i64 @llvm.aarch64.get.fpcr()
+declare void @llvm.aarch64.set.fpcr(i64)
+define i32 @entry(ptr %words) #0 {
+  %mode = call i64 @llvm.aarch64.get.fpcr()
+  %flushing = or i64 %mode, 16777216  ; FZ
+  call void @llvm.aarch64.set.fpcr(i64 %flushing)
+  %status = call i32 @body(ptr %words)
+  call void @llvm.aarch64.set.fpcr(i64 %mode)
+  ret i32 %status
+}""",
+}
+
 
 class Module:
     def __init__(self, target: Target) -> None:
@@ -30,10 +58,14 @@ class Module:
         text = _FunctionWriter(function, self.declarations, is_entry=False).text()
         return self.names.setdefault(text, f"kernel{len(self.names)}")
 
-    def add_entry(self, name: str, function: Function) -> None:
+    def add_entry(self, name: str, function: Function, flushes_denormals: bool = False) -> None:
         """An exported function that takes its pointers and sizes in one array of 64-bit words."""
         text = _FunctionWriter(function, self.declarations, is_entry=True).text()
-        self.entries.append(f"define i32 @{name}{text}")
+        if not flushes_denormals:
+            self.entries.append(f"define i32 @{name}{text}")
+            return
+        wrapper = _FLUSHING["x86" if self.target.triple.startswith("x86") else "arm"]
+        self.entries += [f"define internal i32 @body{text}", wrapper.replace("@entry", f"@{name}")]
 
     def text(self) -> str:
         bits = self.target.vector_bytes * 8
@@ -92,6 +124,10 @@ class _FunctionWriter:
         self.scopes[depth].known.append(key)
         return value
 
+    def define(self, symbol: Symbol, register: str) -> None:
+        self.remember(symbol, register)
+        self.depths[symbol] = len(self.scopes) - 1
+
     def block(self, statements: Sequence[Statement]) -> None:
         code = self.code
         for statement in statements:
@@ -99,6 +135,8 @@ class _FunctionWriter:
                 case loops.Assign(local, value):
                     result = self.vector(value, local.lanes)
                     code.lines.append(f"store {result}, ptr {self.slot(local)}")
+                case loops.Let(symbol, value):
+                    self.define(symbol, self.value(value).text)
                 case loops.Store(target, value):
                     memory.store(code, self.lanes(target), self.vector(value, target.lanes))
                 case loops.For(counter, body):
@@ -117,8 +155,7 @@ class _FunctionWriter:
         before, head, latch, after = (code.name("block") for _ in range(4))
         step, following = code.name(), code.name()
         with self.scope() as lines:
-            self.remember(counter, step)
-            self.depths[counter] = len(self.scopes) - 1
+            self.define(counter, step)
             self.block(body)
         enters, repeats = code.line(f"icmp sgt i64 {limit}, 0"), code.name()
         code.lines += [
@@ -222,7 +259,7 @@ class _FunctionWriter:
             for dim in (access.stride, access.count)
         )
         offsets = offset if offset and offset.lanes > 1 else None
-        has_slack = access.buffer.role in (Role.SCRATCH, Role.CONSTANT)
+        has_slack = access.buffer.role not in (Role.INPUT, Role.OUTPUT)
         return memory.Lanes(
             access.dtype, access.lanes, pointer_at, stride, count, offsets, has_slack
         )

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from loopwise.codegen.llvm import Module
 from loopwise.codegen.tiles import tile_function
 from loopwise.graph import Array, Dim
 from loopwise.graph.types import BOOL, INT64
-from loopwise.kernel.loops import Call, For, Function, If, Memory, Return, Statement, Store
+from loopwise.kernel.loops import Call, For, Function, If, Let, Memory, Return, Statement, Store
 from loopwise.kernel.program import Branch, Command, Kernel, Loop, Program
 from loopwise.kernel.scalar import as_scalar
 from loopwise.kernel.target import Target
@@ -18,9 +16,11 @@ from loopwise.runtime.machine import assemble
 from loopwise.runtime.memory import aligned_bytes
 
 
-def generate(program: Program, conditions: Sequence[Dim], target: Target) -> Executable:
+def generate(
+    program: Program, conditions: Sequence[Dim], target: Target, flushes_denormals: bool = False
+) -> Executable:
     """The code is valid for the run-time sizes for which none of `conditions` is negative."""
-    generator = ModuleGenerator(program, conditions, target)
+    generator = ModuleGenerator(program, conditions, target, flushes_denormals)
     code = assemble(generator.module.text(), target.triple, target.cpu, target.features)
 
     sizes: list[Dim] = list(program.sizes)
@@ -35,6 +35,7 @@ def generate(program: Program, conditions: Sequence[Dim], target: Target) -> Exe
         inputs=tuple(map(slot, program.inputs)),
         outputs=tuple(Slot(b.origin, b.dtype, (0,) * b.rank) for b in program.outputs),
         messages=tuple(generator.messages),
+        state_bytes=program.state_bytes,
         work=program.work,
     )
 
@@ -50,15 +51,32 @@ def _weights(program: Program) -> Array:
 
 
 class ModuleGenerator:
-    def __init__(self, program: Program, conditions: Sequence[Dim], target: Target) -> None:
+    def __init__(
+        self,
+        program: Program,
+        conditions: Sequence[Dim],
+        target: Target,
+        flushes_denormals: bool = False,
+    ) -> None:
         self.program = program
         self.module = Module(target)
         self.messages: list[str] = []
-        self.arena = Buffer(BOOL, (program.arena_bytes,), Role.SCRATCH)
-        self.weights = Buffer(np.dtype(np.uint8), (program.weight_bytes,), Role.CONSTANT)
-        buffers = [self.arena, self.weights, *program.inputs, *program.outputs]
-        self.module.add_entry(RUN, Function(buffers, program.sizes, self._block(program.commands)))
+        self.blocks = {
+            Role.SCRATCH: Buffer(BOOL, (program.arena_bytes,), Role.SCRATCH),
+            Role.CONSTANT: Buffer(BOOL, (program.weight_bytes,), Role.CONSTANT),
+            Role.STATE: Buffer(INT64, (program.state_bytes // 8,), Role.STATE),
+        }
+        self.module.add_entry(RUN, self._run(), flushes_denormals)
         self.module.add_entry(MEASURE, self._measure(conditions))
+
+    def _run(self) -> Function:
+        program, state = self.program, self.blocks[Role.STATE]
+        body: list[Statement] = [Let(s, Memory(state, at)) for at, s in enumerate(program.controls)]
+        body += self._block(program.commands)
+        body += [Store(Memory(state, 0), as_scalar(count + 1)) for count in program.controls[:1]]
+        return Function(
+            [*self.blocks.values(), *program.inputs, *program.outputs], program.sizes, body
+        )
 
     def _measure(self, conditions: Sequence[Dim]) -> Function:
         results = [self.program.arena_bytes]
@@ -69,7 +87,7 @@ class ModuleGenerator:
         return Function([table], self.program.sizes, body)
 
     def _pointer(self, buffer: Buffer, element: Dim = 0) -> tuple[Buffer, Dim]:
-        base = {Role.SCRATCH: self.arena, Role.CONSTANT: self.weights}.get(buffer.role, buffer)
+        base = self.blocks.get(buffer.role, buffer)
         return base, self.program.offsets.get(buffer, 0) + element * buffer.dtype.itemsize
 
     def _block(self, commands: Sequence[Command]) -> list[Statement]:

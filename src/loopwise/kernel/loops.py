@@ -76,6 +76,14 @@ class Assign:
 
 
 @dataclass(slots=True)
+class Let:
+    """Gives a symbol a value from memory, for the rest of the block."""
+
+    symbol: Symbol
+    value: Scalar
+
+
+@dataclass(slots=True)
 class Store:
     target: Memory
     value: Scalar
@@ -106,7 +114,7 @@ class Return:
     status: int
 
 
-Statement: TypeAlias = Assign | Store | For | If | Call | Return
+Statement: TypeAlias = Assign | Let | Store | For | If | Call | Return
 
 
 @dataclass(slots=True)

@@ -98,11 +98,14 @@ def kernels(commands: Sequence[Command]) -> list[Kernel]:
 class Program:
     """Every load in its kernels is an `Access`."""
 
-    sizes: list[Symbol]  # Given with each run.
     inputs: list[Buffer]
     outputs: list[Buffer]
     commands: list[Command]
-    offsets: dict[Buffer, Dim]  # In bytes: of scratch in the arena, of constants in the weights.
+    offsets: dict[Buffer, Dim]  # In bytes, into the arena, the weights or the state.
     arena_bytes: Dim
     weight_bytes: int
+    state_bytes: int
     work: int  # Estimated processor cycles of one run.
+    sizes: list[Symbol] = field(default_factory=list)  # Given with each run.
+    # Read from the first words of the state. A run that succeeds adds one to the first.
+    controls: list[Symbol] = field(default_factory=list)

@@ -39,6 +39,16 @@ class Role(Enum):
     OUTPUT = "output"
     CONSTANT = "constant"
     SCRATCH = "scratch"
+    STATE = "state"  # Of a stream: like scratch, but kept from run to run.
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the compiler may lay the buffer out, and write to it, as it likes."""
+        return self in (Role.SCRATCH, Role.STATE)
+
+    @property
+    def outlives_run(self) -> bool:
+        return self in (Role.OUTPUT, Role.STATE)
 
 
 class Buffer(Tensor):

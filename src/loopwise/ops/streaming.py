@@ -8,6 +8,7 @@ from loopwise.graph import Context, Node, Schema, TensorType
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder
 from loopwise.kernel.scalar import Scalar, as_scalar, maximum, minimum, select
+from loopwise.kernel.state import Past
 from loopwise.kernel.tensors import Load, Position, Tensor
 from loopwise.ops.base import Op, Tensors, Types, operator
 from loopwise.ops.operands import shape_of
@@ -49,7 +50,10 @@ class History(Op):
 
     def lower(self, node: Node, build: Builder, past: Tensor, new: Tensor) -> Tensors:
         axis = node.get("axis")
-        window = views.concatenate(build, [past, new], axis)
+        if isinstance(past, Past):
+            window = past.append(build, new)
+        else:
+            window = views.concatenate(build, [past, new], axis)
         return [window, views.cut(build, window, axis, new.shape[axis], node.get("frames"))]
 
 

@@ -16,7 +16,7 @@ from loopwise.runtime.machine import Library
 from loopwise.runtime.memory import Array, aligned_bytes
 
 # Both take one array of 64-bit words, and return 0 on success.
-RUN = "loopwise_run"  # The arena, the weights, inputs, outputs, sizes. Else a message's number.
+RUN = "loopwise_run"  # Arena, weights, state, inputs, outputs, sizes. Else a message's number.
 MEASURE = "loopwise_measure"  # A table, sizes. Gives the arena's bytes, then the outputs' shapes.
 
 _LONG_RUN = 200_000  # Cycles from which other Python threads gain more than the switch costs.
@@ -43,6 +43,7 @@ class Executable:
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
     messages: tuple[str, ...]
+    state_bytes: int
     work: int  # Estimated cycles of one run.
     fixed: Mapping[str, Array] = field(default_factory=dict)  # Feeds whose values are compiled in.
 
@@ -50,7 +51,7 @@ class Executable:
     def _library(self) -> Library:
         return Library(self.code, (RUN, MEASURE))
 
-    def bind(self, feeds: Mapping[str, Array]) -> Binding | None:
+    def bind(self, feeds: Mapping[str, Array], state: Array | None = None) -> Binding | None:
         """A binding with an arena of its own, or None if this code does not fit `feeds`."""
         sizes = self._sizes(feeds)
         if sizes is None:
@@ -72,7 +73,11 @@ class Executable:
         fixed = [Argument(name, a.dtype, a.shape, a) for name, a in self.fixed.items()]
         call = native_call(
             self._library.addresses[RUN],
-            (aligned_bytes(arena_bytes), self.weights),
+            (
+                aligned_bytes(arena_bytes),
+                self.weights,
+                aligned_bytes(0) if state is None else state,
+            ),
             inputs + fixed,
             outputs,
             sizes,

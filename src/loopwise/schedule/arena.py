@@ -135,6 +135,18 @@ class _Slots:
         self.free.append(self.slot_of[buffer])
 
 
+def plan_state(commands: Sequence[Command]) -> tuple[dict[Buffer, Dim], int]:
+    """Offsets, and the size of the block. Its first cache line is for the control words."""
+    offsets: dict[Buffer, Dim] = {}
+    size = ALIGNMENT
+    for command in flatten(commands):
+        for buffer in buffers_of(command):
+            if buffer.role is Role.STATE and buffer not in offsets:
+                offsets[buffer] = size
+                size += int(dims.bounds(_padded(buffer))[0])
+    return offsets, size
+
+
 def plan_weights(commands: Sequence[Command]) -> tuple[dict[Buffer, Dim], int]:
     """Offsets in order of first use, and the size of the block. Equal tables are stored once."""
     offsets: dict[Buffer, Dim] = {}

@@ -98,8 +98,8 @@ class Fusion:
         for item in reversed(block):
             if isinstance(item, Write):
                 buffer = item.target.tensor
-                is_output = isinstance(buffer, Buffer) and buffer.role is Role.OUTPUT
-                if is_output or buffer in self._reads or buffer in carried:
+                is_kept = isinstance(buffer, Buffer) and buffer.role.outlives_run
+                if is_kept or buffer in self._reads or buffer in carried:
                     self._keep(item, block)
             elif isinstance(item, Assembly) and item in self._reads:
                 self._assemble(item, block)
@@ -206,8 +206,8 @@ class Fusion:
                 continue
             target, value = write.target, write.value
             is_copy = isinstance(value, Load) and value.tensor is tensor and not value.args
-            is_scratch = isinstance(target.tensor, Buffer) and target.tensor.role is Role.SCRATCH
-            if is_copy and is_scratch and _covers(read.position, tensor, write.axes):
+            is_private = isinstance(target.tensor, Buffer) and target.tensor.role.is_private
+            if is_copy and is_private and _covers(read.position, tensor, write.axes):
                 self.live.remove(write)
                 return View(tensor.shape, read.position, target)
         return None

@@ -16,7 +16,6 @@ from loopwise.kernel.tensors import (
     Computed,
     Load,
     Position,
-    Role,
     Tensor,
     View,
     extent,
@@ -191,7 +190,7 @@ def _drop_unread(commands: list[Command], read: set[Tensor]) -> bool:
                 (target, value)
                 for target, value in zip(command.targets, command.values, strict=True)
                 if target.tensor in read
-                or (isinstance(target.tensor, Buffer) and target.tensor.role is Role.OUTPUT)
+                or (isinstance(target.tensor, Buffer) and target.tensor.role.outlives_run)
             ]
             changed |= len(stores) < len(command.targets)
             command.targets, command.values = [t for t, _ in stores], [v for _, v in stores]

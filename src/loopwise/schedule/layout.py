@@ -11,7 +11,7 @@ from loopwise.graph import Dim, Shape, dims
 from loopwise.kernel.program import Branch, Command, Kernel, Loop, blocks
 from loopwise.kernel.scalar import Scalar, as_scalar, transform
 from loopwise.kernel.target import Target
-from loopwise.kernel.tensors import Access, Buffer, Load, Role, Tensor, extent
+from loopwise.kernel.tensors import Access, Buffer, Load, Tensor, extent
 from loopwise.schedule.costs import Stream, best_vector_axis
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.packing import is_packable
@@ -70,7 +70,7 @@ class _Usage:
 
 
 def _choices(tensor: Tensor) -> list[int]:
-    if not isinstance(tensor, Buffer) or tensor.role is not Role.SCRATCH:
+    if not isinstance(tensor, Buffer) or not tensor.role.is_private:
         return []
     axes = [axis for axis in reversed(range(tensor.rank)) if tensor.shape[axis] != 1]
     return axes if len(axes) > 1 else []

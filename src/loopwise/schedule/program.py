@@ -1,14 +1,16 @@
 """Schedules a graph whose shapes are known, in terms of run-time sizes if not as numbers."""
 
-from loopwise.graph import Graph
-from loopwise.kernel.builder import Builder
+from collections.abc import Sequence
+
+from loopwise.graph import Graph, Value
+from loopwise.kernel.builder import Builder, Item
 from loopwise.kernel.program import Program
 from loopwise.kernel.target import Target
 from loopwise.kernel.tensors import Buffer, Role
 from loopwise.ops.lowering import lower_graph, require_native_type
 from loopwise.options import Options
 from loopwise.schedule import loop_nest
-from loopwise.schedule.arena import plan_arena, plan_weights
+from loopwise.schedule.arena import plan_arena, plan_state, plan_weights
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.fusion import Fusion
 from loopwise.schedule.kernels import build_kernels
@@ -22,21 +24,30 @@ PASSES = ("fuse", "layout")
 def schedule(graph: Graph, options: Options, target: Target) -> Program:
     assumptions = graph.context.assumptions
     example = assumptions.example if assumptions else {}
-    estimate = Estimate(example)
-
-    build = Builder()
-    inputs = [
-        Buffer(require_native_type(value, "an input"), value.shape or (), Role.INPUT, value.name)
-        for value in graph.inputs
-    ]
-    outputs = []
+    build, inputs, outputs = Builder(), list(map(input_buffer, graph.inputs)), []
     for port, tensor in zip(graph.ports, lower_graph(graph, build, inputs), strict=True):
         build.origin = f'output "{port.name}"'
         outputs.append(Buffer(tensor.dtype, tensor.shape, Role.OUTPUT, port.name))
         build.write(outputs[-1], tensor)
+    program = schedule_items(build.items, inputs, outputs, Estimate(example), options, target)
+    program.sizes = list(example)
+    return program
 
+
+def input_buffer(value: Value) -> Buffer:
+    return Buffer(require_native_type(value, "an input"), value.shape or (), Role.INPUT, value.name)
+
+
+def schedule_items(
+    items: Sequence[Item],
+    inputs: list[Buffer],
+    outputs: list[Buffer],
+    estimate: Estimate,
+    options: Options,
+    target: Target,
+) -> Program:
     fuses = options.runs("fuse")
-    commands = build_kernels(build.items, Fusion(build.items, estimate, fuses), fuses)
+    commands = build_kernels(items, Fusion(items, estimate, fuses), fuses)
     trips = trip_counts(commands, estimate)
     for kernel in trips:
         loop_nest.split_quotients(kernel)  # Before layout, which needs linear addresses to judge.
@@ -51,13 +62,8 @@ def schedule(graph: Graph, options: Options, target: Target) -> Program:
 
     scratch, arena_bytes = plan_arena(commands, estimate)
     weights, weight_bytes = plan_weights(commands)
+    state, state_bytes = plan_state(commands)
+    offsets = scratch | weights | state
     return Program(
-        list(example),
-        inputs,
-        outputs,
-        commands,
-        scratch | weights,
-        arena_bytes,
-        weight_bytes,
-        int(work),
+        inputs, outputs, commands, offsets, arena_bytes, weight_bytes, state_bytes, int(work)
     )

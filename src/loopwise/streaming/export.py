@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import onnx
 
 from loopwise import recurrence
-from loopwise.formats.writer import write_model
+from loopwise.formats.conversion import add_metadata
 from loopwise.graph import Graph, Node, Value
 from loopwise.graph.types import INT64
 from loopwise.options import Options
@@ -62,11 +61,11 @@ def streaming_graph(chunks: ChunkModel, options: Options) -> Graph:
     graph.context.preserve = options.preserve
     recurrence.optimize_loops(graph, options)
     simplification.simplify(graph, options)
-    graph.context.origin = _described(write_model(Graph(graph.context)), chunks)
+    add_metadata(graph, _metadata(chunks))
     return graph
 
 
-def _described(model: onnx.ModelProto, chunks: ChunkModel) -> onnx.ModelProto:
+def _metadata(chunks: ChunkModel) -> dict[str, object]:
     lengths = chunks.lengths
     facts: dict[str, object] = {
         "stream.chunk": chunks.chunk,
@@ -81,6 +80,4 @@ def _described(model: onnx.ModelProto, chunks: ChunkModel) -> onnx.ModelProto:
     for name, output in chunks.outputs.items():
         facts[f"stream.output.{name}.axis"] = output.axis
         facts[f"stream.output.{name}.delay"] = output.delay
-    kept = {entry.key: entry.value for entry in model.metadata_props}
-    onnx.helper.set_model_props(model, kept | {key: str(fact) for key, fact in facts.items()})
-    return model
+    return facts

@@ -3,12 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping
 
-import onnx
-import onnx.version_converter
-
 from loopwise.errors import ModelError
-from loopwise.formats.reader import read_model
-from loopwise.formats.writer import write_model
+from loopwise.formats.conversion import in_opset
 from loopwise.graph import Graph, Symbol, Value
 from loopwise.ops import definition
 from loopwise.ops.operands import shape_of
@@ -30,15 +26,7 @@ _OFFSETS = 16
 def in_recent_opset(graph: Graph) -> Graph:
     if "" not in graph.context.opsets:
         graph.context.opsets = {**graph.context.opsets, "": 18}
-    if graph.context.opset >= _OLDEST_OPSET:
-        return graph
-    try:
-        return read_model(onnx.version_converter.convert_version(write_model(graph), _OLDEST_OPSET))
-    except (RuntimeError, onnx.version_converter.ConvertError) as error:
-        raise StreamError(
-            f"Cannot raise the model from opset {graph.context.opset} to {_OLDEST_OPSET}, which "
-            f"streaming needs: {error}\n  Export it again with a newer opset."
-        ) from error
+    return graph if graph.context.opset >= _OLDEST_OPSET else in_opset(graph, _OLDEST_OPSET)
 
 
 def freeze_structure(graph: Graph) -> None:
@@ -82,7 +70,7 @@ def over_all_time(graph: Graph, axes: Mapping[str, int], chunk: int) -> tuple[Gr
             return copy, time
     raise StreamError(
         f'Cannot stream the model along "{name}": it does not take a long input.\n  {errors[0]}'
-    )
+    ) from errors[0]
 
 
 def _examples(chunk: int) -> Iterator[int]:

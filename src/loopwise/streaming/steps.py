@@ -1,6 +1,6 @@
 """A one-step model with explicit state, as an offline model: a Scan over a new axis 0."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -12,22 +12,42 @@ from loopwise.streaming.preparation import settle
 from loopwise.streaming.request import require_among
 
 
-def scan_over_steps(step: Graph, pairs: Mapping[str, str]) -> Graph:
-    """`pairs` says which output feeds each state input. The inputs of `step` have static shapes."""
+def require_state_pairs(step: Graph, pairs: Mapping[str, str]) -> None:
+    inputs, outputs = [v.name for v in step.inputs], [port.name for port in step.ports]
+    for name, feeder in pairs.items():
+        require_among(name, inputs, "state", "input")
+        require_among(feeder, outputs, "state", "output")
+    has_input = any(v.name not in pairs and v not in step.defaults for v in step.inputs)
+    if not has_input or set(outputs) <= set(pairs.values()):
+        raise OptionError(f"`state` leaves the model no {'output' if has_input else 'input'}.")
+
+
+def scan_over_steps(
+    step: Graph,
+    pairs: Mapping[str, str],
+    unstacked: Collection[str] = (),
+    exposes_state: bool = False,
+) -> Graph:
+    """`pairs` says which output feeds each state input. The inputs of `step` have static shapes.
+
+    The inputs in `unstacked` hold for all steps. The state starts at zero and ends unseen, unless
+    `exposes_state` makes inputs and outputs of it.
+    """
+    require_state_pairs(step, pairs)
     settle(step)
     inputs = {value.name: value for value in step.inputs}
     outputs = {port.name: value for port, value in zip(step.ports, step.outputs, strict=True)}
     for name, feeder in pairs.items():
-        require_among(name, inputs, "state", "input")
-        require_among(feeder, outputs, "state", "output")
         old, new = inputs[name], outputs[feeder]
         if new.dtype not in (None, old.dtype) or dims.static(new.shape) not in (None, old.shape):
             raise OptionError(f'`state` feeds "{feeder}" ({new.type}) to {old}, but they differ.')
-    held = [value for value in step.defaults if value.name not in pairs]
+    held = [
+        v
+        for v in step.inputs
+        if v.name not in pairs and (v in step.defaults or v.name in unstacked)
+    ]
     stepped = [value for value in step.inputs if value.name not in pairs and value not in held]
     results = [name for name in outputs if name not in pairs.values()]
-    if not stepped or not results:
-        raise OptionError(f"`state` leaves the model no {'output' if stepped else 'input'}.")
 
     graph, body, twins = Graph(step.context, step.name), Graph(step.context, "step"), Twins()
     body.inputs = [twins[value] for value in (*map(inputs.__getitem__, pairs), *stepped)]
@@ -41,12 +61,26 @@ def scan_over_steps(step: Graph, pairs: Mapping[str, str]) -> Graph:
 
     steps = Symbol("steps")
     graph.inputs = [Value(value.name, value.dtype, (steps, *sizes(value))) for value in stepped]
-    graph.defaults = {value.copy(): step.defaults[value] for value in held}
-    graph.inputs += graph.defaults
-    zeros = [Value.constant(np.zeros(sizes(inputs[name]), inputs[name].dtype)) for name in pairs]
+    outer = {value: value.copy() for value in held}
+    graph.defaults = {
+        outer[value]: step.defaults[value] for value in held if value in step.defaults
+    }
+    graph.inputs += outer.values()
+    initial = [
+        Value(value.name, value.dtype, value.shape)
+        if exposes_state
+        else Value.constant(np.zeros(sizes(value), value.dtype))
+        for value in map(inputs.__getitem__, pairs)
+    ]
     values = [*(Value() for _ in pairs), *map(Value, results)]
     attributes = {"body": body, "num_scan_inputs": len(stepped)}
-    graph.append(Node(graph, "Scan", zeros + graph.inputs, values, attributes, captured=len(held)))
+    graph.append(
+        Node(graph, "Scan", initial + graph.inputs, values, attributes, captured=len(held))
+    )
     for value in values[len(pairs) :]:
         graph.add_output(value, Port(value.name))
+    if exposes_state:
+        graph.inputs += initial
+        for feeder, value in dict(zip(pairs.values(), values, strict=False)).items():
+            graph.add_output(value, Port(feeder))
     return graph

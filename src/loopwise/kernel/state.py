@@ -1,0 +1,77 @@
+"""What a stream keeps from one chunk to the next.
+
+A run only writes where the next run will read, and nothing slides until every check has passed.
+So a run that fails leaves the state as it was.
+"""
+
+from loopwise.graph.dims import Dim, Symbol
+from loopwise.graph.types import DType
+from loopwise.kernel.builder import Builder, Item, copies, view
+from loopwise.kernel.program import Loop
+from loopwise.kernel.tensors import Buffer, Load, Role, Tensor
+from loopwise.kernel.views import replaced
+
+
+class Carry:
+    """A value that each chunk replaces. Its two slots swap roles, so advancing copies nothing."""
+
+    def __init__(self, dtype: DType, shape: tuple[int, ...], chunks: Symbol, origin: str) -> None:
+        self.slots = Buffer(dtype, (2, *shape), Role.STATE, origin)
+        self.slot = chunks % 2
+        self.now = view(shape, lambda at: self.slots[self.slot, *at])
+
+    def replace(self, build: Builder, value: Tensor) -> None:
+        build.write(self.slots, value, 1 - self.slot)
+
+
+class Past(Tensor):
+    """The latest frames of a value, in a buffer with room for several chunks after them.
+
+    The window moves along the buffer, and is copied back to the front when it reaches the end.
+    That happens rarely enough for the copy to cost less than writing the new frames.
+    """
+
+    __slots__ = ("axis", "buffer", "chunks", "frames", "period", "step")
+
+    def __init__(
+        self, dtype: DType, shape: tuple[int, ...], axis: int, chunks: Symbol, origin: str
+    ) -> None:
+        super().__init__(dtype, shape, origin)
+        self.axis, self.frames, self.chunks = axis, shape[axis], chunks
+        self.buffer: Buffer | None = None
+        self.step, self.period = 0, 1
+
+    def append(self, build: Builder, new: Tensor) -> Tensor:
+        """The past, and then `new`."""
+        step = new.shape[self.axis]
+        assert isinstance(step, int)
+        if self.buffer is None:
+            self.step, self.period = step, max(-(-self.frames // step), 1)
+            shape = replaced(self.shape, self.axis, self.frames + self.period * step)
+            self.buffer = Buffer(self.dtype, shape, Role.STATE, self.origin)
+        start = self.chunks % self.period * step
+        self._write(build, new, start + self.frames, final=True)
+        return self._window(start, self.frames + step)
+
+    def slide(self, build: Builder) -> None:
+        """Call once, after all that reads this chunk's window."""
+        if self.buffer is not None:
+            is_due = (self.chunks % self.period + 1) // self.period
+            loop: Loop[Item] = Loop(Symbol("slide", is_due), [])
+            with build.inside(loop.body):
+                self._write(
+                    build, self._window(self.period * self.step, self.frames), 0, final=False
+                )
+            build.items += loop.body if is_due == 1 else [loop]
+
+    def _at(self, position: tuple[Dim, ...], start: Dim) -> Load:
+        assert self.buffer is not None
+        return Load(self.buffer, replaced(position, self.axis, position[self.axis] + start))
+
+    def _window(self, start: Dim, frames: int) -> Tensor:
+        return view(replaced(self.shape, self.axis, frames), lambda at: self._at(at, start))
+
+    def _write(self, build: Builder, source: Tensor, start: Dim, *, final: bool) -> None:
+        for write in copies(source, lambda at: self._at(at, start), build.origin):
+            write.final = final
+            build.items.append(write)
