@@ -82,3 +82,22 @@ def test_published_models(name):
     assert_close(reference(result, feeds), reference(path, feeds))
     assert len(list(all_nodes(result.graph))) <= PEERS[name]
     assert result.ByteSize() <= path.stat().st_size
+
+
+def test_work_leaves_loops():
+    text = """g (float[4] h, float[T,4] x) => (float[4] y) {
+        y = Scan<num_scan_inputs=1, body = step (float[4] old, float[4] frame) => (float[4] new) {
+            p = MatMul(frame, w)  s = Add(p, old)  new = Tanh(s) }>(h, x) }"""
+    model = parse(text, w=noise(4, 4))
+    assert [node.op_type for node in checked(model).graph.node] == ["MatMul", "Scan"]
+    assert [node.op_type for node in checked(model, skip="all").graph.node] == ["Scan"]
+
+
+def test_a_built_graph_becomes_standard_onnx():
+    b = lw.Builder()
+    x, h = b.input("x", ["T", 4]), b.forward("h", ["T", 4])
+    b.define(h, x + b.past(h))
+    result = lw.optimize(b.build(y=h))
+    onnx.checker.check_model(result, full_check=True)
+    feeds = {"x": noise(6, 4)}
+    assert_close(reference(result, feeds), {"y": feeds["x"].cumsum(0)})

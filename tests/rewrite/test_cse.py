@@ -5,11 +5,12 @@ import onnx
 import pytest
 
 import loopwise as lw
+from loopwise import recurrence
 from loopwise.rewrite.simplify import PASS_NAMES
 from tests.rewrite.checks import all_nodes, checked, operators
 from tests.support import noise, parse
 
-ONLY_CSE = set(PASS_NAMES) - {"cse", "dce"}
+ONLY_CSE = {*PASS_NAMES, *recurrence.PASS_NAMES} - {"cse", "dce"}
 TWINS = "g (float[N] x) => (float[N] y) { [one] a = Exp(x)  [two] b = Exp(x)  y = Sub(a, b) }"
 
 

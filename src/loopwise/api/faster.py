@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import onnx
 
+from loopwise import pipeline
 from loopwise.api.checking import disagreement, random_feeds
 from loopwise.api.model import compile
 from loopwise.api.optimize import TransformSource, prepared_graph, transform_graph
@@ -16,6 +17,7 @@ from loopwise.formats.sources import ModelSource
 from loopwise.formats.writer import write_model
 from loopwise.graph import Array
 from loopwise.options import Options
+from loopwise.rewrite.registry import find_transform
 
 Arrays: TypeAlias = Mapping[str, Array]
 # Prepares a model, and returns a function from its feeds to its outputs by name.
@@ -54,7 +56,9 @@ def apply_if_faster(
         return Trial(old, False, "the transform does not apply")
     new = write_model(graph)
     feeds = random_feeds(graph, _OPEN_SIZE) if feeds is None else feeds
-    versions = [(runner or _compiled)(each) for each in (old, new)]
+    # If the compiler ran the transform itself, both versions would be the same.
+    skip = {find_transform(transform).name}.intersection(pipeline.PASSES)
+    versions = [runner(each) if runner else compile(each, skip=skip).run for each in (old, new)]
     expected, actual = (run(feeds) for run in versions)
     if problem := disagreement(actual, expected):
         return Trial(old, False, f"the results change: {problem}")
@@ -69,7 +73,3 @@ def apply_if_faster(
     if before > threshold * after:
         return Trial(new, True, "it is faster", before, after)
     return Trial(old, False, "it does not win by the threshold", before, after)
-
-
-def _compiled(model: onnx.ModelProto) -> Callable[[Arrays], Arrays]:
-    return compile(model).run

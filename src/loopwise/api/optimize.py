@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import onnx
 
+from loopwise import recurrence
 from loopwise.errors import UnsupportedError
 from loopwise.formats.saving import save_graph
 from loopwise.formats.sources import ModelSource, load_graph
@@ -73,6 +74,7 @@ def prepared_graph(model: ModelSource, options: Options) -> Graph:
             "Cannot optimize a model with training_info, whose graphs may read and update any "
             "weight.\n  Export it for inference."
         )
+    recurrence.resolve_delays(graph)
     apply_options(graph, options)
     require_preserved_names(graph)
     return graph
@@ -93,13 +95,17 @@ def optimize_graph(
     """Returns how often each rule and transform applied."""
     sources = [transforms] if isinstance(transforms, str | Transform | type) else transforms
     extra = [find_transform(source) for source in sources]
-    known = [*PASS_NAMES, *(each.name for each in extra)]
+    known = [*PASS_NAMES, *recurrence.PASS_NAMES, *(each.name for each in extra)]
     if not options.skip.issubset(known):
         from loopwise.pipeline import PASSES  # LOOPWISE_SKIP may name those of the compiler too.
 
         options.require_known_passes(list(dict.fromkeys([*known, *PASSES])))
     rules = [each for each in extra if isinstance(each, Rule)]
     applied = simplify(graph, options, rules=rules, progress=progress)
+    if recurrence.has_loops(graph) and any(map(options.runs, recurrence.PASS_NAMES)):
+        progress("Moving work out of loops")
+        recurrence.optimize_loops(graph, options)
+        applied += simplify(graph, options, rules=rules, progress=progress)
     for each in extra:
         if not isinstance(each, Rule) and options.runs(each.name) and (count := each.apply(graph)):
             applied[each.name or type(each).__name__] += count

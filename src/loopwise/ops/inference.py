@@ -1,7 +1,8 @@
 """Infers types and shapes, and the elements of small values, in one pass from inputs to outputs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -67,10 +68,22 @@ def infer_node(node: Node) -> None:
         ) from None
 
 
+@contextmanager
+def nested_sizes(graph: Graph) -> Iterator[None]:
+    """Forget the sizes that are learnt inside: a branch or a loop's body may never run."""
+    context = graph.context
+    outer, context.sizes = context.sizes, set(context.sizes)
+    try:
+        yield
+    finally:
+        context.sizes = outer
+
+
 def infer_subgraph(node: Node, subgraph: Graph) -> None:
     for inner, outer in zip(subgraph.captures, node.captures, strict=True):
         inner.learn_from(outer)
-    infer_graph(subgraph)
+    with nested_sizes(subgraph):
+        infer_graph(subgraph)
 
 
 def evaluate_node(node: Node) -> list[Array] | None:

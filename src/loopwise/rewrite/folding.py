@@ -4,13 +4,13 @@ y = Reshape(x, Concat([1], Shape(w)))    =>    y = Reshape(x, [1, 64, 80])
 """
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 from loopwise.formats.standard_types import infer_from_schema
 from loopwise.formats.tensors import is_sparse
 from loopwise.graph import Editor, Graph, Node, Value, Weights, dims
 from loopwise.ops import definition, evaluate_node, infer_node
+from loopwise.ops.inference import nested_sizes
 from loopwise.rewrite.dead_code import is_preserved, remove_unread
 
 FILE_GROWTH = 4096  # The bytes that one rewrite may add to a model that is written out.
@@ -45,25 +45,10 @@ def fold_constants(graph: Graph, growth: int, *, for_file: bool = False) -> None
         _fold_region(editor, region, growth)
 
 
-@contextmanager
-def nested_sizes(graph: Graph) -> Iterator[None]:
-    """Forget the sizes that are learnt inside: a branch or a loop's body may never run."""
-    context = graph.context
-    outer, context.sizes = context.sizes, set(context.sizes)
-    try:
-        yield
-    finally:
-        context.sizes = outer
-
-
 def infer(node: Node, for_file: bool) -> None:
     """A file may hold standard operators that loopwise lacks. Their schemas give their types."""
-    if node.attributes and node.subgraphs:
-        with nested_sizes(node.graph):
-            infer_node(node)
-        return
     infer_node(node)
-    if for_file and node.schema and not definition(node):
+    if for_file and node.schema and not definition(node) and not node.subgraphs:
         infer_from_schema(node)
 
 

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from loopwise.graph import Editor, Graph, Node
+from loopwise.ops.inference import nested_sizes
 from loopwise.options import Options
 from loopwise.rewrite.cse import Merger, merge_captures
 from loopwise.rewrite.dead_code import drop_unread_captures, remove_dead_code, remove_unread
-from loopwise.rewrite.folding import FILE_GROWTH, fold_constants, fold_node, infer, nested_sizes
+from loopwise.rewrite.folding import FILE_GROWTH, fold_constants, fold_node, infer
 from loopwise.rewrite.rule import Rewriter, Rule, RuleIndex
 from loopwise.rewrite.rules import BUILT_IN
 from loopwise.rewrite.shape_arithmetic import rebuild_shape_arithmetic
