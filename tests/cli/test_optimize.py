@@ -65,3 +65,8 @@ def test_a_wrong_result_is_not_written(run, tmp_path, monkeypatch):
     result = run(parse(TEXT), "--transform", "wrong")
     assert 'output "y" has' in str(result.exception)
     assert not (tmp_path / "out.onnx").exists()
+
+
+def test_random_models_are_not_compared(run):
+    result = run(parse("g (float[N] x) => (float[N] y) { y = RandomNormalLike(x) }"))
+    assert "draws random numbers" in result.stdout

@@ -1,7 +1,8 @@
 """Random feeds for a model, and the comparison of two sets of results."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from loopwise import pipeline
 from loopwise.api.model import Model, compile
 from loopwise.errors import EditError, FeedError, ModelError, UnsupportedError
 from loopwise.graph import Array, Graph, Shape, dims
+from loopwise.rewrite.cse import is_pure
 from loopwise.rewrite.simplify import PASS_NAMES
 
 _BOUND = 1e-4
@@ -66,12 +68,16 @@ def check_rewrite(original: Graph, rewritten: Graph) -> str:
     """Run both on random feeds, and say what came of it. Raises `EditError` if they differ."""
     if max(len(each.members) for each in original.walk()) > _MOST_NODES:
         return f"Not checked: compiling over {_MOST_NODES:,} nodes would take too long."
+    nodes = (node for each in rewritten.walk() for node in each.members if not node.subgraphs)
+    if draw := next((node for node in nodes if node.schema and not is_pure(node)), None):
+        return f"Not checked: {draw} draws random numbers."
     dimensions = [dim for value in original.inputs for dim in value.shape or ()]
     runs, obstacle = 0, ""
     try:
         # The rules stay off, or the original would be rewritten in the very same way.
         skip = set(pipeline.PASSES).intersection(PASS_NAMES) - {"fold", "dce"}
-        before, after = (compile(each, skip=skip) for each in (original, rewritten))
+        before = compile(original, skip=skip)
+        after = cache(lambda: compile(rewritten, skip=skip))
         for size in _SIZES if dims.static(dimensions) is None else _SIZES[:1]:
             if obstacle or runs:
                 counts = (math.prod(_sized(value.shape or (), size)) for value in original.inputs)
@@ -81,24 +87,29 @@ def check_rewrite(original: Graph, rewritten: Graph) -> str:
             try:
                 expected = before.run(feeds)
             except (FeedError, ModelError) as error:
-                obstacle = f"the original does not run on random feeds. {error}"
+                obstacle = f"the original does not run on random feeds. {_without_advice(error)}"
                 continue
             _require_agreement(after, feeds, expected)
             runs += 1
             if runs == 2:
                 break
     except (FeedError, ModelError, UnsupportedError) as error:
-        obstacle = f"loopwise cannot run it. {error}"
+        obstacle = f"loopwise cannot run it. {_without_advice(error)}"
     if not runs:
         return f"Not checked: {obstacle}"
     return f"Checked: the outputs agree on {runs} set{'s' * (runs > 1)} of random feeds."
 
 
+def _without_advice(error: Exception) -> str:
+    """The last line says how to make a model compile, which is not the aim here."""
+    return str(error).rpartition("\n")[0] or str(error)
+
+
 def _require_agreement(
-    model: Model, feeds: Mapping[str, Array], expected: Mapping[str, Array]
+    model: Callable[[], Model], feeds: Mapping[str, Array], expected: Mapping[str, Array]
 ) -> None:
     try:
-        problem = disagreement(model.run(feeds), expected)
+        problem = disagreement(model().run(feeds), expected)
     except (FeedError, ModelError) as error:
         problem = str(error)
     if problem:

@@ -33,13 +33,13 @@ class Editor:
     def __init__(self, graph: Graph, listeners: Iterable[Listener] = ()) -> None:
         self.graph = graph
         self.listeners = list(listeners)
-        self._undo: list[Callable[[], None]] | None = None
+        self._undo: list[Callable[[], object]] | None = None
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """Keep all the edits made inside, or none if an exception or a veto ends it."""
         outer = self._undo
-        steps: list[Callable[[], None]] = []
+        steps: list[Callable[[], object]] = []
         self._undo = steps
         try:
             yield
@@ -85,12 +85,9 @@ class Editor:
         self.graph.unlink(node)
         if self._undo is not None:
             rank = node.rank
-            self._undo.append(lambda: self._restore(node, rank))
+            self._undo.append(lambda: self.insert(node, rank))
         for listener in self.listeners:
             listener.node_removed(node)
-
-    def _restore(self, node: Node, rank: int) -> None:
-        self.insert(node, rank)
 
     def set_input(self, node: Node, slot: int, value: Value | None) -> None:
         old = node.inputs[slot]

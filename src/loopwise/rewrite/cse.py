@@ -4,6 +4,7 @@ a = Add(x, y);  b = Add(y, x);  z = Mul(Exp(a), Exp(b))    =>    e = Exp(Add(x, 
 """
 
 import hashlib
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -42,7 +43,7 @@ class Merger:
         self.nodes: dict[Hashable, Node] = {}
         self.constants: dict[Hashable, Value] = {}
         self.survivors: dict[Value, Value] = {value: value for value in graph.captures}
-        self.digested: set[Hashable] = set()
+        self.contested: set[Hashable] = set()
 
     def merge(self, editor: Editor, node: Node) -> bool:
         """Returns whether `node` is gone."""
@@ -73,16 +74,17 @@ class Merger:
         return survivor if survivor.weights else value  # Unread weights are released.
 
     def _intern(self, value: Value, weights: Weights) -> Value:
-        array = weights.array
-        if array.size <= _SAMPLE or array.dtype.hasobject:
+        """Ever dearer keys are tried, so most large constants are never read, and few in full."""
+        if math.prod(weights.shape) <= _SAMPLE:
             return self.constants.setdefault(_weights_key(weights), value)
-        sample = (array.dtype, array.shape, array.flat[:: array.size // _SAMPLE].tobytes())
-        first = self.constants.setdefault(sample, value)
-        if first is value:
-            return value
-        if sample not in self.digested and first.weights:
-            self.digested.add(sample)
-            self.constants[_weights_key(first.weights)] = first
+        for key_of, finer_key_of in ((_type_key, _sample_key), (_sample_key, _weights_key)):
+            key = key_of(weights)
+            first = self.constants.setdefault(key, value)
+            if first is value:
+                return value
+            if key not in self.contested and first.weights:
+                self.contested.add(key)
+                self.constants.setdefault(finer_key_of(first.weights), first)
         return self.constants.setdefault(_weights_key(weights), value)
 
     def _key(self, node: Node) -> Hashable:
@@ -125,6 +127,16 @@ def _attribute_key(content: Any) -> Any:
     if isinstance(content, Weights):
         return _weights_key(content)
     return _graph_key(content) if isinstance(content, Graph) else content
+
+
+def _type_key(weights: Weights) -> Hashable:
+    return "type", weights.dtype, weights.shape
+
+
+def _sample_key(weights: Weights) -> Hashable:
+    array = weights.array
+    sample = b"" if array.dtype.hasobject else array.flat[:: array.size // _SAMPLE].tobytes()
+    return "sample", array.dtype, array.shape, sample
 
 
 def _weights_key(weights: Weights) -> Hashable:
