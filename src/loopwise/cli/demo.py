@@ -1,7 +1,8 @@
-"""`loopwise demo`: a small denoiser with random weights, from ONNX to checked native code."""
+"""`loopwise demo`: a small denoiser with random weights, compiled, streamed and checked."""
 
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +11,16 @@ import typer
 import loopwise
 from loopwise.cli.bench import comparison, largest_error
 from loopwise.cli.options import console
-from loopwise.cli.timing import format_seconds
+from loopwise.cli.timing import format_seconds, median_seconds
 from loopwise.formats.demo_model import SAMPLE_RATE, denoiser, reference_results
 
 _SAMPLES = SAMPLE_RATE // 10
+_CHUNK = SAMPLE_RATE // 100
 _TOLERANCE = 1e-4
 
 
 def demo() -> None:
-    """Build a small audio model, compile it, check it and time it."""
+    """Build a small audio model, compile it, stream it, check both and time them."""
     model = denoiser()
     console.print(f"Built a denoiser of {len(model.graph.node)} nodes: filter bank, GRU, mask.")
     tone = np.sin(np.arange(_SAMPLES) * (2 * np.pi * 440 / SAMPLE_RATE))
@@ -30,13 +32,23 @@ def demo() -> None:
     results = list(compiled.run(feeds).values())
     console.print(f"Compiled it to native code in {format_seconds(time.perf_counter() - start)}.")
 
-    error = largest_error(results, reference_results(model, feeds))
-    console.print(f"Checked it against ONNX's reference: the largest error is {error:.1e}.")
+    stream = loopwise.stream(model, time={"audio": 2}, chunk=_CHUNK)
+    chunks = np.split(feeds["audio"], _SAMPLES // _CHUNK, axis=2)
+    parts = [*(stream.push({"audio": chunk}) for chunk in chunks), stream.flush()]
+    streamed = np.concatenate([part["clean"] for part in parts], axis=2)
+    console.print(f"Streamed it in {len(chunks)} chunks of {_CHUNK} samples.")
+
+    error = largest_error([*results, streamed], reference_results(model, feeds) * 2)
+    console.print(f"Checked both against ONNX's reference: the largest error is {error:.1e}.")
     if error > _TOLERANCE:
         console.print(f"That is more than the {_TOLERANCE} allowed: a fault in loopwise.")
         raise typer.Exit(1)
 
-    console.print(f"\nOne run on {1000 * _SAMPLES // SAMPLE_RATE} ms of audio, on one thread:")
+    push = median_seconds({"push": partial(stream.push, {"audio": chunks[0]})}, 0.1)["push"]
+    console.print(f"\nOne push of {1000 * _CHUNK // SAMPLE_RATE} ms takes {format_seconds(push)}.")
+    console.print(
+        f"One offline run on {1000 * _SAMPLES // SAMPLE_RATE} ms of audio, on one thread:"
+    )
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "denoiser.onnx")
         path.write_bytes(model.SerializeToString())
