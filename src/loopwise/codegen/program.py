@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from loopwise.codegen.llvm import Module
 from loopwise.codegen.tiles import tile_function
-from loopwise.graph import Array, Dim
+from loopwise.graph import Array, Dim, Symbol
 from loopwise.graph.types import BOOL, INT64
 from loopwise.kernel.loops import Call, For, Function, If, Let, Memory, Return, Statement, Store
 from loopwise.kernel.program import Branch, Command, Kernel, Loop, Program
@@ -14,6 +14,8 @@ from loopwise.kernel.tensors import Buffer, Role
 from loopwise.runtime.executable import MEASURE, RUN, Executable, Slot
 from loopwise.runtime.machine import assemble
 from loopwise.runtime.memory import aligned_bytes
+
+_LARGEST_CELL = 6  # A loop of up to this many kernels is one function, with no calls inside.
 
 
 def generate(
@@ -93,12 +95,18 @@ class ModuleGenerator:
     def _block(self, commands: Sequence[Command]) -> list[Statement]:
         return [self._command(command) for command in commands]
 
+    def _call(self, kernels: Sequence[Kernel], step: Symbol | None = None) -> Statement:
+        function, origins = tile_function(kernels, step)
+        pointers = [self._pointer(buffer, origins[buffer]) for buffer in function.buffers]
+        return Call(self.module.add_kernel(function), pointers, list(function.sizes))
+
     def _command(self, command: Command) -> Statement:
         if isinstance(command, Kernel):
-            function, origins = tile_function(command)
-            pointers = [self._pointer(buffer, origins[buffer]) for buffer in function.buffers]
-            return Call(self.module.add_kernel(function), pointers, list(function.sizes))
+            return self._call([command])
         if isinstance(command, Loop):
+            cell = [each for each in command.body if isinstance(each, Kernel)]
+            if len(cell) == len(command.body) <= _LARGEST_CELL:
+                return self._call(cell, command.counter)
             return For(command.counter, self._block(command.body))
         if isinstance(command, Branch):
             flag = Memory(*self._pointer(command.condition))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple, TypeAlias
 
+from loopwise.codegen.carrying import carry_in_registers
 from loopwise.codegen.shuffles import fold_lanes, gather_columns, scatter_columns, tree
 from loopwise.graph import Dim, Symbol, dims
 from loopwise.graph.dims import Binary
@@ -21,6 +22,7 @@ from loopwise.kernel.target import NEAR_STRIDE
 from loopwise.kernel.tensors import Access, Buffer, dependencies, dims_of, extent, reductions
 
 _CHAINS = 8  # Independent sums that keep the multiply-add pipelines full.
+_MOST_CARRIED = 12  # Registers that the state of a loop may take.
 
 
 class Span(NamedTuple):
@@ -40,26 +42,38 @@ class TiledKernel(NamedTuple):
     origins: dict[Buffer, Dim]  # The element of each buffer at which its pointer must point.
 
 
-def tile_function(kernel: Kernel) -> TiledKernel:
-    generator = _Generator(kernel)
-    body = generator.kernel_body()
-    used = frozenset[Symbol]().union(*map(dims.symbols, generator.extents_and_addresses()))
-    sizes = sorted(used - generator.axes, key=lambda symbol: symbol.serial)
-    return TiledKernel(Function(list(generator.origins), sizes, body), generator.origins)
+def tile_function(kernels: Sequence[Kernel], step: Symbol | None = None) -> TiledKernel:
+    """One function that runs `kernels` in order: once, or for each value of `step`."""
+    origins: dict[Buffer, Dim] = {}
+    steps = frozenset([step] if step else [])
+    generators = [_Generator(kernel, origins, steps) for kernel in kernels]
+    body = [statement for generator in generators for statement in generator.kernel_body()]
+    used = set[Symbol]().union(*(dims.symbols(extent(each)) for each in steps))
+    for generator in generators:
+        found = frozenset[Symbol]().union(*map(dims.symbols, generator.extents_and_addresses()))
+        used |= found - generator.axes - steps
+    if step and not any(kernel.ordered for kernel in kernels):
+        body = carry_in_registers(For(step, body), _MOST_CARRIED)
+    elif step:
+        body = [For(step, body)]
+    sizes = sorted(used, key=lambda symbol: symbol.serial)
+    return TiledKernel(Function(list(origins), sizes, body), origins)
 
 
 class _Generator:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(
+        self, kernel: Kernel, origins: dict[Buffer, Dim], steps: frozenset[Symbol]
+    ) -> None:
         self.kernel, self.tiling = kernel, kernel.tiling
         self.vector, self.lanes = kernel.tiling.vector, kernel.tiling.lanes
         self.needs = dependencies(kernel.roots)
         self.folds = reductions(kernel.values)
         self.axes = frozenset(kernel.loops).union(*(fold.axes for fold in self.folds))
         # Leaving fixed offsets to the caller lets more kernels share their code.
-        self.origins: dict[Buffer, Dim] = {}
+        self.origins = origins
         for node in self.needs:
-            if isinstance(node, Access) and node.buffer not in self.origins:
-                self.origins[node.buffer] = dims.invariant_part(node.address, self.axes)
+            if isinstance(node, Access) and node.buffer not in origins:
+                origins[node.buffer] = dims.invariant_part(node.address, self.axes | steps)
 
     def address(self, access: Access) -> Dim:
         return access.address - self.origins[access.buffer]

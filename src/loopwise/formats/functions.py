@@ -25,13 +25,20 @@ def function_body(node: Node) -> Graph | None:
     body = onnx.GraphProto(
         node=function.node,
         input=[onnx.ValueInfoProto(name=name) for name in given],
-        output=[onnx.ValueInfoProto(name=name) for name in function.output],
+        output=[onnx.ValueInfoProto(name=name) for name in _outputs(node, function)],
     )
     _bind(body.node, attributes, set(function.input).difference(given))
     for inner in body.node:
         inner.name = f"{node.name or node.op_type}/{inner.name or inner.op_type}"
     opsets = node.context.opsets | read_opsets(function.opset_import)
     return Reader(replace(node.context, opsets=opsets), None).graph(body)
+
+
+def _outputs(node: Node, function: onnx.FunctionProto) -> list[str]:
+    """A body need not define an optional output that the call leaves out. Any value stands in."""
+    defined = {*function.input, *(name for inner in function.node for name in inner.output)}
+    pairs = zip(function.output, node.outputs, strict=False)
+    return [name if name in defined or value.uses else function.output[0] for name, value in pairs]
 
 
 def has_function_body(node: Node) -> bool:
@@ -65,7 +72,10 @@ def _standard_function(node: Node) -> onnx.FunctionProto | None:
                 declare(value, info)
             types.append(info.type.SerializeToString())
         call = call_of(node).SerializeToString()
-        data = schema.get_context_dependent_function_with_opset_version(version, call, types)
+        try:
+            data = schema.get_context_dependent_function_with_opset_version(version, call, types)
+        except (ValueError, RuntimeError):
+            return None  # Its operands are of no type that the body can be built for.
     else:
         return None
     return onnx.FunctionProto.FromString(data) if data else None

@@ -57,6 +57,9 @@ class Memory(Scalar):
         self.stride = stride
         self.count = lanes if count is None else count
 
+    def rebuilt(self, args: tuple[Scalar, ...]) -> Scalar:
+        return Memory(self.buffer, self.address, args[0], self.lanes, self.stride, self.count)
+
 
 class Shuffle(Scalar):
     """Picks lanes from its arguments, one or two, laid end to end."""
@@ -67,6 +70,9 @@ class Shuffle(Scalar):
         super().__init__(args[0].dtype, args)
         self.picks = picks
         self.source_lanes = source_lanes
+
+    def rebuilt(self, args: tuple[Scalar, ...]) -> Scalar:
+        return Shuffle(args, self.picks, self.source_lanes)
 
 
 @dataclass(slots=True)

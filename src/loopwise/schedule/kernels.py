@@ -26,6 +26,8 @@ from loopwise.kernel.tensors import (
     substitute,
 )
 from loopwise.schedule.fusion import MOST_REDUCTIONS, Fusion
+from loopwise.schedule.outputs import write_through
+from loopwise.schedule.sibling_loops import merge_sibling_loops
 
 _MOST_STORES = 6
 
@@ -36,6 +38,9 @@ def build_kernels(items: Sequence[Item], fusion: Fusion, merge: bool = True) -> 
         kernel.set_roots(transform(kernel.roots, lambda node: _at_home(node, fusion)))
     while _drop_unread(commands, _read_buffers(commands)):
         pass
+    if merge:
+        write_through(commands)
+        merge_sibling_loops(commands)
     return commands
 
 

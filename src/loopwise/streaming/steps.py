@@ -17,9 +17,6 @@ def require_state_pairs(step: Graph, pairs: Mapping[str, str]) -> None:
     for name, feeder in pairs.items():
         require_among(name, inputs, "state", "input")
         require_among(feeder, outputs, "state", "output")
-    has_input = any(v.name not in pairs and v not in step.defaults for v in step.inputs)
-    if not has_input or set(outputs) <= set(pairs.values()):
-        raise OptionError(f"`state` leaves the model no {'output' if has_input else 'input'}.")
 
 
 def scan_over_steps(
@@ -48,6 +45,9 @@ def scan_over_steps(
     ]
     stepped = [value for value in step.inputs if value.name not in pairs and value not in held]
     results = [name for name in outputs if name not in pairs.values()]
+
+    if not stepped or not results:
+        raise OptionError(f"`state` leaves the model no {'output' if stepped else 'input'}.")
 
     graph, body, twins = Graph(step.context, step.name), Graph(step.context, "step"), Twins()
     body.inputs = [twins[value] for value in (*map(inputs.__getitem__, pairs), *stepped)]

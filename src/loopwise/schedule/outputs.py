@@ -1,0 +1,82 @@
+"""Lets loops and branches write their results straight into the outputs.
+
+for t: stack[t] = h;  y[i] = stack[i]    =>    for t: y[t] = h
+"""
+
+from collections import Counter
+from collections.abc import Callable
+
+from loopwise.graph import Dim, Symbol, dims
+from loopwise.kernel.program import Branch, Command, Kernel, flatten, kernels
+from loopwise.kernel.scalar import Scalar, transform
+from loopwise.kernel.tensors import Buffer, Load, Position, Role, Tensor, extent, loads
+
+Placement = Callable[[Position], Dim]  # From a position in scratch to an address in the output.
+
+
+def write_through(commands: list[Command]) -> None:
+    readers = Counter[Tensor](c.condition for c in flatten(commands) if isinstance(c, Branch))
+    for kernel in kernels(commands):
+        readers.update(load.tensor for load, _ in loads(kernel.sources))
+        readers.update(target.tensor for target in kernel.targets if target.args)
+    homes: dict[Tensor, tuple[Tensor, Placement]] = {}
+    copies: set[Command] = set()
+    for command in commands:
+        if isinstance(command, Kernel) and len(command.targets) == 1:
+            (target,), (value,) = command.targets, command.values
+            is_copy = isinstance(value, Load) and not value.args and readers[value.tensor] == 1
+            if (
+                is_copy
+                and isinstance(value, Load)
+                and (place := _placement(command, target, value))
+            ):
+                homes[value.tensor] = target.tensor, place
+                copies.add(command)
+
+    def moved(node: Scalar) -> Scalar:
+        if not isinstance(node, Load) or node.tensor not in homes:
+            return node
+        output, place = homes[node.tensor]
+        # Outputs are row-major, so the last index may stand for the whole address.
+        return Load(output, (*[0] * output.rank, place(node.position))[1:])
+
+    commands[:] = [command for command in commands if command not in copies]
+    for kernel in kernels(commands) if homes else ():
+        kernel.set_roots(transform(kernel.roots, moved))
+
+
+def _row_major(tensor: Tensor, position: Position) -> Dim:
+    return dims.total(a * b for a, b in zip(position, dims.row_major(tensor.shape), strict=True))
+
+
+def _has_role(tensor: Tensor, role: Role) -> bool:
+    return isinstance(tensor, Buffer) and tensor.role is role
+
+
+def _placement(copy: Kernel, target: Load, source: Load) -> Placement | None:
+    """If `copy` moves all of a scratch buffer into an output, and keeps its rows whole."""
+    scratch, loops = source.tensor, frozenset(copy.loops)
+    if not (_has_role(scratch, Role.SCRATCH) and _has_role(target.tensor, Role.OUTPUT)):
+        return None
+    if dims.product(map(extent, loops)) != dims.product(scratch.shape):
+        return None
+    address = _row_major(target.tensor, target.position)
+    shift = address - _row_major(scratch, source.position)
+    if loops.isdisjoint(dims.symbols(shift)):
+        return lambda position: _row_major(scratch, position) + shift
+    inverse: dict[Symbol, tuple[int, int, Dim]] = {}  # For each loop: its axis, sign and start.
+    for axis, at in enumerate(source.position):
+        moving = list(dims.symbols(at) & loops)
+        sign = dims.stride(at, moving[0]) if len(moving) == 1 else None
+        if isinstance(sign, int) and abs(sign) == 1:
+            inverse[moving[0]] = axis, sign, dims.invariant_part(at, loops)
+        elif moving:
+            return None
+    if (
+        len(inverse) != len(loops)
+        or dims.stride(address, max(inverse, key=lambda i: inverse[i][0])) != 1
+    ):
+        return None
+    return lambda position: dims.substitute(
+        address, {i: (position[axis] - start) * sign for i, (axis, sign, start) in inverse.items()}
+    )
