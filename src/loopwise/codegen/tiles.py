@@ -17,7 +17,17 @@ from loopwise.graph import Dim, Symbol, dims
 from loopwise.graph.dims import Binary
 from loopwise.kernel.loops import Assign, For, Function, Local, Memory, Ramp, Statement, Store
 from loopwise.kernel.program import Kernel
-from loopwise.kernel.scalar import Index, Reduce, Scalar, apply, as_scalar, identity, select
+from loopwise.kernel.scalar import (
+    Apply,
+    Const,
+    Index,
+    Reduce,
+    Scalar,
+    apply,
+    as_scalar,
+    identity,
+    select,
+)
 from loopwise.kernel.target import NEAR_STRIDE
 from loopwise.kernel.tensors import Access, Buffer, dependencies, dims_of, extent, reductions
 
@@ -215,9 +225,21 @@ class _Tile:
                 self.values.update(zip((self.key(node, each) for each in row), loaded, strict=True))
             elif isinstance(node, Index):
                 self.values[key] = self.number(self.locate(node.dim, place))
+            elif (side := self.chosen_side(node, place)) is not None:
+                self.values[key] = self.value(side, place)
             else:
                 self.values[key] = node.rebuilt(tuple(self.value(arg, place) for arg in node.args))
         return self.values[key]
+
+    def chosen_side(self, node: Scalar, place: Place) -> Scalar | None:
+        """Of a selection that the place decides."""
+        test = node.args[0] if isinstance(node, Apply) and node.op == "select" else None
+        if not isinstance(test, Apply) or test.op != "eq":
+            return None
+        left, right = (self.value(arg, place) for arg in test.args)
+        if isinstance(left, Const) and isinstance(right, Const):
+            return node.args[1 if left.value == right.value else 2]
+        return None
 
     def number(self, dim: Dim) -> Scalar:
         """`dim` in each lane."""

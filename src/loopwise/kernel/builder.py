@@ -82,7 +82,8 @@ def copies(source: Tensor, target: Callable[[Position], Load], origin: str) -> l
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, uses_winograd: bool = False) -> None:
+        self.uses_winograd = uses_winograd  # It lets a value affect the others of its tile.
         self.items: list[Item] = []
         self.origin = ""
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from loopwise.graph import dims
 from loopwise.graph.dims import Dim, Shape, Symbol
 from loopwise.graph.types import Array, DType
-from loopwise.kernel.scalar import Index, Reduce, Scalar, as_scalar, transform, walk
+from loopwise.kernel.scalar import Apply, Index, Reduce, Scalar, as_scalar, transform, walk
 
 Position: TypeAlias = tuple[Dim, ...]
 
@@ -233,6 +233,12 @@ def dependencies(roots: Sequence[Scalar]) -> dict[Scalar, frozenset[Symbol]]:
             used = used.union(node.axes) if node.running else used.difference(node.axes)
         found[node] = used
     return found
+
+
+def choices(roots: Sequence[Scalar]) -> frozenset[Symbol]:
+    """The loops whose positions choose between formulas."""
+    tests = (node.args[0] for node in walk(roots) if isinstance(node, Apply) and node.op == "eq")
+    return frozenset[Symbol]().union(*(dims.symbols(t.dim) for t in tests if isinstance(t, Index)))
 
 
 def reductions(roots: Sequence[Scalar]) -> list[Reduce]:

@@ -21,6 +21,7 @@ from loopwise.ops.windows import (
     share_padding,
     sliding_windows,
 )
+from loopwise.ops.winograd import choose_tiles, convolve_by_tiles
 
 
 def _shapes(node: Node) -> tuple[Shape, tuple[int, ...]]:
@@ -46,6 +47,8 @@ def _with_bias(build: Builder, y: Tensor, bias: Tensor | None, like: Tensor) -> 
 def convolve(
     build: Builder, x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int
 ) -> Tensor:
+    if build.uses_winograd and groups == 1 and (tiles := choose_tiles(weights, windows)):
+        return convolve_by_tiles(build, x, weights, windows, *tiles)
     reader = WindowReader(build, x, windows, Const(0, x.dtype))
     filters, depth = weights.shape[:2]
 

@@ -47,10 +47,11 @@ def _infer_and_descend(node: Node) -> None:
 
 
 def require_supported(graph: Graph) -> None:
+    """Call after `expand_functions`, which leaves functions only in branches that cannot run."""
     unknown: dict[str, list[Node]] = {}
     for each in graph.walk():
         for node in each.members:
-            if not definition(node) and not has_function_body(node):
+            if not definition(node) and not (each.fault and has_function_body(node)):
                 unknown.setdefault(f"{node.domain}.{node.op_type}".lstrip("."), []).append(node)
     if unknown:
         lines = [

@@ -25,6 +25,7 @@ from loopwise.kernel.tensors import (
     Tensor,
     View,
     bind,
+    choices,
     extent,
     fresh_axes,
     loads,
@@ -76,7 +77,7 @@ class Fusion:
         self._visit(items, frozenset())
 
     def _survey(self, items: Sequence[Item]) -> None:
-        """Mark reductions, and the maps that follow one: they are best kept together."""
+        """Mark what needs its own loops, and the maps after it: they are best kept together."""
         everything = list(_nested(items))
         for item in everything:
             for tensor in _operands(item):
@@ -85,6 +86,7 @@ class Fusion:
         for item in everything:
             if isinstance(item, Computed) and (
                 reductions([item.body])
+                or choices([item.body])
                 or any(
                     tensor in self._heavy
                     and len(self._readers[tensor]) == 1
@@ -142,8 +144,8 @@ class Fusion:
             if load.args:
                 self._gathered.add(load.tensor)
                 whole = fresh_axes(load.tensor.shape)
-                choices = zip(load.index, position, whole, strict=True)
-                position = tuple(any_ if isinstance(at, Scalar) else p for at, p, any_ in choices)
+                entries = zip(load.index, position, whole, strict=True)
+                position = tuple(any_ if isinstance(at, Scalar) else p for at, p, any_ in entries)
             reads = self._reads[load.tensor]
             read = _Read(
                 outer.site, position, summed, outer.is_folded or bool(reduction), needs_memory

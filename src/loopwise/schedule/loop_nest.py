@@ -8,7 +8,7 @@ from loopwise.graph import Dim, Symbol, dims
 from loopwise.graph.dims import Binary
 from loopwise.kernel.program import Kernel
 from loopwise.kernel.scalar import Reduce, Scalar, transform, walk
-from loopwise.kernel.tensors import Load, dims_of, extent, reductions, substitute
+from loopwise.kernel.tensors import Load, choices, dims_of, extent, reductions, substitute
 
 
 def summed_axes(kernel: Kernel) -> list[tuple[Symbol, ...]]:
@@ -18,6 +18,12 @@ def summed_axes(kernel: Kernel) -> list[tuple[Symbol, ...]]:
 
 def all_axes(kernel: Kernel) -> list[Symbol]:
     return [*kernel.loops, *(axis for axes in summed_axes(kernel) for axis in axes)]
+
+
+def choice_axes(kernel: Kernel) -> list[Symbol]:
+    """Short loops that choose between formulas. Once they are unrolled, the choice is free."""
+    chosen = choices(kernel.values)
+    return [axis for axis in kernel.loops if axis in chosen and dims.at_most(extent(axis), 8)]
 
 
 def running_axis(kernel: Kernel) -> Symbol | None:

@@ -9,7 +9,7 @@ from loopwise.kernel.target import NEAR_STRIDE, Target
 from loopwise.kernel.tensors import Load, dependencies, extent, loads, reductions
 from loopwise.schedule.costs import Group, Profile, Stream
 from loopwise.schedule.estimates import Estimate
-from loopwise.schedule.loop_nest import all_axes, running_axis, summed_axes
+from loopwise.schedule.loop_nest import all_axes, choice_axes, running_axis, summed_axes
 from loopwise.schedule.packing import is_packable
 
 # Instructions for each primitive that needs more than one.
@@ -30,6 +30,7 @@ class Profiler:
         self.estimate = estimate
         groups = summed_axes(kernel)
         self.axes = all_axes(kernel)
+        self.choices = choice_axes(kernel)
         self._needs = dependencies(kernel.roots)
         self.accesses: list[tuple[Load, int, bool]] = [(each, -1, True) for each in kernel.targets]
         inside = {
@@ -47,13 +48,14 @@ class Profiler:
             self._vectorisable(kernel, len(groups)),
             tuple(self._group(axes, [f for f in folds if f.axes == axes]) for axes in groups),
             (),
-            instruction_count([*kernel.sources, *(a for f in folds if f.running for a in f.args)]),
+            instruction_count([*kernel.sources, *(a for f in folds if f.running for a in f.args)])
+            / estimate.volume(map(extent, self.choices)),
             max(target.vector_bytes // max(4, *(node.dtype.itemsize for node in data)), 4),
         )
 
     def _vectorisable(self, kernel: Kernel, groups: int) -> tuple[int, ...]:
         axes = self.axes if groups == 1 else list(kernel.loops)
-        banned = {running_axis(kernel)}
+        banned = {running_axis(kernel), *self.choices}
         for target in kernel.targets if kernel.ordered else ():
             # Lanes must not collide, and a later store to one place must stay the later.
             banned.update(*(self._needs[arg] for arg in target.args))

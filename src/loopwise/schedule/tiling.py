@@ -45,7 +45,8 @@ def tile_kernel(kernel: Kernel, estimate: Estimate, target: Target) -> float:
         tile = min(search.tiles(), key=search.cost)
         tile |= search.reduction_unrolling(tile)
     elif not kernel.ordered and running is None:
-        tile = search.map_tile()
+        choices = map(axes.index, profiler.choices)
+        tile = {axis: profile.extents[axis] for axis in choices} or search.map_tile()
     if not kernel.ordered:
         order = _loop_order(profile, vector)
         kernel.loops = tuple(sorted((axes[i] for i in order), key=lambda axis: axis is running))

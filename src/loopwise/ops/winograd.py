@@ -1,0 +1,126 @@
+"""Winograd's minimal filtering along one axis of a convolution.
+
+A tile of `m` outputs under three taps takes `m + 2` products for each pair of channels in place of
+`3 * m`. Inputs and weights are evaluated as polynomials at `m + 2` points, multiplied point by
+point, and interpolated back.
+"""
+
+from collections.abc import Sequence
+from functools import cache, reduce
+
+import numpy as np
+
+from loopwise.graph import Array, Dim, dims
+from loopwise.graph.types import FLOAT32
+from loopwise.kernel.builder import Builder
+from loopwise.kernel.reductions import contract
+from loopwise.kernel.scalar import Const, Scalar, apply, as_scalar, select
+from loopwise.kernel.tensors import Buffer, Position, Tensor
+from loopwise.kernel.views import replaced
+from loopwise.ops.windows import Window, WindowReader
+
+_TAPS = 3
+_POINTS = (0, 1, -1, 2, -2)  # And infinity.
+# Below these, the transforms or the larger weights cost more than the products that they save.
+_FEWEST_CHANNELS = 24
+_FEWEST_TILES = 12
+
+
+def choose_tiles(weights: Tensor, windows: Sequence[Window]) -> tuple[int, int] | None:
+    """The spatial axis to transform and the outputs in a tile, if that pays."""
+    if not isinstance(weights, Buffer) or weights.data is None or weights.dtype != FLOAT32:
+        return None
+    if min(weights.data.shape[:2]) < _FEWEST_CHANNELS or not np.isfinite(weights.data).all():
+        return None
+    positions = dims.product(window.outputs for window in windows)
+    for size in (4, 3, 2):
+        for axis, window in enumerate(windows):
+            is_plain = (window.taps, len(window.live_taps), window.stride, window.dilation) == (
+                _TAPS,
+                _TAPS,
+                1,
+                1,
+            )
+            if (
+                is_plain
+                and window.outputs % size == 0
+                and not dims.at_most(positions + 1, _FEWEST_TILES * size)
+            ):
+                return axis, size
+    return None
+
+
+@cache
+def _transforms(size: int) -> tuple[Array, Array, Array]:
+    """The matrices for inputs, for weights and for products."""
+
+    def evaluation(terms: int) -> Array:
+        finite = np.vander(np.array(_POINTS[: size + 1], float), terms, increasing=True)
+        return np.vstack([finite, np.eye(terms)[-1]])
+
+    inputs = np.linalg.inv(evaluation(size + 2)).T
+    # Scaled to whole numbers, most of them 0 or 1. The weights take the factors instead.
+    scales = np.array([abs(row[abs(row) > 1e-9]).min() for row in inputs])[:, None]
+    return np.round(inputs / scales, 9), evaluation(_TAPS) * scales, evaluation(size).T
+
+
+def _row_of(matrix: Array, row: Dim, terms: Sequence[Scalar]) -> Scalar:
+    """One row of `matrix` times `terms`. Tiling unrolls `row`, which makes the choice free."""
+
+    def add(total: Scalar, pair: tuple[float, Scalar]) -> Scalar:
+        return apply("fma", pair[1], pair[0], total)
+
+    result = None
+    for number, factors in enumerate(matrix.tolist()):
+        (factor, first), *rest = sorted(
+            ((f, term) for f, term in zip(factors, terms, strict=True) if f),
+            key=lambda p: p[0] != 1,
+        )
+        value = reduce(add, rest, first if factor == 1 else first * factor)
+        result = value if result is None else select(as_scalar(row).equals(number), value, result)
+    assert result is not None
+    return result
+
+
+def convolve_by_tiles(
+    build: Builder, x: Tensor, weights: Tensor, windows: Sequence[Window], axis: int, size: int
+) -> Tensor:
+    assert isinstance(weights, Buffer)
+    assert weights.data is not None
+    to_points, of_weights, from_points = _transforms(size)
+    reader = WindowReader(build, x, windows, Const(0, x.dtype))
+    padded, along, points = reader.padded, axis + 2, size + 2
+    tiles = windows[axis].outputs // size
+    first = reader.shifts[axis] - windows[axis].before
+
+    def input_point(at: Position) -> Scalar:
+        start = first + at[1 + along] * size
+        terms = [padded[replaced(at[1:], along, start + tap)] for tap in range(points)]
+        return _row_of(to_points, at[0], terms)
+
+    inputs = build.compute((points, *replaced(padded.shape, along, tiles)), input_point)
+    filters = Buffer.constant(np.tensordot(of_weights, weights.data, (1, along)).astype(FLOAT32))
+    shape = (x.shape[0], weights.shape[0], *(window.outputs for window in windows))
+
+    def factors(at: Position, k: Position) -> tuple[Scalar, Scalar]:
+        point, batch, channel, *outputs = at
+        sources = reader.sources(tuple(outputs), k[:-1])
+        moved = tuple(a + b for a, b in zip(sources, reader.shifts, strict=True))
+        return (
+            inputs[point, batch, k[-1], *replaced(moved, axis, outputs[axis])],
+            filters[point, channel, k[-1], *replaced(reader.taps(k[:-1]), axis)],
+        )
+
+    extents = (*replaced(reader.extents, axis, 1), weights.shape[1])
+    products = build.compute(
+        (points, *replaced(shape, along, tiles)),
+        lambda at: contract(extents, lambda k: factors(at, k)),
+    )
+
+    def output(at: Position) -> Scalar:
+        terms = [
+            products[point, *replaced(at, along, at[along] // size)] for point in range(points)
+        ]
+        return _row_of(from_points, at[along] % size, terms)
+
+    return build.compute(shape, output)
