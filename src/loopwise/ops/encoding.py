@@ -1,0 +1,130 @@
+"""Operators that spell numbers another way, or mark places: OneHot, EyeLike, BitCast, Dropout."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from loopwise.errors import UnsupportedError
+from loopwise.graph import Array, DType, Node, TensorType, dims
+from loopwise.graph.types import BOOL, DTYPE_OF_CODE, INT64
+from loopwise.kernel import views
+from loopwise.kernel.builder import Builder, filled
+from loopwise.kernel.scalar import Const, Scalar, as_scalar, select
+from loopwise.kernel.tensors import Position, Tensor
+from loopwise.ops.base import Arrays, Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.lowering import require_native_type
+from loopwise.ops.operands import axis_index, dim_list, require, require_shape, shape_of
+
+_NEGATIVE_ONE_HOT = 11
+_BOOLEAN_MASK = 10
+
+
+@operator()
+class OneHot(Op):
+    static_operands = (1,)
+
+    def result_dtypes(self, node: Node) -> list[DType | None]:
+        return [node.input(2).dtype]
+
+    def infer(self, node: Node) -> Types:
+        shape = shape_of(node.input(0))
+        axis = axis_index(node.get("axis"), len(shape) + 1)
+        require_shape(node, node.input(2), (2,))
+        try:
+            depths: Any = dim_list(node, "", 1)
+        except Undetermined:
+            depths = (dims.Symbol(),)
+        require(len(depths) == 1, "its depth must be one number")
+        (depth,) = depths
+        if isinstance(depth, float):
+            require(math.isfinite(depth), "its depth must be finite")
+            depth = int(depth)
+        return TensorType(node.input(2).dtype, (*shape[:axis], depth, *shape[axis:]))
+
+    def lower(self, node: Node, build: Builder, x: Tensor, _: Tensor, values: Tensor) -> Tensors:
+        shape = shape_of(node.outputs[0])
+        axis = node.get("axis") % len(shape)
+
+        def element(at: Position) -> Scalar:
+            index = x[views.replaced(at, axis)].to(INT64)
+            is_hot = index.equals(as_scalar(at[axis]))
+            if node.version >= _NEGATIVE_ONE_HOT and x.dtype.kind != "u":
+                is_hot |= index.equals(as_scalar(at[axis] - shape[axis]))
+            return select(is_hot, values[1,], values[0,])
+
+        return build.compute(shape, element)
+
+
+@operator()
+class EyeLike(Op):
+    def result_dtypes(self, node: Node) -> list[DType | None]:
+        code = node.get("dtype")
+        return [DTYPE_OF_CODE.get(code) if code else node.input(0).dtype]
+
+    def infer(self, node: Node) -> Types:
+        return TensorType(self.result_dtypes(node)[0], shape_of(node.input(0), 2))
+
+    def evaluate(self, node: Node, x: Array) -> Arrays:
+        return np.eye(x.shape[0], x.shape[1], node.get("k"))
+
+    def lower(self, node: Node, build: Builder, x: Tensor) -> Tensors:
+        dtype = require_native_type(node.outputs[0], node)
+        return build.compute(
+            x.shape, lambda at: as_scalar(at[1] - at[0]).equals(node.get("k")).to(dtype)
+        )
+
+
+@operator()
+class BitCast(Op):
+    def result_dtypes(self, node: Node) -> list[DType | None]:
+        return [DTYPE_OF_CODE.get(node.get("to"))]
+
+    def infer(self, node: Node) -> Types:
+        old, (new,) = node.input(0).dtype, self.result_dtypes(node)
+        is_same_width = old is None or new is None or old.itemsize == new.itemsize
+        require(is_same_width, f"{old} and {new} differ in width")
+        return TensorType(new, node.input(0).shape)
+
+    def lower(self, node: Node, build: Builder, x: Tensor) -> Tensors:
+        dtype = require_native_type(node.outputs[0], node)
+        if BOOL in (x.dtype, dtype):  # In registers, a boolean is one bit.
+            return build.compute(x.shape, lambda at: x[at].to(dtype))
+        return build.compute(x.shape, lambda at: x[at].bits_as(dtype))
+
+
+@operator()
+class Dropout(Op):
+    """Compiles as long as it drops nothing."""
+
+    pure = False
+
+    def result_dtypes(self, node: Node) -> list[DType | None]:
+        dtype = node.input(0).dtype
+        return [dtype, BOOL if node.version >= _BOOLEAN_MASK else dtype]
+
+    def infer(self, node: Node) -> Types:
+        for value in node.inputs[1:]:
+            shape = dims.static(value.shape) if value else None
+            require(shape is None or math.prod(shape) == 1, f"{value} must be one number")
+        return [TensorType(dtype, node.input(0).shape) for dtype in self.result_dtypes(node)]
+
+    def lower(
+        self,
+        node: Node,
+        build: Builder,
+        x: Tensor,
+        ratio: Tensor | None = None,
+        training: Tensor | None = None,
+    ) -> Tensors:
+        if training:
+            if any(dims.product(each.shape) != 1 for each in (training, ratio) if each):
+                raise Undetermined
+            drops = training[(0,) * training.rank]
+            drops = drops & ~ratio[(0,) * ratio.rank].equals(0) if ratio else drops
+            verdict = build.compute((), lambda _: drops)[()]
+            problem = f"{node} is in training mode, and loopwise draws no random numbers."
+            if isinstance(verdict, Const) and verdict.value:
+                raise UnsupportedError(f"{problem}\n  Export the model in evaluation mode.")
+            build.forbid((), lambda _: verdict, problem)
+        return [x, filled(x.shape, 1, BOOL if node.version >= _BOOLEAN_MASK else x.dtype)]

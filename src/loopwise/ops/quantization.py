@@ -1,0 +1,269 @@
+"""Linear quantization, and the products of quantized tensors. Their sums are exact, in int32."""
+
+from typing import Any
+
+import numpy as np
+
+from loopwise.errors import UnsupportedError
+from loopwise.graph import DType, Node, Shape, TensorType, Value, dims
+from loopwise.graph.types import DTYPE_OF_CODE, FLOAT32, FLOAT64, INT32
+from loopwise.kernel import views
+from loopwise.kernel.builder import Builder, view
+from loopwise.kernel.reductions import fold
+from loopwise.kernel.scalar import Scalar, apply, maximum, minimum, select
+from loopwise.kernel.tensors import Position, Tensor
+from loopwise.kernel.views import broadcast_at
+from loopwise.ops.base import Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.convolution import convolve
+from loopwise.ops.lowering import require_native_type
+from loopwise.ops.matmul import matrix_product
+from loopwise.ops.operands import (
+    agree,
+    axis_index,
+    broadcast,
+    require,
+    require_broadcast_to,
+    require_shape,
+    shape_of,
+)
+from loopwise.ops.windows import Window, sliding_windows
+
+UINT8 = np.dtype(np.uint8)
+
+
+def _is_single(shape: Shape) -> bool:
+    return all(size == 1 for size in shape)
+
+
+def _quantized(steps: Scalar, zero: Scalar | None, dtype: DType) -> Scalar:
+    """Rounds to even, shifts and saturates. NaN becomes the lowest number, as in ONNX Runtime."""
+    limits, rounded = np.iinfo(dtype), apply("round", steps)
+    shifted = rounded + zero.to(steps.dtype) if zero else rounded
+    return minimum(select(shifted > limits.min, shifted, limits.min), limits.max).to(dtype)
+
+
+def _rounded_to(x: Scalar, dtype: DType) -> Scalar:
+    """`x` at the precision of `dtype`, in a type that is fit for arithmetic."""
+    return x.to(dtype).to(FLOAT32 if dtype == np.float16 else dtype)
+
+
+class Scaling(Op):
+    """Has one scale and zero point for the tensor, for each place on an axis, or for each block."""
+
+    def infer(self, node: Node) -> Types:
+        shape = node.input(0).shape
+        for value in node.inputs[1:] if shape is not None else ():
+            if shape is not None and value and value.shape and not _is_single(value.shape):
+                axis, block = axis_index(node.get("axis", 1), len(shape)), node.get("block_size", 0)
+                require(block >= 0, "its block size is negative")
+                blocks = views.replaced(shape, axis, dims.ceil_div(shape[axis], block or 1))
+                if dims.static(value.shape) is not None or node.context.assumptions:
+                    require_shape(node, value, blocks if block else (shape[axis],))
+        return TensorType(self.result_dtypes(node)[0], shape)
+
+    @staticmethod
+    def parameter(node: Node, tensor: Tensor, at: Position) -> Scalar:
+        if _is_single(tensor.shape):
+            return tensor[(0,) * tensor.rank]
+        axis, block = node.get("axis", 1) % len(at), node.get("block_size", 0)
+        return tensor[views.replaced(at, axis, at[axis] // block) if block else (at[axis],)]
+
+
+@operator()
+class QuantizeLinear(Scaling):
+    def result_dtypes(self, node: Node) -> list[DType | None]:
+        zero = node.optional(2)
+        return [zero.dtype if zero else DTYPE_OF_CODE.get(node.get("output_dtype") or 2)]
+
+    def lower(
+        self, node: Node, build: Builder, x: Tensor, scale: Tensor, zero: Tensor | None = None
+    ) -> Tensors:
+        code, dtype = node.get("precision"), node.outputs[0].dtype
+        precision = DTYPE_OF_CODE.get(code) if code else scale.dtype
+        if precision is None or dtype is None:
+            raise UnsupportedError(
+                f"Cannot compile {node}: it divides in a number type that NumPy lacks.\n  "
+                "Export it with a precision of float16 or float32."
+            )
+        real = precision if precision.kind == "f" else FLOAT64
+
+        def element(at: Position) -> Scalar:
+            steps = _rounded_to(x[at], real) / _rounded_to(self.parameter(node, scale, at), real)
+            shift = self.parameter(node, zero, at) if zero else None
+            return _quantized(_rounded_to(steps, real), shift, dtype)
+
+        return build.compute(x.shape, element)
+
+
+@operator()
+class DequantizeLinear(Scaling):
+    def result_dtypes(self, node: Node) -> list[DType | None]:
+        code = node.get("output_dtype")
+        return [DTYPE_OF_CODE.get(code) if code else node.input(1).dtype]
+
+    def lower(
+        self, node: Node, build: Builder, x: Tensor, scale: Tensor, zero: Tensor | None = None
+    ) -> Tensors:
+        dtype = require_native_type(node.outputs[0], node)
+
+        def element(at: Position) -> Scalar:
+            steps = x[at].to(INT32)
+            steps = steps - self.parameter(node, zero, at).to(INT32) if zero else steps
+            return (steps.to(FLOAT32) * self.parameter(node, scale, at).to(FLOAT32)).to(dtype)
+
+        return build.compute(x.shape, element)
+
+
+@operator()
+class DynamicQuantizeLinear(Op):
+    def result_dtypes(self, node: Node) -> list[DType]:
+        return [UINT8, FLOAT32, UINT8]
+
+    def infer(self, node: Node) -> Types:
+        shapes = (node.input(0).shape, (), ())
+        return list(map(TensorType, self.result_dtypes(node), shapes))
+
+    def lower(self, node: Node, build: Builder, x: Tensor) -> Tensors:
+        low = build.compute((), lambda _: minimum(fold("min", x.shape, x.__getitem__), 0))[()]
+        high = build.compute((), lambda _: maximum(fold("max", x.shape, x.__getitem__), 0))[()]
+        scale = build.compute((), lambda _: select(low.equals(high), 1, (high - low) / 255))
+        zero = build.compute((), lambda _: _quantized(-low / scale[()], None, UINT8))
+        y = build.compute(x.shape, lambda at: _quantized(x[at] / scale[()], zero[()], UINT8))
+        return [y, scale, zero]
+
+
+class IntegerProduct(Op):
+    """Takes (x, w, x_zero, w_zero), or if it requantizes, three (tensor, scale, zero) in a row."""
+
+    @staticmethod
+    def requantizes(node: Node) -> bool:
+        return node.op_type.startswith("QLinear")
+
+    def sides(self, node: Node) -> list[tuple[int, int | None, int]]:
+        """For each factor, the slots of itself, its scale and its zero point."""
+        return [(0, 1, 2), (3, 4, 5)] if self.requantizes(node) else [(0, None, 2), (1, None, 3)]
+
+    def factors(self, node: Node) -> list[Value]:
+        return [node.input(slot) for slot, _, _ in self.sides(node)]
+
+    def result_dtypes(self, node: Node) -> list[DType | None]:
+        return [node.input(7).dtype if self.requantizes(node) else INT32]
+
+    def require_single(self, node: Node, *slots: int | None) -> None:
+        for slot in slots:
+            value = None if slot is None else node.optional(slot)
+            if value and value.shape is not None:
+                agree(node, dims.product(value.shape), 1, f"the size of {value} and 1")
+
+    @staticmethod
+    def centred(build: Builder, x: Tensor, zero: Tensor | None) -> Tensor:
+        def element(at: Position) -> Scalar:
+            return x[at].to(INT32) - broadcast_at(zero, at).to(INT32) if zero else x[at].to(INT32)
+
+        return build.compute(x.shape, element)
+
+    @staticmethod
+    def requantized(build: Builder, sums: Tensor, scales: list[Tensor], zero: Tensor) -> Tensor:
+        """`scales` are those of the two factors and of the result."""
+
+        def ratio(at: Position) -> Scalar:
+            left, right, result = (broadcast_at(scale, at).to(FLOAT32) for scale in scales)
+            return left * right / result
+
+        def element(at: Position) -> Scalar:
+            steps = sums[at].to(FLOAT32) * broadcast_at(ratios, at)
+            return _quantized(steps, zero[(0,) * zero.rank], zero.dtype)
+
+        spans = (
+            any(axis >= -scale.rank and scale.shape[axis] != 1 for scale in scales)
+            for axis in range(-sums.rank, 0)
+        )
+        shape = tuple(
+            size if spanned else 1 for size, spanned in zip(sums.shape, spans, strict=True)
+        )
+        ratios = build.compute(shape, ratio)
+        return build.compute(sums.shape, element)
+
+
+def _placed(parameter: Tensor, trailing: int) -> Tensor:
+    """One number as a scalar, and a vector with `trailing` axes after it."""
+    if _is_single(parameter.shape):
+        return view((), lambda _: parameter[(0,) * parameter.rank])
+    if parameter.rank > 1:
+        return parameter
+    return view((*parameter.shape, *[1] * trailing), lambda at: parameter[at[:1]])
+
+
+@operator("MatMulInteger", "QLinearMatMul")
+class IntegerMatMul(IntegerProduct):
+    """The left factor may have parameters for each row, and the right one for each column."""
+
+    def infer(self, node: Node) -> Types:
+        left, right = (shape_of(value, at_least=1) for value in self.factors(node))
+        agree(node, left[-1], right[-min(len(right), 2)], "the sizes that it sums over")
+        columns = right[-1:] if len(right) > 1 else ()
+        layouts = ((left[-2:-1], (*left[:-1], 1)), (columns, (*right[:-2], 1, *columns)))
+        for (_, *slots), (vector, stack) in zip(self.sides(node), layouts, strict=True):
+            for value in (node.optional(slot) for slot in slots if slot is not None):
+                if value and dims.static(value.shape) != (1,) * (value.rank or 0):
+                    require_broadcast_to(node, value, vector if value.rank == 1 else stack)
+        self.require_single(node, 6, 7)
+        batch = broadcast(node, [left[:-2], right[:-2]])
+        return TensorType(self.result_dtypes(node)[0], (*batch, *left[-2:-1], *columns))
+
+    def lower(self, node: Node, build: Builder, *given: Any) -> Tensors:
+        operands, matrices, scales = [*given, None, None], [], []
+        for is_left, (slot, scale, zero) in zip((1, 0), self.sides(node), strict=True):
+            x = operands[slot]
+            if x.rank == 1:
+                x = views.reshape(build, x, (1, *x.shape) if is_left else (*x.shape, 1))
+            matrices.append(
+                self.centred(build, x, operands[zero] and _placed(operands[zero], is_left))
+            )
+            scales += [] if scale is None else [_placed(operands[scale], is_left)]
+        y = matrix_product(node, build, *matrices)
+        if scales:
+            y = self.requantized(build, y, [*scales, _placed(operands[6], 0)], operands[7])
+        return views.reshape(build, y, shape_of(node.outputs[0]))
+
+
+@operator("ConvInteger", "QLinearConv")
+class IntegerConv(IntegerProduct):
+    """The weights may have parameters for each filter."""
+
+    def windows(self, node: Node) -> list[Window]:
+        x, w = self.factors(node)
+        weights, groups = dims.static(shape_of(w, at_least=3)), node.get("group")
+        if weights is None:
+            raise Undetermined
+        shape, kernel = shape_of(x, len(weights)), weights[2:]
+        require(groups > 0 and weights[0] % groups == 0, f"{groups} groups do not fit its weights")
+        require(node.get("kernel_shape", kernel) == kernel, "kernel_shape is not its weights'")
+        agree(node, shape[1], weights[1] * groups, "its input's and weights' channels")
+        return sliding_windows(node, shape[2:], kernel)
+
+    def infer(self, node: Node) -> Types:
+        spatial = [window.outputs for window in self.windows(node)]
+        (batch, *_), (filters, *_) = map(shape_of, self.factors(node))
+        (_, *of_input), (_, *of_weights) = self.sides(node)
+        self.require_single(node, *of_input, 6, 7)
+        for slot in of_weights:
+            require_broadcast_to(node, None if slot is None else node.optional(slot), (filters,))
+        require_shape(node, node.optional(8), (filters,))
+        return TensorType(self.result_dtypes(node)[0], (batch, filters, *spatial))
+
+    def lower(self, node: Node, build: Builder, *given: Any) -> Tensors:
+        operands, rank = [*given, None, None], given[0].rank
+        x, w = (
+            self.centred(
+                build, operands[slot], operands[zero] and _placed(operands[zero], rank - 1)
+            )
+            for slot, _, zero in self.sides(node)
+        )
+        sums = convolve(build, x, w, self.windows(node), node.get("group"))
+        if not self.requantizes(node):
+            return sums
+        bias = operands[8]
+        y = build.compute(sums.shape, lambda at: sums[at] + bias[at[1:2]]) if bias else sums
+        scales = [_placed(operands[slot], rank - 2) for slot in (1, 4, 6)]
+        return self.requantized(build, y, scales, operands[7])

@@ -1,0 +1,177 @@
+"""The discrete Fourier transform, and the mel filter bank that usually follows it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from loopwise.graph import Array, Dim, DType, Node, TensorType, dims
+from loopwise.graph.types import DTYPE_OF_CODE
+from loopwise.kernel import views
+from loopwise.kernel.builder import Builder, constant
+from loopwise.kernel.reductions import contract
+from loopwise.kernel.scalar import Const, Scalar
+from loopwise.kernel.tensors import Position, Tensor
+from loopwise.ops.base import Arrays, Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.matmul import operand
+from loopwise.ops.operands import axis_index, dim_list, int_list, require, require_order, shape_of
+from loopwise.ops.reduction import converted
+
+_LONGEST_DENSE = 128  # Up to this length, a transform is one product with its basis.
+_LONGEST_DENSE_PRIME = 512
+
+
+def _as_matrices(numbers: Array, parts: Dim, dtype: DType) -> Tensor:
+    """Complex factors as [..., part of the operand, part of the product]."""
+    products = numbers[..., None] * np.array([1, 1j] if parts == 2 else [1])
+    return constant(np.stack([products.real, products.imag], -1).astype(dtype))
+
+
+def _roots(rows: int, columns: int, length: int, sign: int) -> Array:
+    turns = np.outer(np.arange(rows), np.arange(columns)) % length / length
+    return np.asarray(np.exp(sign * 2j * np.pi * turns))
+
+
+def _times(build: Builder, z: Tensor, numbers: Array) -> Tensor:
+    """`z` times complex constants that lie along its last axes before that of the parts."""
+    table = _as_matrices(numbers, z.shape[-1], z.dtype)
+
+    def element(at: Position) -> Scalar:
+        def term(part: int) -> Scalar:
+            return z[*at[:-1], part] * table[*at[-1 - numbers.ndim : -1], part, at[-1]]
+
+        return term(0) + term(1) if z.shape[-1] == 2 else term(0)
+
+    return build.compute((*z.shape[:-1], 2), element)
+
+
+def _padded(build: Builder, z: Tensor, length: int) -> Tensor:
+    margins = [(0, length - z.shape[-2] if at == z.rank - 2 else 0) for at in range(z.rank)]
+    return views.pad(build, z, margins, Const(0, z.dtype))
+
+
+def _swapped(build: Builder, z: Tensor) -> Tensor:
+    *batch, rows, columns, parts = range(z.rank)
+    return views.transpose(build, z, (*batch, columns, rows, parts))
+
+
+def fourier(build: Builder, z: Tensor, length: int, bins: int, sign: int = -1) -> Tensor:
+    """The first `bins` of the transform of [..., sample, part], padded with zeros to `length`."""
+    *batch, samples, parts = z.shape
+    assert isinstance(samples, int)
+    radix = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
+    if length <= (_LONGEST_DENSE if radix > 1 else _LONGEST_DENSE_PRIME):
+        basis = _as_matrices(_roots(samples, bins, length, sign), parts, z.dtype)
+        return build.compute(
+            (*batch, bins, 2),
+            lambda at: contract(
+                (samples, parts), lambda k: (z[*at[:-2], *k], basis[k[0], at[-2], k[1], at[-1]])
+            ),
+        )
+    if radix == 1:
+        return _by_convolution(build, z, length, bins, sign)
+    # Cooley and Tukey: transform the columns of a matrix, turn each element, transform the rows.
+    rest, rows = length // radix, -(-bins // radix)
+    matrix = views.reshape(build, _padded(build, z, length), (*batch, radix, rest, parts))
+    columns = fourier(build, _swapped(build, matrix), radix, radix, sign)
+    turned = _times(build, columns, _roots(rest, radix, length, sign))
+    spectrum = _swapped(build, fourier(build, _swapped(build, turned), rest, rows, sign))
+    flat = views.reshape(build, spectrum, (*batch, rows * radix, 2))
+    return views.cut(build, flat, len(batch), 0, bins)
+
+
+def _by_convolution(build: Builder, z: Tensor, length: int, bins: int, sign: int) -> Tensor:
+    """Bluestein: a transform of any length is a convolution, which may have a power of two."""
+    size = 1 << (2 * length - 2).bit_length()
+    chirp = np.exp(sign * 1j * np.pi * (np.arange(length) ** 2 % (2 * length)) / length)
+    response = np.concatenate([chirp, np.zeros(size + 1 - 2 * length), chirp[:0:-1]]).conj()
+    spectrum = fourier(build, _times(build, z, chirp), size, size)
+    filtered = _times(build, spectrum, np.fft.fft(response) / size)
+    return _times(build, fourier(build, filtered, size, bins, 1), chirp[:bins])
+
+
+@operator("DFT")
+class Fourier(Op):
+    static_operands = (1, 2)
+
+    @staticmethod
+    def geometry(node: Node) -> tuple[int, Dim]:
+        """The axis, and the length of the whole transform."""
+        shape = shape_of(node.input(0), at_least=2)
+        axes = int_list(node, "", 2) or (node.get("axis", -2),)
+        axis = axis_index(axes[0], len(shape))
+        require(axis < len(shape) - 1, "its axis is that of the real and imaginary parts")
+        is_half = node.get("onesided") and node.get("inverse")
+        lengths = dim_list(node, "", 1) or (2 * (shape[axis] - 1) if is_half else shape[axis],)
+        require(len(axes) == len(lengths) == 1, "its axis and its length must be numbers")
+        require_order(node, 1, lengths[0], "its length must be positive")
+        return axis, lengths[0]
+
+    def infer(self, node: Node) -> Types:
+        shape, (axis, length) = shape_of(node.input(0)), self.geometry(node)
+        require_order(node, 1, shape[-1], "its signal must be real or complex")
+        require_order(node, shape[-1], 2, "its signal must be real or complex")
+        is_half, is_inverse = node.get("onesided"), node.get("inverse")
+        bins = length // 2 + 1 if is_half and not is_inverse else length
+        parts = 1 if is_half and is_inverse else 2
+        return TensorType(node.input(0).dtype, (*views.replaced(shape[:-1], axis, bins), parts))
+
+    def lower(self, node: Node, build: Builder, x: Tensor, *_: Any) -> Tensors:
+        (axis, whole), shape = self.geometry(node), shape_of(node.outputs[0])
+        sizes = dims.static((whole, x.shape[axis], shape[axis], x.shape[-1]))
+        if sizes is None:
+            raise Undetermined
+        length, samples, bins = sizes[:3]
+        is_real = shape[-1] == 1
+        samples = min(samples, length // 2 + 1 if is_real else length)
+        perm = [*(at for at in range(x.rank - 1) if at != axis), axis, x.rank - 1]
+        z = views.transpose(build, views.cut(build, operand(build, x), axis, 0, samples), perm)
+        if node.get("inverse"):
+            # In half a spectrum, each bin stands for its mirror image too.
+            is_doubled = is_real & (2 * np.arange(samples) % length != 0)
+            z = _times(build, z, (1 + is_doubled) / length)
+        z = fourier(build, z, length, bins, 1 if node.get("inverse") else -1)
+        z = converted(build, views.cut(build, z, x.rank - 1, 0, shape[-1]), x.dtype)
+        return views.transpose(build, z, [perm.index(at) for at in range(x.rank)])
+
+
+@operator()
+class MelWeightMatrix(Op):
+    static_operands = (0, 1, 2, 3, 4)
+
+    def result_dtypes(self, node: Node) -> list[DType | None]:
+        return [DTYPE_OF_CODE.get(node.get("output_datatype"))]
+
+    @staticmethod
+    def corners(node: Node) -> tuple[int, Array]:
+        """The number of bins, and those at which the triangles start, peak and end."""
+        given = [int_list(node, "", slot) or () for slot in range(3)]
+        edges: list[Any] = [dim_list(node, "", slot) or () for slot in (3, 4)]
+        require(all(len(each) == 1 for each in given + edges), "its inputs must be numbers")
+        if any(isinstance(edge, dims.Expr) for (edge,) in edges):
+            raise Undetermined
+        (filters,), (length,), (rate,) = given
+        require(min(filters, length, rate - 1) >= 0, "its sizes and its rate must be positive")
+        is_inside = all(0 <= (length + 1) * edge // rate <= length // 2 for (edge,) in edges)
+        require(is_inside, "its edges must lie between 0 and half of its sample rate")
+        low, high = (math.log1p(edge / 700) for (edge,) in edges)
+        hertz = 700 * np.expm1(low + np.arange(filters + 2) * (high - low) / (filters + 2))
+        return length // 2 + 1, ((length + 1) * hertz // rate).astype(np.int64)
+
+    def infer(self, node: Node) -> Types:
+        bins, corners = self.corners(node)
+        return TensorType(self.result_dtypes(node)[0], (bins, len(corners) - 2))
+
+    def matrix(self, node: Node) -> Array:
+        bins, corners = self.corners(node)
+        at, start, peak, end = np.arange(bins)[:, None], corners[:-2], corners[1:-1], corners[2:]
+        rising = (at - start) / np.maximum(peak - start, 1)
+        falling = (end - at) / np.maximum(end - peak, 1)
+        weights = np.where(at == peak, 1, np.where(at < peak, rising, falling).clip(0))
+        return weights.astype(node.outputs[0].dtype)
+
+    def evaluate(self, node: Node, *_: Array) -> Arrays:
+        return self.matrix(node)
+
+    def lower(self, node: Node, *_: Any) -> Tensors:
+        return constant(self.matrix(node))

@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+import loopwise as lw
+from tests.ops.comparisons import check, run, standard
+from tests.support import noise
+
+
+@pytest.mark.parametrize("length", [1, 15, 400, 521])
+@pytest.mark.parametrize(
+    ("parts", "onesided", "inverse"), [(1, 1, 0), (2, 0, 0), (2, 0, 1), (2, 1, 1)]
+)
+def test_dft(length, parts, onesided, inverse):
+    operands = [noise(2, 300, parts) * 30, length]
+    check("DFT", operands, fixed=[1], onesided=onesided, inverse=inverse, against=standard)
+
+
+def test_dft_on_other_axes_and_changing_shapes():
+    check("DFT", *([noise(2, 12, n, 1)] for n in (3, 5)), opset=17, onesided=1)
+    check("DFT", *([noise(n, 2, 3, 2), None, 0] for n in (8, 9)), fixed=[2])
+
+
+def test_a_long_dft_needs_no_square_basis():
+    check("DFT", [noise(1, 1 << 17, 1)], onesided=1, against=standard)
+
+
+@pytest.mark.parametrize("sizes", [(80, 400, 16000, 0, 8000), (40, 1024, 22050, 20, 7600)])
+def test_mel_weight_matrix(sizes):
+    operands = [*sizes[:3], *map(np.float32, sizes[3:])]
+    check("MelWeightMatrix", operands, fixed=range(5))
+
+
+def test_mel_edges_are_checked():
+    with pytest.raises(lw.LoopwiseError, match="half of its sample rate"):
+        run("MelWeightMatrix", [8, 16, 8000, np.float32(0), np.float32(6000)])
