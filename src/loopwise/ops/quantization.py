@@ -212,7 +212,8 @@ class IntegerMatMul(IntegerProduct):
         return TensorType(self.result_dtypes(node)[0], (*batch, *left[-2:-1], *columns))
 
     def lower(self, node: Node, build: Builder, *given: Any) -> Tensors:
-        operands, matrices, scales = [*given, None, None], [], []
+        operands: list[Any] = [*given, None, None]
+        matrices, scales = [], []
         for is_left, (slot, scale, zero) in zip((1, 0), self.sides(node), strict=True):
             x = operands[slot]
             if x.rank == 1:
@@ -253,7 +254,8 @@ class IntegerConv(IntegerProduct):
         return TensorType(self.result_dtypes(node)[0], (batch, filters, *spatial))
 
     def lower(self, node: Node, build: Builder, *given: Any) -> Tensors:
-        operands, rank = [*given, None, None], given[0].rank
+        operands: list[Any] = [*given, None, None]
+        rank = operands[0].rank
         x, w = (
             self.centred(
                 build, operands[slot], operands[zero] and _placed(operands[zero], rank - 1)

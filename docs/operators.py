@@ -1,0 +1,40 @@
+"""Writes operators.md from the operators that are defined: `python docs/operators.py`."""
+
+from pathlib import Path
+
+from onnx import defs
+
+from loopwise.formats.functions import has_function_body
+from loopwise.formats.schemas import NEWEST_OPSET, OLDEST_OPSET, find_schema
+from loopwise.graph import Context, Graph, Node
+from loopwise.ops import OPERATORS
+
+PAGE = Path(__file__).with_suffix(".md")
+MARK = "<!-- `python docs/operators.py` writes what follows. -->"
+# Their function bodies need random numbers or sequences.
+BODY_IS_UNSUPPORTED = {"Bernoulli", "SequenceMap"}
+
+
+def support(name):
+    if name in OPERATORS:
+        return "native"
+    node = Node(Graph(Context({"": NEWEST_OPSET}, find_schema)), name, [], [], {})
+    is_expanded = has_function_body(node) and name not in BODY_IS_UNSUPPORTED
+    return "expanded" if is_expanded else "not supported"
+
+
+def table():
+    """The support of each operator of the default domain."""
+    names = {schema.name for schema in defs.get_all_schemas() if not schema.domain}
+    return {name: support(name) for name in sorted(names)}
+
+
+def main():
+    note = f"The default domain has these operators in opsets {OLDEST_OPSET} to {NEWEST_OPSET}."
+    rows = [f"| {name} | {kind} |" for name, kind in table().items()]
+    lines = [MARK, "", note, "", "| operator | support |", "| --- | --- |"]
+    PAGE.write_text(PAGE.read_text().partition(MARK)[0] + "\n".join([*lines, *rows, ""]))
+
+
+if __name__ == "__main__":
+    main()
