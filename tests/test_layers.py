@@ -6,7 +6,7 @@ import loopwise
 ROOT = Path(loopwise.__file__).parent
 LAYERS = [
     *("errors", "options", "runtime", "graph", "kernel", "ops", "formats", "rewrite"),
-    *("recurrence", "streaming", "schedule", "codegen", "pipeline", "api", "cli"),
+    *("recurrence", "streaming", "schedule", "codegen", "pipeline", "api", "backend", "cli"),
 ]
 
 
@@ -27,4 +27,4 @@ def test_imports_run_one_way():
             package, _, rest = name.partition(".")
             if package == "loopwise" and rest:
                 assert LAYERS.index(rest.split(".")[0]) <= LAYERS.index(layer), (path, name)
-            assert package != "onnx" or layer in ("formats", "api", "cli"), (path, name)
+            assert package != "onnx" or layer in ("formats", "api", "backend", "cli"), (path, name)

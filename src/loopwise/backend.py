@@ -47,7 +47,7 @@ class BackendRep(base.BackendRep):
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
         """Takes a dictionary, a list or one array. The results go by position and by name."""
         every = [each.name for each in self.model.inputs]
-        required = [each.name for each in self.model.inputs if not each.has_default]
+        required = [each.name for each in self.model.inputs if not each.is_optional]
         results = self.model.run(_named(inputs, required, every))
         return self._results(*(results[name] for name in self.model.output_names))
 
@@ -93,7 +93,9 @@ class Backend(base.Backend):
         feeds = {name: np.asarray(x) for name, x in _named(inputs, names).items()}
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
         graph = helper.make_graph([node], "node", [*map(_declared, feeds, feeds.values())], outputs)
-        opset = helper.make_opsetid("", options.get("opset_version", onnx.defs.onnx_opset_version()))
+        opset = helper.make_opsetid(
+            "", options.get("opset_version", onnx.defs.onnx_opset_version())
+        )
         return cls.run_model(helper.make_model(graph, opset_imports=[opset]), feeds, device)
 
 

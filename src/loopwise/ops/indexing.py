@@ -8,8 +8,9 @@ from loopwise.graph import Array, Dim, Node, Shape, TensorType, dims
 from loopwise.graph.types import BOOL, FLOAT64, INT64
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, filled, view
+from loopwise.kernel.interpret import is_constant, tabulate
 from loopwise.kernel.scalar import Scalar, apply, as_scalar, select
-from loopwise.kernel.tensors import Load, Position, Tensor
+from loopwise.kernel.tensors import Load, Position, Tensor, fresh_axes, loop_symbols
 from loopwise.ops.base import Arrays, Invalid, Op, Tensors, Types, Undetermined, operator
 from loopwise.ops.operands import axis_index, require, require_shape, shape_of
 
@@ -17,12 +18,23 @@ from loopwise.ops.operands import axis_index, require, require_shape, shape_of
 def checked_positions(node: Node, build: Builder, indices: Tensor, size: Dim, axis: int) -> Tensor:
     """`indices` as int64 counted from the start. One outside `size` ends the run."""
     limit = as_scalar(size)
+
+    def is_outside(at: Position) -> Scalar:
+        return (indices[at].to(INT64) < -limit) | (indices[at].to(INT64) >= limit)
+
     build.forbid(
         indices.shape,
-        lambda at: (indices[at].to(INT64) < -limit) | (indices[at].to(INT64) >= limit),
+        is_outside,
         f"{node} is given an index out of range: {node.input(1)} holds a position "
         f"outside axis {axis} of {node.input(0)}.",
     )
+    axes = fresh_axes(indices.shape)
+    outside, loops = is_outside(axes), loop_symbols(axes)
+    if is_constant(outside, loops) and tabulate(outside, loops).any():
+        # No run gets past the check, but folding would read at constant positions right now.
+        unknown = build.scratch(INT64, indices.shape)
+        build.write(unknown, filled(indices.shape, 0, INT64), final=False)
+        return unknown
 
     def position(at: Position) -> Scalar:
         index = indices[at].to(INT64)
