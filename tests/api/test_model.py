@@ -183,6 +183,13 @@ def test_indexes_from_data_are_checked(body, index):
     assert_close(compiled.run(good), reference(model, good))
 
 
+@pytest.mark.parametrize("size", [0, 4])
+def test_a_constant_index_into_a_constant_is_checked(size):
+    model = parse("g () => (float[2] y) { y = Gather(table, i) }", table=noise(size), i=[0, 9])
+    with pytest.raises(lw.FeedError, match="out of range"):
+        lw.compile(model).run({})
+
+
 @pytest.mark.parametrize("op", ["Div", "Mod"])
 def test_integer_division_by_zero_is_an_error(op):
     model = parse(f"g (int64[3] a, int64[3] b) => (int64[3] y) {{ y = {op}(a, b) }}")

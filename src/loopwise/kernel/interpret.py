@@ -86,9 +86,12 @@ def interpret(
             elif isinstance(node, Index):
                 result = dims.evaluate(node.dim, positions)
             elif isinstance(node, Load) and node.data is not None:
+                # An index out of range has a check before it, which ends the run.
                 index = (
-                    results[at] if isinstance(at, Scalar) else dims.evaluate(at, positions)
-                    for at in node.index
+                    results[at].clip(0, size - 1)
+                    if isinstance(at, Scalar)
+                    else dims.evaluate(at, positions)
+                    for at, size in zip(node.index, node.data.shape, strict=True)
                 )
                 result = node.data[tuple(index)]
             else:
@@ -117,7 +120,9 @@ def is_constant(root: Scalar, axes: Sequence[Symbol]) -> bool:
     allowed = frozenset(axes)
     for node in walk([root]):
         if isinstance(node, Load):
-            if node.data is None or any(not dims.symbols(at) <= allowed for at in node.position):
+            if node.data is None or not node.data.size:
+                return False
+            if any(not dims.symbols(at) <= allowed for at in node.position):
                 return False
         elif isinstance(node, Index):
             if not dims.symbols(node.dim) <= allowed:
