@@ -33,3 +33,8 @@ def test_mel_weight_matrix(sizes):
 def test_mel_edges_are_checked():
     with pytest.raises(lw.LoopwiseError, match="half of its sample rate"):
         run("MelWeightMatrix", [8, 16, 8000, np.float32(0), np.float32(6000)])
+
+
+def test_stft_of_long_frames():
+    sets = [[noise(2, n, 1), 700, noise(2048)] for n in (2048, 5000, 9000)]
+    check("STFT", *sets, fixed=[1, 2])

@@ -24,9 +24,9 @@ from loopwise.ops.windows import (
 from loopwise.ops.winograd import choose_tiles, convolve_by_tiles
 
 
-def _shapes(node: Node) -> tuple[Shape, tuple[int, ...]]:
+def convolution_shapes(node: Node, weights_slot: int = 1) -> tuple[Shape, tuple[int, ...]]:
     """Of the input and of the weights."""
-    weights = dims.static(shape_of(node.input(1), at_least=3))
+    weights = dims.static(shape_of(node.input(weights_slot), at_least=3))
     if weights is None:
         raise Undetermined
     x, groups = node.input(0), node.get("group")
@@ -70,11 +70,11 @@ def convolve(
 class Conv(Op):
     @staticmethod
     def windows(node: Node) -> list[Window]:
-        shape, weights = _shapes(node)
+        shape, weights = convolution_shapes(node)
         return sliding_windows(node, shape[2:], weights[2:])
 
     def infer(self, node: Node) -> Types:
-        shape, weights = _shapes(node)
+        shape, weights = convolution_shapes(node)
         agree(node, shape[1], weights[1] * node.get("group"), "its input's and weights' channels")
         require_shape(node, node.optional(2), weights[:1])
         spatial = (window.outputs for window in self.windows(node))
@@ -103,7 +103,7 @@ class Spread(NamedTuple):
 class ConvTranspose(Op):
     @staticmethod
     def spreads(node: Node) -> list[Spread]:
-        shape, weights = _shapes(node)
+        shape, weights = convolution_shapes(node)
         rank, mode = len(shape) - 2, padding_mode(node)
         pads = per_axis(node, "pads", 2 * rank, 0) if mode == "NOTSET" else (0,) * (2 * rank)
         strides, dilations = (per_axis(node, name, rank, 1) for name in ("strides", "dilations"))
@@ -124,7 +124,7 @@ class ConvTranspose(Op):
         return spreads
 
     def infer(self, node: Node) -> Types:
-        shape, weights = _shapes(node)
+        shape, weights = convolution_shapes(node)
         channels = weights[1] * node.get("group")
         agree(node, shape[1], weights[0], "its input's and weights' channels")
         require_shape(node, node.optional(2), (channels,))

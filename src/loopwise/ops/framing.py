@@ -14,11 +14,14 @@ from loopwise.ops.base import Arrays, Op, Tensors, Types, Undetermined, operator
 from loopwise.ops.matmul import operand
 from loopwise.ops.operands import int_list, require, require_order, require_shape, shape_of
 from loopwise.ops.reduction import converted
+from loopwise.ops.spectral import fourier
+
+_LONGEST_DENSE_FRAME = 1024  # The basis of a longer frame would take more than 4 MB.
 
 
 @operator("STFT")
 class ShortTimeFourier(Op):
-    """A strided contraction with the Fourier basis."""
+    """A strided contraction with the Fourier basis, or for long frames a fast transform."""
 
     static_operands = (1, 3)
 
@@ -53,6 +56,14 @@ class ShortTimeFourier(Op):
         bins, parts = shape[2], x.shape[2]
         if not isinstance(bins, int) or not isinstance(parts, int):
             raise Undetermined
+        if length > _LONGEST_DENSE_FRAME:
+
+            def windowed(at: Position) -> Scalar:
+                sample = signal[at[0], at[1] * step + at[2], at[3]]
+                return sample * window[at[2:3]].to(signal.dtype) if window else sample
+
+            frames = build.compute((*shape[:2], length, parts), windowed)
+            return converted(build, fourier(build, frames, length, bins), x.dtype)
         turns = np.outer(np.arange(length), np.arange(bins)) % length / length
         waves = np.exp(-2j * np.pi * turns)[:, None] * np.array([1, 1j])[:parts, None]
         table = np.stack([waves.real, waves.imag], -1)

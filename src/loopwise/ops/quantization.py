@@ -13,8 +13,8 @@ from loopwise.kernel.reductions import fold
 from loopwise.kernel.scalar import Scalar, apply, maximum, minimum, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import broadcast_at
-from loopwise.ops.base import Op, Tensors, Types, Undetermined, operator
-from loopwise.ops.convolution import convolve
+from loopwise.ops.base import Op, Tensors, Types, operator
+from loopwise.ops.convolution import convolution_shapes, convolve
 from loopwise.ops.lowering import require_native_type
 from loopwise.ops.matmul import matrix_product
 from loopwise.ops.operands import (
@@ -233,15 +233,9 @@ class IntegerConv(IntegerProduct):
     """The weights may have parameters for each filter."""
 
     def windows(self, node: Node) -> list[Window]:
-        x, w = self.factors(node)
-        weights, groups = dims.static(shape_of(w, at_least=3)), node.get("group")
-        if weights is None:
-            raise Undetermined
-        shape, kernel = shape_of(x, len(weights)), weights[2:]
-        require(groups > 0 and weights[0] % groups == 0, f"{groups} groups do not fit its weights")
-        require(node.get("kernel_shape", kernel) == kernel, "kernel_shape is not its weights'")
-        agree(node, shape[1], weights[1] * groups, "its input's and weights' channels")
-        return sliding_windows(node, shape[2:], kernel)
+        shape, weights = convolution_shapes(node, self.sides(node)[1][0])
+        agree(node, shape[1], weights[1] * node.get("group"), "its input's and weights' channels")
+        return sliding_windows(node, shape[2:], weights[2:])
 
     def infer(self, node: Node) -> Types:
         spatial = [window.outputs for window in self.windows(node)]
