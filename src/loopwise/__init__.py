@@ -12,6 +12,7 @@ from loopwise.errors import UnsupportedError as UnsupportedError
 if TYPE_CHECKING:
     from loopwise.api.builder import Builder as Builder
     from loopwise.api.faster import apply_if_faster as apply_if_faster
+    from loopwise.api.kaldi import load_kaldi as load_kaldi
     from loopwise.api.model import Model as Model
     from loopwise.api.model import compile as compile
     from loopwise.api.optimize import apply_transform as apply_transform
@@ -40,6 +41,7 @@ _HOMES = {
     "Transform": "loopwise.rewrite.transform",
     "apply_if_faster": "loopwise.api.faster",
     "apply_transform": "loopwise.api.optimize",
+    "load_kaldi": "loopwise.api.kaldi",
     "op": "loopwise.rewrite.patterns",
     "optimize": "loopwise.api.optimize",
     "optimize_file": "loopwise.api.optimize",

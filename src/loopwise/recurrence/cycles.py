@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import TypeAlias
 
 from loopwise.graph import Node, Value, dims
-from loopwise.recurrence.components import strong_components
+from loopwise.graph.components import strong_components
 from loopwise.recurrence.form import Recurrence
 
 Vertex: TypeAlias = Node | Value  # A node of the body, or a state.

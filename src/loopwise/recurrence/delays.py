@@ -11,9 +11,9 @@ import numpy as np
 
 from loopwise.errors import ModelError
 from loopwise.graph import Dim, Editor, Graph, Node, Port, Value, dims
+from loopwise.graph.components import strong_components
 from loopwise.graph.core import Twins, copy_node
 from loopwise.ops.operands import shape_of
-from loopwise.recurrence.components import strong_components
 from loopwise.recurrence.emit import END, Emitter
 from loopwise.recurrence.form import Recurrence, add_capture, write_loop
 from loopwise.recurrence.framewise import sequence_slots
