@@ -1,6 +1,7 @@
 """Opens whatever a user passes as a model."""
 
 import os
+import re
 from pathlib import Path
 from typing import TypeAlias
 
@@ -9,12 +10,15 @@ import onnx.parser
 from google.protobuf.message import DecodeError
 
 from loopwise.errors import ModelError
+from loopwise.formats.kaldi import is_kaldi, read_kaldi
 from loopwise.formats.reader import read_model
 from loopwise.graph import Graph
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto | Graph
 
 TEXT_SUFFIXES = frozenset({".onnxtxt", ".onnxtext", ".txt"})
+# A Kaldi file does not store its subsampling factor, so its path may: "final.mdl:subsampling=3".
+_KALDI_PATH = re.compile(r"(.+):subsampling=([0-9]{1,9})")
 # Files that are often taken for ONNX models, by their first bytes.
 _LOOKALIKES = {
     b"version https://git-lfs": "It is a Git LFS pointer. Fetch the model with `git lfs pull`.",
@@ -34,15 +38,20 @@ def load_graph(source: ModelSource, *, snapshot: bool = False) -> Graph:
         if snapshot:
             model = onnx.ModelProto()
             model.CopyFrom(source)
-    elif isinstance(source, bytes | bytearray | memoryview):
-        label = "the bytes given"
-        model = _parse_binary(bytes(source), label)
     elif isinstance(source, str) and "=>" in source and "{" in source:
         label = "the text given"
         model = _parse_text(source, label)
-    elif isinstance(source, str | os.PathLike):
-        label, folder = f'"{source}"', Path(source).absolute().parent
-        model = _parse_file(Path(source), label)
+    elif isinstance(source, str | os.PathLike) and (parts := _KALDI_PATH.fullmatch(str(source))):
+        return read_kaldi(*read_file(parts[1]), int(parts[2]))
+    elif isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+        data, label = read_file(source)
+        if is_kaldi(data):
+            return read_kaldi(data, label)
+        is_text = False
+        if isinstance(source, str | os.PathLike):
+            folder = Path(source).absolute().parent
+            is_text = Path(source).suffix.lower() in TEXT_SUFFIXES
+        model = _parse_text(_decoded(data, label), label) if is_text else _parse_binary(data, label)
     else:
         raise ModelError(
             f"Cannot read a model from a {type(source).__name__}.\n  "
@@ -57,13 +66,23 @@ def load_graph(source: ModelSource, *, snapshot: bool = False) -> Graph:
     return read_model(model, folder)
 
 
-def _parse_file(path: Path, label: str) -> onnx.ModelProto:
+def read_file(source: object) -> tuple[bytes, str]:
+    """The content of a path or a buffer, and what to call it in errors."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source), "the bytes given"
+    if not isinstance(source, str | os.PathLike):
+        raise ModelError(f"Cannot read a {type(source).__name__}.\n  Pass a path or bytes.")
+    label = f'"{source}"'
     try:
-        if path.suffix.lower() in TEXT_SUFFIXES:
-            return _parse_text(path.read_text(encoding="utf-8-sig"), label)
-        return _parse_binary(path.read_bytes(), label)
-    except OSError as error:
-        raise ModelError(f"Cannot read {label}: {error.strerror}.\n  Check the path.") from error
+        return Path(source).read_bytes(), label
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise ModelError(f"Cannot read {label}: {reason}.\n  Check the path.") from error
+
+
+def _decoded(data: bytes, label: str) -> str:
+    try:
+        return data.decode("utf-8-sig")
     except ValueError as error:
         raise ModelError(f"Cannot read {label}: {error}.\n  ONNX text must be UTF-8.") from error
 

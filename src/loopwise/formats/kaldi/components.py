@@ -56,7 +56,8 @@ def _affine(fields: Fields) -> Component:
     taps = fields.integers("TimeOffsets") if fields.has("TimeOffsets") else [0]
 
     def compute(emit: Emitter, x: Columns) -> Columns:
-        fixed, timed, start = [*map(emit.constant, bias)], [], 0
+        timed: Columns = []
+        fixed, start = [*map(emit.constant, bias)], 0
         for run in by_timing(x):
             product = emit("MatMul", emit.join(run), weights[:, start : start + width(run)].T)
             (fixed if is_timeless(product) else timed).append(product)

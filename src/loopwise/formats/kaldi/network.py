@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
 from loopwise.errors import ModelError, UnsupportedError, quoted
@@ -23,8 +22,7 @@ _KEY = re.compile(r"\s([\w-]+)=")
 _NODE_KINDS = ("input-node", "component-node", "dim-range-node", "output-node")
 
 
-@dataclass(frozen=True, slots=True)
-class Layer:
+class Layer(NamedTuple):
     """A node. An input has no component; any other applies one to `source`, frame by frame."""
 
     dim: int
@@ -62,10 +60,9 @@ def parse_network(data: bytes) -> dict[str, Layer]:
     if has_transitions:
         scanner.skip_object("TransitionModel")
         start = scanner.at
+    scanner.at = start
     if scanner.word("<Nnet3>") in ("<Nnet>", "<DIMENSION>"):
-        raise UnsupportedError(
-            "it is a GMM, nnet1 or nnet2 model.\n  Only nnet3 models, chain ones included, are read."
-        )
+        raise UnsupportedError("it is a GMM, nnet1 or nnet2 model.\n  Only nnet3 models are read.")
     scanner.at = start
     scanner.tag("Nnet3")
     lines = _read_lines(scanner)

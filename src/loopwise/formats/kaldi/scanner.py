@@ -158,7 +158,7 @@ class Scanner:
             self.at += len(head)
             dtype, rank = _REAL_ARRAYS[head]
             return self._block(tag, dtype, [self._count(tag) for _ in range(rank)])
-        if head[:1] in (b"T", b"F"):
+        if head[:2] in (b"T<", b"F<"):
             self.at += 1
             return head[:1] == b"T"
         if tag in _INTEGER_LISTS:

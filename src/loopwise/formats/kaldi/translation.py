@@ -6,10 +6,10 @@ import numpy as np
 
 from loopwise.errors import ModelError, OptionError, UnsupportedError
 from loopwise.formats.kaldi.descriptors import Call, Const, Descriptor, Read
-from loopwise.formats.kaldi.emitter import END, Columns, Emitter, is_timeless
+from loopwise.formats.kaldi.emitter import END, Columns, Emitter, is_timeless, width
 from loopwise.formats.kaldi.network import Layer, parse_network
 from loopwise.formats.kaldi.timing import Extent, Plan, Times, extent_of
-from loopwise.graph import Graph, Node, Port, Symbol, Value
+from loopwise.graph import Dim, Graph, Node, Port, Symbol, Value
 from loopwise.graph.types import FLOAT32
 from loopwise.ops.delay import make_delay
 
@@ -44,12 +44,13 @@ class _Translation:
         self.layers, self.plan, self.emit = layers, Plan(layers, subsampling, timed), Emitter()
         self.subsampling = subsampling
         frames = Symbol("T")
-        self.inputs = {
+        self.inputs: dict[str, Value] = {
             name: Value(name, FLOAT32, (frames,) * (name in timed) + (layers[name].dim,))
             for name in ("input", "ivector")
             if name in layers
         }
         self.results: dict[tuple[str, Times], Columns] = {}
+        self.lengths: dict[Times, Dim] = {}
         self.loop: set[str] = set()
         self.forward: dict[tuple[str, Times], Value] = {}
 
@@ -63,7 +64,8 @@ class _Translation:
                     emit.scope = name
                     self.results[name, times] = self._layer(name, times)
                 self._close_loop()
-        output = emit.join(self.results["output", self.plan.times["output"][0]])
+        (times,) = self.plan.times["output"]
+        output = self._sequence(self.results["output", times], times)
         emit.graph.add_output(emit("Identity", output), Port("output"))
         return emit.graph
 
@@ -76,7 +78,9 @@ class _Translation:
             return [emit("Unsqueeze", x, [0])]
         if times.first or times.last:
             x = emit("Pad", x, [-times.first, 0, times.last, 0], mode="edge")
-        return [emit("Slice", x, [0], self._count(times), [0]) if self._is_cropped else x]
+        if self._is_cropped:
+            x = self._sized(emit("Slice", x, [0], self._count(times), [0]), times)
+        return [x]
 
     @property
     def _is_cropped(self) -> bool:
@@ -90,9 +94,20 @@ class _Translation:
         extra = (times.last - times.first - step) // times.stride + 1
         return emit("Add", emit("Mul", steps, step // times.stride), extra)
 
+    def _sized(self, x: Value, times: Times, dim: int = 0) -> Value:
+        """States the length of `x`, which inference cannot do: it allows for an empty input."""
+        if times not in self.lengths:
+            count = self._count(times).known
+            assert count is not None
+            self.lengths[times] = count.item()
+        x.shape = (self.lengths[times], dim or width([x]))
+        return x
+
     def _sequence(self, blocks: Columns, times: Times) -> Value:
         joined = self.emit.join(blocks)
-        return self.emit.repeated(joined, self._count(times)) if is_timeless(joined) else joined
+        if is_timeless(joined):
+            return self._sized(self.emit.repeated(joined, self._count(times)), times)
+        return joined
 
     def _evaluate(self, term: Descriptor, times: Times) -> Columns:
         emit = self.emit
@@ -111,7 +126,7 @@ class _Translation:
             return operands[0]
         count = emit("Squeeze", self._count(times))
         places = emit("Unsqueeze", emit("Range", 0, count, 1), [1])
-        exists = emit("GreaterOrEqual", places, before)
+        exists = emit("GreaterOrEqual", self._sized(places, times), before)
         if after:
             exists = emit("And", exists, emit("Less", places, emit("Sub", count, after)))
         other = emit.join(operands[1]) if term.kind == "Failover" else 0.0
@@ -146,16 +161,14 @@ class _Translation:
                 x = self.emit(
                     "Slice", x, [start], [-spare or END], [0], [times.stride // held.stride]
                 )
-            return x
+            return x if held == wanted else self._sized(x, times)
 
         return [x if is_timeless(x) else frames(x) for x in self.results[read.node, held]]
 
     def _delayed(self, read: Read, times: Times) -> Value:
         emit, key = self.emit, (read.node, times)
         if key not in self.forward:
-            count = self._count(times).known
-            assert count is not None
-            self.forward[key] = Value("", FLOAT32, (count.item(), self.layers[read.node].dim))
+            self.forward[key] = self._sized(Value("", FLOAT32), times, self.layers[read.node].dim)
         steps, direction = abs(read.offset) // times.stride, "past" if read.offset < 0 else "future"
         return emit.add(make_delay(emit.graph, self.forward[key], None, steps, direction, ""))
 
