@@ -6,6 +6,7 @@ from dataclasses import replace
 import onnx
 from onnx import AttributeProto
 
+from loopwise.formats.own_functions import OWN_FUNCTIONS, own_function
 from loopwise.formats.reader import Reader, read_opsets
 from loopwise.formats.writer import declare, write_attribute
 from loopwise.graph import Graph, Node
@@ -13,7 +14,7 @@ from loopwise.graph import Graph, Node
 
 def function_body(node: Node) -> Graph | None:
     """What `node` stands for, with one input for each operand that it is given."""
-    function = _local_function(node) or _standard_function(node)
+    function = _local_function(node) or _standard_function(node) or own_function(node)
     if function is None:
         return None
     attributes = {default.name: default for default in function.attribute_proto}
@@ -42,7 +43,7 @@ def _outputs(node: Node, function: onnx.FunctionProto) -> list[str]:
 
 
 def has_function_body(node: Node) -> bool:
-    if _local_function(node) is not None:
+    if _local_function(node) is not None or (node.schema and node.op_type in OWN_FUNCTIONS):
         return True
     schema = node.schema and node.schema.origin.schema
     return bool(schema and (schema.has_function or schema.has_context_dependent_function))

@@ -9,11 +9,16 @@ from loopwise.graph import Dim, Node, Symbol
 
 # ONNX's inference has been wrong about sizes that take arithmetic. These operators only copy them.
 _COPY_SIZES = frozenset(
-    {"Bernoulli", "CastLike", "Dropout", "EyeLike", "Hardmax", "LRN", "Shrink", "Trilu"}
+    {
+        "Bernoulli",
+        "CastLike",
+        "Shrink",
+        "NonZero",
+        "GroupNormalization",
+        "RMSNormalization",
+        "Swish",
+    }
     | {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-    | {"GatherElements", "GatherND", "NonZero", "ScatterElements", "ReverseSequence"}
-    | {"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear", "MatMulInteger"}
-    | {"GroupNormalization", "LpNormalization", "RMSNormalization", "Swish"}
 )
 
 
