@@ -97,7 +97,18 @@ def test_random_networks(seed):
             parts.append(maybe(str(target), int(offset)))
         sources[name] = ("Append", *parts)
         known.append(name)
-    check(Network(sources, at("c", int(random.integers(4))), seed), int(random.integers(1, 5)))
+    network = Network(sources, at("c", int(random.integers(4))), seed)
+    check(network, int(random.integers(1, 5)), native=True)
+
+
+@pytest.mark.parametrize("delay", [4, 40])
+def test_a_loop_that_is_longer_than_the_input_takes_several_frames_a_step(delay):
+    source = ("Append", "input", maybe("a", -delay))
+    network = Network({"a": source, "b": ("Append", at("a", -2), at("a", 3))}, "b")
+    model = lw.compile(lw.load_kaldi(network.file()))
+    for frames in (90, 47, 2):
+        feeds = {"input": noise(frames, 3), "ivector": noise(3)}
+        assert_close(model.run(feeds), {"output": network.run(feeds, 1)})
 
 
 @pytest.mark.parametrize("binary", [False, True])

@@ -42,10 +42,9 @@ def in_blocks(
 ) -> list[Value]:
     """A loop over whole blocks of `size` frames, and then one over the frames that are left."""
     steps, states = shape_of(run.sequences[0])[0], len(run.initial)
-    whole = steps // size * size
-    blocks = [
-        _regroup(emit, emit.cut(x, 0, whole), 1, (steps // size, size)) for x in run.sequences
-    ]
+    count = emit.whole_blocks(run.sequences[0], size)
+    whole = count * size
+    blocks = [_regroup(emit, emit.cut(x, 0, whole), 1, (count, size)) for x in run.sequences]
 
     body = Graph(emit.context, "block")
     body.inputs = [Value("", value.dtype, value.shape) for value in run.initial]

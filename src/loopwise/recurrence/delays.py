@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from loopwise.errors import ModelError
-from loopwise.graph import Dim, Editor, Graph, Node, Port, Value, dims
+from loopwise.graph import Dim, Editor, Graph, Node, Port, Value
 from loopwise.graph.components import strong_components
 from loopwise.graph.core import Twins, copy_node
 from loopwise.ops.operands import shape_of
@@ -245,9 +245,9 @@ class _LoopWriter:
             return emit.unsqueeze(sequence, 1)
         # Ones are safe to divide by. What is computed from them is dropped.
         ones, frame = Value.constant(np.ones((), sequence.dtype)), _frame_shape(sequence)
-        filler = emit.op("Expand", ones, emit.sizes((width, *frame)))
+        filler = emit.op("Expand", ones, emit.sizes((width - 1, *frame)))
         padded = emit.concat([emit.flip(sequence) if self.is_flipped else sequence, filler])
-        blocks = dims.ceil_div(self.length, width)
+        blocks = emit.whole_blocks(padded, width)
         return emit.reshape(emit.cut(padded, 0, blocks * width), (-1, width, *frame))
 
     def _unblocked(self, stack: Value) -> Value:

@@ -41,6 +41,7 @@ class Emitter:
         self.editor = Editor(graph)
         self.added: list[Node] = []
         self._extents: dict[Dim, tuple[Value, int]] = {}
+        self._rounded: dict[Dim, Value] = {}
         self.measure(measurable)
 
     def measure(self, values: Iterable[Value | None]) -> None:
@@ -154,9 +155,24 @@ class Emitter:
             return integers(numbers)
         return self.concat([self._size(size) for size in shape])
 
+    def whole_blocks(self, sequence: Value, size: int) -> Dim:
+        """How many blocks of `size` frames fit in `sequence`.
+
+        `sizes` can then spell that and its product with `size`, even where the length is a sum
+        such as `T + 5` and nothing at hand has the size `T`.
+        """
+        count = shape_of(sequence)[0] // size
+        if not isinstance(count, int):
+            length = self.op("Gather", self.op("Shape", sequence), integers([0]))
+            self._rounded[count] = quotient = self.op("Div", length, integers([size]))
+            self._rounded[count * size] = self.op("Mul", quotient, integers([size]))
+        return count
+
     def _size(self, size: Dim) -> Value:
         if isinstance(size, int):
             return integers([size])
+        if size in self._rounded:
+            return self._rounded[size]
         if size in self._extents:
             value, axis = self._extents[size]
             return self.op("Gather", self.op("Shape", value), integers([axis]))

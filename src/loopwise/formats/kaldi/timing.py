@@ -158,14 +158,17 @@ class Plan:
         extents = [self.extents[name] for name in group if self.extents[name] != Extent()]
         # A layer that exists at all times is not zero before the loop starts.
         margin = sum(abs(read.offset) for read in delays if self._always_exists(read))
-        stride = times.stride
+        stride, latest = times.stride, max(extent.last for extent in extents)
+        if len(extents) == len(group) and times.last > latest:
+            self.end_matters = True
+            times = times._replace(last=times.last - times.outside(Extent(last=latest))[1] * stride)
         if delays[0].offset < 0:
             start = int(min(extent.first for extent in extents)) - margin
             start += (times.first - start) % stride
             first = start if len(extents) == len(group) else min(start, times.first)
             return Times(first, max(first, times.last), stride)
         self.end_matters = True
-        end = int(max(extent.last for extent in extents)) + margin
+        end = int(latest) + margin
         end -= (end - times.first) % stride
         last = end if len(extents) == len(group) else max(end, times.last)
         return Times(min(last, times.first), last, stride)
