@@ -1,6 +1,32 @@
 import pytest
 
+from loopwise import pipeline
 from loopwise.codegen.targets import runnable_targets
+from loopwise.graph import dims
+from loopwise.schedule import program as scheduling
+from loopwise.schedule.checker import check_program
+
+MOST_CHECKED_BYTES = 32 << 20  # The checker needs several times the memory of the run itself.
+
+
+def checked(schedule):
+    def schedule_and_check(source, *args, **keywords):
+        program = schedule(source, *args, **keywords)
+        sizes = source.context.assumptions.example if program.sizes else {}
+        needs = [program.arena_bytes, program.state_bytes, *(b.nbytes for b in program.outputs)]
+        if dims.evaluate(dims.total(needs), sizes) <= MOST_CHECKED_BYTES:
+            check_program(program, sizes)
+        return program
+
+    return schedule_and_check
+
+
+@pytest.fixture(autouse=True, scope="session")
+def every_program_is_checked():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scheduling, "schedule", checked(scheduling.schedule))
+        patch.setattr(pipeline, "schedule_stream", checked(pipeline.schedule_stream))
+        yield
 
 
 @pytest.fixture(autouse=True)

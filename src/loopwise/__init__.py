@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from loopwise.api.optimize import apply_transform as apply_transform
     from loopwise.api.optimize import optimize as optimize
     from loopwise.api.optimize import optimize_file as optimize_file
+    from loopwise.api.plan import Plan as Plan
+    from loopwise.api.plan import plan as plan
     from loopwise.api.stream import Stream as Stream
     from loopwise.api.streaming import stream as stream
     from loopwise.api.streaming import to_streaming as to_streaming
@@ -45,6 +47,8 @@ _HOMES = {
     "op": "loopwise.rewrite.patterns",
     "optimize": "loopwise.api.optimize",
     "optimize_file": "loopwise.api.optimize",
+    "Plan": "loopwise.api.plan",
+    "plan": "loopwise.api.plan",
     "register": "loopwise.rewrite.registry",
     "rule": "loopwise.rewrite.rule",
 }

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from loopwise.errors import OptionError, quoted, suggestion
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
 Names: TypeAlias = Iterable[str] | str | None
+CycleDetection: TypeAlias = Literal["incremental", "fast", "full"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,7 @@ class Options:
     skip: frozenset[str] = frozenset()
     preserve: frozenset[str] = frozenset()
     flushes_denormals: bool = False  # Streams do, so that silence is no slower than speech.
+    cycle_detection: CycleDetection = "incremental"
 
     @staticmethod
     def of(
@@ -28,16 +30,23 @@ class Options:
         skip: Names = None,
         preserve: Names = None,
         threads: int | None = None,
+        cycle_detection: CycleDetection = "incremental",
     ) -> "Options":
         """Copies what the caller gave, and adds what the environment says."""
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise OptionError(f"`threads` must be 1 or more, or None; it is {threads!r}.")
+        if cycle_detection not in (modes := get_args(CycleDetection)):
+            raise OptionError(
+                f"`cycle_detection` must be one of {quoted(modes)}; it is {cycle_detection!r}."
+                + suggestion(cycle_detection, modes)
+            )
         try:
             return Options(
                 {name: tuple(shape) for name, shape in (shapes or {}).items()},
                 {name: np.array(value) for name, value in (constants or {}).items()},
                 _pass_names(skip) | _pass_names(os.environ.get("LOOPWISE_SKIP")),
                 frozenset([preserve] if isinstance(preserve, str) else preserve or ()),
+                cycle_detection=cycle_detection,
             )
         except (AttributeError, TypeError, ValueError) as error:
             raise OptionError(

@@ -4,8 +4,8 @@ import pytest
 import loopwise as lw
 from loopwise.graph import Symbol, dims
 from loopwise.kernel.program import Loop, kernels
-from loopwise.kernel.tensors import Role, extent
-from loopwise.schedule.arena import lifetimes
+from loopwise.kernel.tensors import extent
+from loopwise.schedule.checker import check_program
 from tests.networks import Network
 from tests.programs import program_of
 from tests.support import assert_close, noise, parse, reference
@@ -90,19 +90,7 @@ def test_live_buffers_never_overlap(seed):
     network, length = Network(seed, steps=12), Symbol("T")
     shape = network.feeds[0]["x"].shape
     program = program_of(network.model, {"x": (*shape[:-1], length)}, {length: shape[-1]})
-    spans = lifetimes(program.commands)
-    places = {
-        buffer: [dims.evaluate(n, {length: shape[-1]}) for n in (offset, offset + buffer.nbytes)]
-        for buffer, offset in program.offsets.items()
-        if buffer.role is Role.SCRATCH
-    }
-    for first, (start, end) in places.items():
-        assert end <= dims.evaluate(program.arena_bytes, {length: shape[-1]})
-        for second, (other_start, other_end) in places.items():
-            together = max(spans[first][0], spans[second][0]) <= min(
-                spans[first][1], spans[second][1]
-            )
-            assert first is second or not together or end <= other_start or other_end <= start
+    check_program(program, {length: shape[-1]})
 
 
 def test_a_very_long_chain_compiles():

@@ -12,7 +12,7 @@ from loopwise.api.feeds import checked_feeds, declared_inputs, run_failure
 from loopwise.api.variants import Variants
 from loopwise.errors import FeedError
 from loopwise.graph import dims
-from loopwise.options import Names, Options, Shapes
+from loopwise.options import CycleDetection, Names, Options, Shapes
 from loopwise.runtime.executable import Binding
 from loopwise.runtime.memory import Array
 
@@ -89,11 +89,12 @@ def compile(
     skip: Names = None,
     preserve: Names = None,
     threads: int | None = None,
+    cycle_detection: CycleDetection = "incremental",
 ) -> Model:
     """Compile `model` to native code: at once if all shapes are known, else on the first run.
 
     `shapes` fixes or names input dimensions, `constants` fixes the values of inputs, `skip` turns
     off passes by name, and `preserve` keeps nodes and values from being rewritten. `threads` is an
-    upper limit; a run uses one.
+    upper limit; a run uses one. `cycle_detection` is how in-place choices are proved safe.
     """
-    return Model(model, Options.of(shapes, constants, skip, preserve, threads))
+    return Model(model, Options.of(shapes, constants, skip, preserve, threads, cycle_detection))

@@ -11,7 +11,7 @@ from loopwise.api.step_stream import StepStream
 from loopwise.api.stream import Stream
 from loopwise.formats.sources import ModelSource, load_graph
 from loopwise.formats.writer import write_model
-from loopwise.options import Names, Options, Shapes
+from loopwise.options import CycleDetection, Names, Options, Shapes
 from loopwise.streaming import Request, streaming_graph, to_chunks
 
 
@@ -27,13 +27,14 @@ def stream(
     skip: Names = None,
     preserve: Names = None,
     threads: int | None = None,
+    cycle_detection: CycleDetection = "incremental",
 ) -> Stream:
     """Compile `model` to take its input piece by piece, with exactly the offline result.
 
     The keywords are those of `to_streaming`. A model that cannot stream is refused at once.
     """
     request = Request(time, chunk, hop, state)
-    options = Options.of(shapes, constants, skip, preserve, threads)
+    options = Options.of(shapes, constants, skip, preserve, threads, cycle_detection)
     graph = pipeline.prepare(model, options)
     return StepStream(graph, state, options) if state else ChunkStream(graph, request, options)
 

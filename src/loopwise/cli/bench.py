@@ -33,11 +33,12 @@ def bench(
     skip: options.SkipFlag = None,
     preserve: options.PreserveFlag = None,
     threads: options.ThreadsFlag = 1,
+    cycle_detection: options.CycleDetectionFlag = "incremental",
 ) -> None:
     """Time a model beside the other runtimes that are installed. Missing feeds are random."""
     keywords = options.keyword_options(shapes, constants, skip, preserve)
     start = time.perf_counter()
-    compiled = loopwise.compile(model, threads=threads, **keywords)
+    compiled = loopwise.compile(model, threads=threads, cycle_detection=cycle_detection, **keywords)
     given = read_feeds(feeds or (), compiled.inputs)
     given |= {
         i.name: _random_feed(i)

@@ -8,6 +8,7 @@ import typer
 from rich.console import Console
 
 from loopwise.errors import OptionError
+from loopwise.options import CycleDetection
 
 # Names come from users' models, so nothing that is printed is read as markup.
 console = Console(markup=False, highlight=False, emoji=False)
@@ -31,6 +32,9 @@ PreserveFlag = Annotated[
     typer.Option("--preserve", metavar="NAME", help="Keep a node or value as it is."),
 ]
 ThreadsFlag = Annotated[int | None, typer.Option("--threads", min=1, help="The most to use.")]
+CycleDetectionFlag = Annotated[
+    CycleDetection, typer.Option("--cycle-detection", help="How in-place choices are proved safe.")
+]
 
 
 def split_pair(text: str, flag: str, example: str) -> tuple[str, str]:

@@ -28,10 +28,11 @@ def run(
     skip: options.SkipFlag = None,
     preserve: options.PreserveFlag = None,
     threads: options.ThreadsFlag = None,
+    cycle_detection: options.CycleDetectionFlag = "incremental",
 ) -> None:
     """Compile a model and run it once."""
     keywords = options.keyword_options(shapes, constants, skip, preserve)
-    compiled = loopwise.compile(model, threads=threads, **keywords)
+    compiled = loopwise.compile(model, threads=threads, cycle_detection=cycle_detection, **keywords)
     if out is not None:
         require_writable_form(out, compiled.output_names)
     results = compiled.run(read_feeds(feeds or (), compiled.inputs))

@@ -58,6 +58,8 @@ class Kernel:
     origins: list[str]
     ordered: bool = False
     tiling: Tiling = field(default_factory=Tiling)
+    # The states that it must find as the trip before left them. Only the checker reads this.
+    inherited: set[Buffer] = field(default_factory=set)
 
     @property
     def roots(self) -> list[Scalar]:
@@ -109,3 +111,6 @@ class Program:
     sizes: list[Symbol] = field(default_factory=list)  # Given with each run.
     # Read from the first words of the state. A run that succeeds adds one to the first.
     controls: list[Symbol] = field(default_factory=list)
+    live_bytes: int = 0  # The most that is live in the arena at once, at typical sizes.
+    # The accesses to an output that stand for a scratch buffer, which lies there until then.
+    guests: dict[Load, Buffer] = field(default_factory=dict)

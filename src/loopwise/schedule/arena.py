@@ -3,16 +3,26 @@
 import bisect
 import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import TypeAlias
 
 import numpy as np
 
 from loopwise.graph import Dim, dims
-from loopwise.kernel.program import Branch, Command, Kernel, Loop, blocks, flatten
+from loopwise.kernel.program import Branch, Command, Kernel, flatten
 from loopwise.kernel.scalar import walk
 from loopwise.kernel.target import ALIGNMENT
 from loopwise.kernel.tensors import Access, Buffer, Role
 from loopwise.schedule.estimates import Estimate
+
+Spans: TypeAlias = dict[Buffer, tuple[int, int]]  # The first and last step of each buffer's life.
+
+# Limits on the search for a tighter packing. Beyond them, one sweep in order of time must do.
+_MOST_SEARCHED = 1000
+_SEARCH_WORK = 100_000
+_MOST_ROUNDS = 40
+_GOOD_ENOUGH = 1.01
 
 
 def buffers_of(command: Command) -> list[Buffer]:
@@ -22,57 +32,79 @@ def buffers_of(command: Command) -> list[Buffer]:
     return [command.condition] if isinstance(command, Branch) else []
 
 
-def _padded(buffer: Buffer) -> Dim:
+def padded_bytes(buffer: Buffer) -> Dim:
     return dims.ceil_div(buffer.nbytes, ALIGNMENT) * ALIGNMENT
 
 
-def lifetimes(commands: Sequence[Command]) -> dict[Buffer, tuple[int, int]]:
-    """The first and last step at which each scratch buffer holds something of use."""
-    spans: dict[Buffer, tuple[int, int]] = {}
-    loops: list[tuple[int, int, set[Buffer]]] = []
-
-    def visit(block: Sequence[Command], step: int, touched: set[Buffer]) -> int:
-        for command in block:
-            step += 1
-            for buffer in buffers_of(command):
-                if buffer.role is Role.SCRATCH:
-                    spans[buffer] = (spans.get(buffer, (step,))[0], step)
-                    touched.add(buffer)
-            if isinstance(command, Loop | Branch):
-                start, inner = step, set[Buffer]()
-                for nested in blocks(command):
-                    step = visit(nested, step, inner)
-                touched |= inner
-                if isinstance(command, Loop):
-                    loops.append((start, step, inner))
-        return step
-
-    visit(commands, 0, set())
-    for start, end, inner in loops:
-        for buffer in inner:
-            first, last = spans[buffer]
-            if first < start or last > end:  # It outlives one trip, so it needs all of them.
-                spans[buffer] = (min(first, start), max(last, end))
-    return spans
-
-
-def plan_arena(commands: Sequence[Command], estimate: Estimate) -> tuple[dict[Buffer, Dim], Dim]:
-    """Offsets, and the size of the arena. Buffers of run-time size come after the others."""
+def _events(spans: Spans) -> Iterator[tuple[bool, Buffer]]:
+    """Whether a buffer begins or ends, in order of time."""
     events: defaultdict[int, list[tuple[bool, Buffer]]] = defaultdict(list)
-    for buffer, (first, last) in lifetimes(commands).items():
+    for buffer, (first, last) in spans.items():
         events[2 * first].append((True, buffer))
         events[2 * last + 1].append((False, buffer))
+    return (event for step in sorted(events) for event in events[step])
+
+
+def most_live_bytes(spans: Spans, estimate: Estimate) -> int:
+    changes = (estimate(padded_bytes(b)) * (1 if begins else -1) for begins, b in _events(spans))
+    return max(accumulate(changes), default=0)
+
+
+def pack_arena(spans: Spans, estimate: Estimate) -> tuple[dict[Buffer, Dim], Dim]:
+    """Offsets, and the size of the arena. Buffers of run-time size come after the others."""
     heap, slots = _Heap(), _Slots(estimate)
-    for step in sorted(events):
-        for begins, buffer in events[step]:
-            pool = heap if isinstance(buffer.nbytes, int) else slots
-            pool.take(buffer) if begins else pool.release(buffer)
-    offsets: dict[Buffer, Dim] = dict(heap.offsets)
-    starts: list[Dim] = [heap.size]
-    for size in slots.sizes:
-        starts.append(starts[-1] + size)
+    for begins, buffer in _events(spans):
+        pool = heap if isinstance(buffer.nbytes, int) else slots
+        pool.take(buffer) if begins else pool.release(buffer)
+    fixed, size = heap.offsets, heap.size
+    if len(fixed) <= _MOST_SEARCHED:
+        fixed, size = _tightened({buffer: spans[buffer] for buffer in fixed}, fixed, size, estimate)
+    offsets: dict[Buffer, Dim] = dict(fixed)
+    starts: list[Dim] = [size]
+    for slot_size in slots.sizes:
+        starts.append(starts[-1] + slot_size)
     offsets.update((buffer, starts[slot]) for buffer, slot in slots.slot_of.items())
     return offsets, starts[-1]
+
+
+def _tightened(
+    spans: Spans, offsets: dict[Buffer, int], size: int, estimate: Estimate
+) -> tuple[dict[Buffer, int], int]:
+    """Place the largest first, each as low as it fits. Whatever sticks out goes earlier next time."""
+    least = most_live_bytes(spans, estimate)
+    if size == least:
+        return offsets, size
+    sizes = {buffer: estimate(padded_bytes(buffer)) for buffer in spans}
+    neighbours: dict[Buffer, list[Buffer]] = {}
+    live: dict[Buffer, None] = {}
+    for begins, buffer in _events(spans):
+        if begins:
+            neighbours[buffer] = list(live)
+            for other in live:
+                neighbours[other].append(buffer)
+            live[buffer] = None
+        else:
+            del live[buffer]
+    urgency = {buffer: float(each) for buffer, each in sizes.items()}
+    work = len(spans) + sum(map(len, neighbours.values()))
+    for _ in range(min(max(_SEARCH_WORK // work, 1), _MOST_ROUNDS)):
+        placed: dict[Buffer, int] = {}
+        for buffer in sorted(spans, key=urgency.__getitem__, reverse=True):
+            start = 0
+            for low, length in sorted(
+                (placed[b], sizes[b]) for b in neighbours[buffer] if b in placed
+            ):
+                if start + sizes[buffer] <= low:
+                    break
+                start = max(start, low + length)
+            placed[buffer] = start
+            if start + sizes[buffer] > least:
+                urgency[buffer] *= 1.5
+        if (end := max(start + sizes[buffer] for buffer, start in placed.items())) < size:
+            offsets, size = placed, end
+        if size <= least * _GOOD_ENOUGH:
+            break
+    return offsets, size
 
 
 class _Heap:
@@ -84,7 +116,7 @@ class _Heap:
         self.holes: list[tuple[int, int]] = []  # Start and end, in order.
 
     def take(self, buffer: Buffer) -> None:
-        size = int(dims.bounds(_padded(buffer))[0])
+        size = int(dims.bounds(padded_bytes(buffer))[0])
         fitting = [hole for hole in self.holes if hole[1] - hole[0] >= size]
         at_end = [hole for hole in self.holes[-1:] if hole[1] == self.size]
         start = self.size
@@ -97,7 +129,7 @@ class _Heap:
 
     def release(self, buffer: Buffer) -> None:
         start = self.offsets[buffer]
-        end = start + int(dims.bounds(_padded(buffer))[0])
+        end = start + int(dims.bounds(padded_bytes(buffer))[0])
         if start == end:
             return
         low = high = bisect.bisect(self.holes, (start, end))
@@ -119,7 +151,7 @@ class _Slots:
         self.free: list[int] = []
 
     def take(self, buffer: Buffer) -> None:
-        size = _padded(buffer)
+        size = padded_bytes(buffer)
         if not self.free:
             self.free.append(len(self.sizes))
             self.sizes.append(size)
@@ -143,7 +175,7 @@ def plan_state(commands: Sequence[Command]) -> tuple[dict[Buffer, Dim], int]:
         for buffer in buffers_of(command):
             if buffer.role is Role.STATE and buffer not in offsets:
                 offsets[buffer] = size
-                size += int(dims.bounds(_padded(buffer))[0])
+                size += int(dims.bounds(padded_bytes(buffer))[0])
     return offsets, size
 
 

@@ -4,21 +4,23 @@ from collections.abc import Sequence
 
 from loopwise.graph import Graph, Value
 from loopwise.kernel.builder import Builder, Item
-from loopwise.kernel.program import Program
+from loopwise.kernel.program import Program, kernels
 from loopwise.kernel.target import Target
 from loopwise.kernel.tensors import Buffer, Role
 from loopwise.ops.lowering import lower_graph, require_native_type
 from loopwise.options import Options
 from loopwise.schedule import loop_nest
-from loopwise.schedule.arena import plan_arena, plan_state, plan_weights
+from loopwise.schedule.arena import plan_state, plan_weights
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.fusion import Fusion
 from loopwise.schedule.kernels import build_kernels
 from loopwise.schedule.layout import apply_layouts, choose_layouts, trip_counts
+from loopwise.schedule.memory import plan_memory, preserved_buffers
 from loopwise.schedule.packing import pack_constants
 from loopwise.schedule.tiling import tile_kernel
+from loopwise.schedule.updates import drop_unread_fills, update_in_place
 
-PASSES = ("fuse", "layout")
+PASSES = ("fuse", "layout", "inplace", "order")
 
 
 def schedule(graph: Graph, options: Options, target: Target) -> Program:
@@ -29,7 +31,9 @@ def schedule(graph: Graph, options: Options, target: Target) -> Program:
         build.origin = f'output "{port.name}"'
         outputs.append(Buffer(tensor.dtype, tensor.shape, Role.OUTPUT, port.name))
         build.write(outputs[-1], tensor)
-    program = schedule_items(build.items, inputs, outputs, Estimate(example), options, target)
+    program = schedule_items(
+        [graph], build.items, inputs, outputs, Estimate(example), options, target
+    )
     program.sizes = list(example)
     return program
 
@@ -39,6 +43,7 @@ def input_buffer(value: Value) -> Buffer:
 
 
 def schedule_items(
+    graphs: Sequence[Graph],
     items: Sequence[Item],
     inputs: list[Buffer],
     outputs: list[Buffer],
@@ -48,22 +53,34 @@ def schedule_items(
 ) -> Program:
     fuses = options.runs("fuse")
     commands = build_kernels(items, Fusion(items, estimate, fuses), fuses)
+    kept = preserved_buffers(graphs, commands)
+    if options.runs("inplace"):
+        update_in_place(commands, kept, options.cycle_detection)
+        drop_unread_fills(commands)
     trips = trip_counts(commands, estimate)
     for kernel in trips:
         loop_nest.split_quotients(kernel)  # Before layout, which needs linear addresses to judge.
         loop_nest.share_reduction_loops(kernel)
     layouts = choose_layouts(trips, estimate, target) if options.runs("layout") else {}
-    work = 0.0
+    cycles = {}
     for kernel, count in trips.items():
         apply_layouts(kernel, layouts, loop_nest.all_axes(kernel))
         loop_nest.collapse_loops(kernel)
-        work += count * tile_kernel(kernel, estimate, target)
+        cycles[kernel] = count * tile_kernel(kernel, estimate, target)
         pack_constants(kernel)  # After tiling, whose order of reads it follows.
 
-    scratch, arena_bytes = plan_arena(commands, estimate)
+    memory = plan_memory(commands, kept, estimate, options)
     weights, weight_bytes = plan_weights(commands)
     state, state_bytes = plan_state(commands)
-    offsets = scratch | weights | state
     return Program(
-        inputs, outputs, commands, offsets, arena_bytes, weight_bytes, state_bytes, int(work)
+        inputs,
+        outputs,
+        commands,
+        memory.offsets | weights | state,
+        memory.arena_bytes,
+        weight_bytes,
+        state_bytes,
+        work=int(sum(cycles[kernel] for kernel in kernels(commands))),
+        live_bytes=memory.live_bytes,
+        guests=memory.guests,
     )

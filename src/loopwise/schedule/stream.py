@@ -51,7 +51,8 @@ def schedule_stream(model: ChunkModel, options: Options, target: Target) -> Prog
 
     # Layouts are shared, and should suit the path that runs nearly always.
     estimate = Estimate({is_steady: 1})
-    program = schedule_items(build.items, inputs, list(outputs.values()), estimate, options, target)
+    graphs, buffers = [model.steady, model.general], list(outputs.values())
+    program = schedule_items(graphs, build.items, inputs, buffers, estimate, options, target)
     program.controls = controls
     return program
 
