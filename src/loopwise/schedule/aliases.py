@@ -161,7 +161,7 @@ class AliasTracker(Listener):
                 if not (
                     pair in aliasing.tolerates_alias or (is_same and pair in aliasing.tolerates_same)
                 ):
-                    raise EditError(f"{writer} cannot overwrite {root}: it reads it as {operand}.")
+                    raise EditError(f"{writer} cannot overwrite {root} and read {operand}.")
         return family, writer
 
     def _other_readers(self, family: list[Value], writer: Node) -> Iterator[Node]:

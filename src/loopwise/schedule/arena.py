@@ -70,7 +70,7 @@ def pack_arena(spans: Spans, estimate: Estimate) -> tuple[dict[Buffer, Dim], Dim
 def _tightened(
     spans: Spans, offsets: dict[Buffer, int], size: int, estimate: Estimate
 ) -> tuple[dict[Buffer, int], int]:
-    """Place the largest first, each as low as it fits. Whatever sticks out goes earlier next time."""
+    """Place the largest first, each as low as it fits. What sticks out goes earlier next time."""
     least = most_live_bytes(spans, estimate)
     if size == least:
         return offsets, size

@@ -1,4 +1,4 @@
-"""Checks a `Program` by running it on stamps instead of numbers. It shares nothing with the planner.
+"""Checks a `Program` by running it on stamps instead of numbers. It ignores how it was planned.
 
 Each cell of memory records which buffer wrote it last, and when. A loop takes its first two trips
 and its last, a stream takes two chunks, and both sides of a branch run.
@@ -255,7 +255,8 @@ class _Checker:
         for target, value in zip(kernel.targets, kernel.values, strict=True):
             theirs = self.cells_of(_buffer(target))
             is_same = (ours.ctypes.data, ours.strides) == (theirs.ctypes.data, theirs.strides)
-            if is_same and target.index == load.index and load in walk([value]):
+            is_there = target.position == load.position and len(target.args) == len(load.args)
+            if is_same and is_there and (kernel.ordered or not load.args) and load in walk([value]):
                 return True
         return False
 
