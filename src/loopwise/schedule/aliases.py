@@ -157,10 +157,9 @@ class AliasTracker(Listener):
         aliasing = _aliasing(writer)
         for slot, operand in enumerate(writer.inputs):
             if operand and slot != claimed and root_of(operand) is root:
-                is_same, pair = operand is writer.inputs[claimed], (claimed, slot)
-                if not (
-                    pair in aliasing.tolerates_alias or (is_same and pair in aliasing.tolerates_same)
-                ):
+                waivers = [aliasing.tolerates_alias]
+                waivers += [aliasing.tolerates_same] * (operand is writer.inputs[claimed])
+                if not any((claimed, slot) in pairs for pairs in waivers):
                     raise EditError(f"{writer} cannot overwrite {root} and read {operand}.")
         return family, writer
 
