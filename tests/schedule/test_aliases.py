@@ -56,7 +56,12 @@ def test_a_value_cannot_be_read_after_it_is_overwritten(mode):
     x = g.op()
     total = g.add_into(x, g.op())
     assert not g.allows(g.op, total, x)
-    assert not g.allows(lambda: g.op(total, g.view(x)))
+
+    def read_through_a_view():
+        with g.editor.transaction():
+            g.op(total, g.view(x))
+
+    assert not g.allows(read_through_a_view)
 
 
 @exact_modes

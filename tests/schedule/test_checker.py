@@ -2,15 +2,21 @@
 
 import pytest
 
-import loopwise as lw
-from loopwise import pipeline
-from loopwise.kernel.program import Fail, Loop, kernels
-from loopwise.kernel.scalar import transform
-from loopwise.kernel.tensors import Access, Role
+from loopwise.kernel.program import Fail, Kernel
+from loopwise.kernel.scalar import Const, transform
+from loopwise.kernel.tensors import Access, Buffer, Role
 from loopwise.schedule.checker import ProgramError, check_program
 from tests.programs import program_of
-from tests.schedule.test_memory import RESIDUAL, cache_loop
-from tests.support import noise, parse
+from tests.schedule.test_memory import (
+    AS_WRITTEN,
+    RESIDUAL,
+    accumulator,
+    cache_loop,
+    loop_of,
+    states_of,
+    stream_and_program,
+)
+from tests.support import parse
 
 
 def assert_caught(program, message):
@@ -68,44 +74,29 @@ def test_an_arena_that_is_too_small():
 
 
 def test_loop_state_that_is_read_after_its_update():
-    program = program_of(cache_loop("decay"))
-    (loop,) = [command for command in program.commands if isinstance(command, Loop)]
-    loop.body.append(next(kernel for kernel in loop.body if kernel.inherited))
+    program = program_of(cache_loop("decay"), skip=AS_WRITTEN)
+    body = loop_of(program).body
+    body.append(next(kernel for kernel in body if kernel.inherited))
     assert_caught(program, "too late")
 
 
-def test_loop_state_that_scratch_overwrites_between_trips():
-    program = program_of(cache_loop("decay"))
-    (loop,) = [command for command in program.commands if isinstance(command, Loop)]
-    (state,) = set().union(*(kernel.inherited for kernel in loop.body))
-    program.arena_bytes += 4096
-    program.offsets[result(loop.body[-1])] = program.offsets[state]
-    assert_caught(program, "overwrit")
+def test_loop_state_that_is_lost_between_trips():
+    program = program_of(cache_loop("decay"), skip=AS_WRITTEN)
+    body, (state,) = loop_of(program).body, states_of(program)
+    stray = Buffer(state.dtype, (1,), Role.SCRATCH)
+    body.append(Kernel((), [Access(stray, (0,))], [Const(0, state.dtype)], ["stray"]))
+    program.offsets[stray] = program.offsets[state]
+    assert_caught(program, "is overwritten")
 
 
-@pytest.fixture
-def stream_program(monkeypatch):
-    model = parse(
-        """g (float[16] x, float[16] h, float[16] c)
-            => (float[16] y, float[16] h2, float[16] c2) {
-            h2 = Add(h, x)  c2 = Mul(c, x)  y = Add(h2, c2)
-        }"""
-    )
-    programs, schedule = [], pipeline.schedule_stream
-    monkeypatch.setattr(
-        pipeline, "schedule_stream", lambda *args: programs.append(schedule(*args)) or programs[-1]
-    )
-    lw.stream(model, state={"h": "h2", "c": "c2"}).push({"x": noise(1, 16)})
-    return programs[0]
+def test_stream_states_that_overlap():
+    _, program = stream_and_program(accumulator())
+    first, second = (state for state in states_of(program) if state.dtype.kind == "f")
+    program.offsets[second] = program.offsets[first]
+    assert_caught(program, "some of which")
 
 
-def test_stream_states_that_overlap(stream_program):
-    first, second = (b for b in stream_program.offsets if b.role is Role.STATE and b.nbytes == 64)
-    stream_program.offsets[second] = stream_program.offsets[first]
-    assert_caught(stream_program, "some of which")
-
-
-def test_a_check_after_stream_state_has_changed(stream_program):
-    assert any(kernel.inherited for kernel in kernels(stream_program.commands))
-    stream_program.commands.append(Fail("too late"))
-    assert_caught(stream_program, "spoils state")
+def test_a_check_after_stream_state_has_changed():
+    _, program = stream_and_program(accumulator())
+    program.commands.append(Fail("too late"))
+    assert_caught(program, "spoils state")

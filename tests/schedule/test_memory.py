@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import loopwise as lw
-from loopwise import pipeline
+from loopwise import pipeline, recurrence
 from loopwise.kernel.program import Loop, kernels
-from loopwise.kernel.tensors import Role
+from loopwise.schedule.effects import positions
 from tests.schedule.graphs import random_model
 from tests.support import DATA, assert_close, needs_data, noise, parse, reference
 
@@ -81,6 +81,7 @@ def test_a_scatter_into_an_output_copies_once():
     assert plan.arena_bytes < 9 * 8 * 4
 
 
+AS_WRITTEN = set(recurrence.PASS_NAMES)  # Nothing is moved out of a loop.
 UPDATES = {
     "box": "new = ScatterND(old, fixed, row)",
     "data": "at = Reshape(step, ones)  new = ScatterND(old, at, row)",
@@ -98,7 +99,7 @@ def cache_loop(update, late="new"):
             y, seen = Loop(count, , x) <body = b (int64 step, bool go, float[24, 24] old)
                 => (bool again, float[24, 24] new, float[1, 24] out) {{
                 again = Identity(go)
-                mean = ReduceMean(old, zero)  row = Tanh(mean)
+                mean = ReduceMean(old, zero)  near = MatMul(mean, x)  row = Tanh(near)
                 {UPDATES[update]}
                 key = ReduceMax(new, zero)  out = MatMul(key, {late})
             }}>
@@ -111,53 +112,73 @@ def cache_loop(update, late="new"):
     )
 
 
-def stores_in_loop(plan):
-    (loop,) = [command for command in plan.program.commands if isinstance(command, Loop)]
-    return sum(len(kernel.targets) for kernel in kernels(loop.body))
+def loop_of(program):
+    (loop,) = [command for command in program.commands if isinstance(command, Loop)]
+    return loop
+
+
+def states_of(program):
+    return set().union(*(kernel.inherited for kernel in kernels(program.commands)))
 
 
 @pytest.mark.parametrize("late", ["new", "old"])
 @pytest.mark.parametrize("update", UPDATES)
 def test_loop_state_takes_one_slot_where_that_is_safe(update, late):
     model = cache_loop(update, late)
-    plan, off = planned_and_right(model, {"x": noise(24, 24)}), lw.plan(model, skip="inplace")
+    plan = planned_and_right(model, {"x": noise(24, 24)}, skip=AS_WRITTEN)
     is_safe = late == "new" and update not in ("shift", "mirror")
-    assert (plan.arena_bytes < 2 * 24 * 24 * 4) == is_safe
+    (state,) = states_of(plan.program)
+    has_copy = update == "data"  # A scatter works on a copy, which may go back to the same slot.
+    assert state.nbytes == (1 if is_safe or has_copy else 2) * 24 * 24 * 4
     if is_safe and update != "decay":
-        assert stores_in_loop(plan) <= stores_in_loop(off) - 2
+        writers = [
+            k for k in kernels(loop_of(plan.program).body) for t in k.targets if t.tensor is state
+        ]
+        assert list(map(positions, writers)) == [24]
+
+
+def accumulator(ending="y = Neg(sums)"):
+    return parse(
+        f"""g (float[T, 64] x, int64[64] i) => (float[T, 64] y) {{
+            h, c, sums = Scan(zeros, zeros, x) <num_scan_inputs = 1, body = b
+                (float[64] h0, float[64] c0, float[64] frame)
+                => (float[64] h1, float[64] c1, float[64] out) {{
+                a = Add(h0, frame)  h1 = Tanh(a)  b = Sub(c0, frame)  c1 = Tanh(b)
+                out = Mul(h1, c1)
+            }}>
+            {ending}
+        }}""",
+        zeros=np.zeros(64, np.float32),
+    )
+
+
+def stream_and_program(model, **options):
+    programs, schedule = [], pipeline.schedule_stream
+
+    def record(*args):
+        programs.append(schedule(*args))
+        return programs[-1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pipeline, "schedule_stream", record)
+        return lw.stream(model, time={"x": 0}, chunk=1, **options), programs[0]
 
 
 @pytest.mark.parametrize("mode", ["incremental", "fast", "full"])
-def test_a_failed_push_leaves_state_that_is_updated_in_place(mode):
-    model = parse(
-        """g (float[64] x, int64[1] i, float[64] h) => (float[1] y, float[64] next) {
-            next = Add(h, x)  y = Gather(next, i)
-        }"""
-    )
-    stream = lw.stream(model, state={"h": "next"}, cycle_detection=mode)
-    ones = np.ones((1, 64), np.float32)
-    for count in range(1, 5):
-        assert stream.push({"x": ones, "i": np.array([[3]])})["y"].item() == count
-        with pytest.raises(lw.FeedError):
-            stream.push({"x": ones, "i": np.array([[64]])})
-
-
-def test_stream_state_takes_one_slot(monkeypatch):
-    model = parse(
-        """g (float[256] x, float[256] h) => (float[256] y, float[256] next) {
-            sum = Add(h, x)  next = Tanh(sum)  y = Neg(next)
-        }"""
-    )
-    programs, schedule = [], pipeline.schedule_stream
-    monkeypatch.setattr(
-        pipeline, "schedule_stream", lambda *args: programs.append(schedule(*args)) or programs[-1]
-    )
-    stream, state = lw.stream(model, state={"h": "next"}), 0
-    for x in noise(5, 1, 256):
-        state = np.tanh(state + x)
-        assert_close({"y": stream.push({"x": x})["y"]}, {"y": -state})
-    kept = [buffer for buffer in programs[0].offsets if buffer.role is Role.STATE]
-    assert max(buffer.nbytes for buffer in kept) == 256 * 4
+@pytest.mark.parametrize("is_checked", [False, True])
+def test_stream_state_is_updated_in_place_unless_a_check_follows(mode, is_checked):
+    model = accumulator("y = Gather <axis = 1> (sums, i)") if is_checked else accumulator()
+    stream, program = stream_and_program(model, cycle_detection=mode)
+    x, order, pieces = noise(6, 64), np.arange(64)[::-1].copy(), []
+    for frame in x:
+        pieces.append(stream.push({"x": frame[None], "i": order})["y"])
+        if is_checked:
+            with pytest.raises(lw.FeedError):
+                stream.push({"x": frame[None], "i": order + 1})
+    pieces.append(stream.flush()["y"])
+    assert_close({"y": np.concatenate(pieces)}, reference(model, {"x": x, "i": order}))
+    if not is_checked:
+        assert [s.nbytes for s in states_of(program) if s.dtype.kind == "f"] == [256, 256]
 
 
 def test_kernels_are_ordered_to_lower_the_peak():

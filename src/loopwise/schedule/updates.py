@@ -67,7 +67,7 @@ def _advanced_states(block: Block) -> Iterator[tuple[Buffer, Dim]]:
             now = 1 - target.position[0]
             if dims.symbols(now) and dims.symbols(now).isdisjoint(kernel.loops) and now % 2 == now:
                 found[buffer] = now
-    read, written = defaultdict(set), defaultdict(set)
+    read, written = (defaultdict[Buffer, set[Dim | Scalar]](set) for _ in range(2))
     for effects in block.effects if found else ():
         for slots, accesses in ((read, effects.reads), (written, effects.writes)):
             for buffer in accesses.keys() & found.keys():
