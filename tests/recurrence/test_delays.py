@@ -3,8 +3,8 @@ import pytest
 
 import loopwise as lw
 from loopwise.graph import verify
-from loopwise.recurrence import find_loops
 from loopwise.graph.components import strong_components
+from loopwise.recurrence import find_loops
 from loopwise.recurrence.delays import DelayLoop
 from tests.recurrence.cells import bodies, hoisted, weights
 from tests.support import assert_close, noise, reference

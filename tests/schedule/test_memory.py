@@ -222,3 +222,12 @@ def test_the_arena_is_close_to_the_live_bytes(name):
     options = {key: facts[key] for key in ("shapes", "constants")}
     plan = lw.plan(DATA / "models" / f"{name}.onnx", **options)
     assert plan.live_bytes <= plan.arena_bytes <= 1.1 * plan.live_bytes
+
+
+@needs_data
+def test_buffers_of_nearly_equal_sizes_are_packed_closely():
+    facts = json.loads((DATA / "streams" / "streams.json").read_text())["hifigan"]
+    length = facts["minimum"] + 10 * facts["chunk"]
+    shape = [length if size == "T" else size for size in facts["inputs"]["x"]]
+    plan = lw.plan(DATA / "streams" / "hifigan.onnx", shapes={"x": shape})
+    assert plan.arena_bytes <= 1.1 * plan.live_bytes

@@ -4,7 +4,7 @@ import bisect
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, cycle, islice
 from typing import TypeAlias
 
 import numpy as np
@@ -70,41 +70,50 @@ def pack_arena(spans: Spans, estimate: Estimate) -> tuple[dict[Buffer, Dim], Dim
 def _tightened(
     spans: Spans, offsets: dict[Buffer, int], size: int, estimate: Estimate
 ) -> tuple[dict[Buffer, int], int]:
-    """Place the largest first, each as low as it fits. What sticks out goes earlier next time."""
+    """Place buffers as low as they fit: the largest first, or those of the busiest steps first.
+
+    What sticks out above the live bytes goes earlier in the next round.
+    """
     least = most_live_bytes(spans, estimate)
     if size == least:
         return offsets, size
     sizes = {buffer: estimate(padded_bytes(buffer)) for buffer in spans}
     neighbours: dict[Buffer, list[Buffer]] = {}
+    busiest: dict[Buffer, float] = {}
     live: dict[Buffer, None] = {}
     for begins, buffer in _events(spans):
-        if begins:
-            neighbours[buffer] = list(live)
-            for other in live:
-                neighbours[other].append(buffer)
-            live[buffer] = None
-        else:
+        if not begins:
             del live[buffer]
-    urgency = {buffer: float(each) for buffer, each in sizes.items()}
-    work = len(spans) + sum(map(len, neighbours.values()))
-    for _ in range(min(max(_SEARCH_WORK // work, 1), _MOST_ROUNDS)):
+            continue
+        neighbours[buffer], busiest[buffer] = list(live), 0
+        for other in live:
+            neighbours[other].append(buffer)
+        live[buffer] = None
+        total = sum(sizes[each] for each in live)
+        busiest.update((each, max(busiest[each], total)) for each in live)
+    rounds = _SEARCH_WORK // (len(spans) + sum(map(len, neighbours.values())))
+    urgencies = [{buffer: float(each) for buffer, each in sizes.items()}, busiest]
+    for urgency in islice(cycle(urgencies), min(max(rounds, 1), _MOST_ROUNDS)):
         placed: dict[Buffer, int] = {}
         for buffer in sorted(spans, key=urgency.__getitem__, reverse=True):
-            start = 0
-            for low, length in sorted(
-                (placed[b], sizes[b]) for b in neighbours[buffer] if b in placed
-            ):
-                if start + sizes[buffer] <= low:
-                    break
-                start = max(start, low + length)
-            placed[buffer] = start
-            if start + sizes[buffer] > least:
+            taken = sorted((placed[b], sizes[b]) for b in neighbours[buffer] if b in placed)
+            placed[buffer] = _lowest_gap(taken, sizes[buffer])
+            if placed[buffer] + sizes[buffer] > least * _GOOD_ENOUGH:
                 urgency[buffer] *= 1.5
         if (end := max(start + sizes[buffer] for buffer, start in placed.items())) < size:
             offsets, size = placed, end
         if size <= least * _GOOD_ENOUGH:
             break
     return offsets, size
+
+
+def _lowest_gap(taken: list[tuple[int, int]], size: int) -> int:
+    start = 0
+    for low, length in taken:
+        if start + size <= low:
+            break
+        start = max(start, low + length)
+    return start
 
 
 class _Heap:
