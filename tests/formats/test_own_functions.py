@@ -2,20 +2,12 @@ import numpy as np
 import pytest
 
 import loopwise as lw
-from loopwise.formats.own_functions import own_function
-from loopwise.formats.sources import load_graph
 from tests.ops.comparisons import integers, one_node
 from tests.support import noise
 
 
 def compiled(op, operands, **options):
-    """The node as a call of a local function that has our body."""
-    model, _ = one_node(op, operands, **options)
-    model.functions.append(own_function(load_graph(model).nodes()[0]))
-    model.functions[0].domain = model.graph.node[0].domain = "own"
-    model.graph.node[0].ClearField("attribute")
-    model.opset_import.add(domain="own", version=1)
-    return lw.compile(model)
+    return lw.compile(one_node(op, operands, **options)[0])
 
 
 @pytest.mark.parametrize("opset", [9, 21])

@@ -29,7 +29,7 @@ def is_ours(case):
     graph = case.model.graph
     types = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)}
     is_defined = len(graph.node) == 1 and graph.node[0].op_type in OPERATORS
-    is_defined &= case.model.opset_import[0].version >= 7 and graph.node[0].op_type != "Loop"
+    is_defined &= case.model.opset_import[0].version >= 7
     is_random = any(word in case.name for word in ("random", "bernoulli", "training_dropout"))
     return (
         is_defined and types <= DTYPE_OF_CODE.keys() and not is_random and case.name not in DISPUTED

@@ -156,6 +156,7 @@ class _Running:
         self.controls = self.state[:24].view(np.int64)
         # The chunk being filled, and the latest value of each input that has no time.
         self.staged = {slot.name: np.zeros(slot.shape, slot.dtype) for slot in executable.inputs}
+        self.timeless = [name for name in self.staged if name not in self.model.inputs]
         self.waiting = 0
         self.blank = _no_frames(self.model)
         binding = executable.bind(self.staged, self.state)
@@ -193,11 +194,21 @@ class _Running:
     def steady_call(self) -> Callable[[object], Any]:
         """The native call itself, if a push of one whole chunk needs nothing more."""
         model = self.model
-        is_plain = len(self.staged) == len(model.inputs) and model.lengths.maximum is None
-        if self.waiting or self.controls[_CHUNKS] < model.warmup or not is_plain:
+        has_limit = model.lengths.maximum is not None
+        if self.waiting or self.controls[_CHUNKS] < model.warmup or has_limit:
             return _decline
         self.controls[_IS_STEADY:] = 1, model.chunk
-        return self.binding.call
+        return self._call_and_keep if self.timeless else self.binding.call
+
+    def _call_and_keep(self, feeds: Any) -> Any:
+        results = self.binding.call(feeds)
+        if type(results) is dict:
+            self._keep_timeless(feeds)
+        return results
+
+    def _keep_timeless(self, feeds: Feeds) -> None:
+        for name in self.timeless:
+            self.staged[name][...] = feeds[name]
 
     @property
     def length(self) -> int:
@@ -210,8 +221,7 @@ class _Running:
                 f"This push would make the input {self.length + count} frames long, and the model "
                 f"takes at most {model.lengths.maximum}.\n  Call `flush` before that."
             )
-        for name in self.staged.keys() - model.inputs.keys():
-            self.staged[name][...] = feeds[name]
+        self._keep_timeless(feeds)
         done = 0
         while done < count:
             taken = min(model.chunk - self.waiting, count - done)

@@ -11,6 +11,7 @@ from loopwise.ops.indexing import regular_positions
 from loopwise.recurrence.emit import Emitter
 from loopwise.recurrence.form import add_capture, drop_unused
 
+_CHECK_THEIR_DATA = ("Gather", "Scatter", "TensorScatter", "ReverseSequence", "MaxUnpool")
 _FINE_WHEN_EMPTY = frozenset({"Transpose", "Unsqueeze", "Identity", "Shape", "Slice", "MatMul"})
 
 
@@ -78,7 +79,7 @@ def _cannot_fail(node: Node) -> bool:
         if shape is None or indices is None:
             return False
         return regular_positions(node, indices, shape[node.get("axis")]) is not None
-    if node.subgraphs or node.op_type.startswith(("Gather", "Scatter")):
+    if node.subgraphs or node.op_type.startswith(_CHECK_THEIR_DATA):
         return False
     # With every size fixed, inference has already checked the node.
     values = (*node.inputs, *node.outputs)
