@@ -1,5 +1,6 @@
 """`loopwise bench`."""
 
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -20,7 +21,6 @@ from loopwise.cli.peers import load_peers
 from loopwise.cli.run import FeedFiles
 from loopwise.cli.timing import format_seconds, median_seconds
 from loopwise.errors import OptionError
-from loopwise.formats.sources import load_graph
 from loopwise.runtime.memory import Array
 
 
@@ -47,14 +47,12 @@ def bench(
     }
     compiled.run(given)
     console.print(f"Compiled and first run in {format_seconds(time.perf_counter() - start)}.")
-    fixed = _typed_constants(model, keywords["constants"])
-    console.print(comparison(compiled, model, given, seconds, threads or 1, fixed))
-
-
-def _typed_constants(model: Path, constants: Mapping[str, Any]) -> dict[str, Array]:
-    """The peers have no such option, so they are fed these."""
-    inputs = load_graph(model).inputs if constants else []
-    return {v.name: np.asarray(constants[v.name], v.dtype) for v in inputs if v.name in constants}
+    with tempfile.TemporaryDirectory() as folder:
+        if constants or model.suffix.lower() != ".onnx":
+            # The peers read only binary ONNX, and cannot fix an input themselves.
+            source, model = model, Path(folder, "model.onnx")
+            loopwise.optimize_file(source, model, constants=keywords["constants"], skip="all")
+        console.print(comparison(compiled, model, given, seconds, threads or 1))
 
 
 def _random_feed(wanted: Input) -> Array:
@@ -84,15 +82,10 @@ def largest_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
 
 
 def comparison(
-    compiled: Model,
-    path: Path,
-    feeds: Mapping[str, Array],
-    seconds: float,
-    threads: int = 1,
-    constants: Mapping[str, Array] | None = None,
+    compiled: Model, path: Path, feeds: Mapping[str, Array], seconds: float, threads: int = 1
 ) -> Table:
     results = list(compiled.run(feeds).values())
-    peers = load_peers(path, {**feeds, **(constants or {})}, threads)
+    peers = load_peers(path, feeds, threads)
     working = {name: peer for name, peer in peers.items() if not isinstance(peer, str)}
     times = median_seconds({"loopwise": partial(compiled.run, feeds), **working}, seconds)
     table = Table("runtime", "median time", "relative", "largest difference", box=None)

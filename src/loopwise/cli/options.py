@@ -14,7 +14,12 @@ from loopwise.options import CycleDetection
 console = Console(markup=False, highlight=False, emoji=False)
 error_console = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file, binary or text.")]
+ModelPath = Annotated[
+    Path,
+    typer.Argument(
+        metavar="MODEL", help="An ONNX file, or a Kaldi one such as final.mdl:subsampling=3."
+    ),
+]
 ShapesFlag = Annotated[
     list[str] | None,
     typer.Option("--shapes", metavar="NAME=1,80,T", help="Fix or name an input's dimensions."),

@@ -20,13 +20,16 @@ from loopwise.schedule.packing import pack_constants
 from loopwise.schedule.tiling import tile_kernel
 from loopwise.schedule.updates import drop_unread_fills, update_in_place
 
-PASSES = ("fuse", "layout", "inplace", "order")
+PASSES = ("fuse", "layout", "inplace", "order", "winograd")
 
 
 def schedule(graph: Graph, options: Options, target: Target) -> Program:
     assumptions = graph.context.assumptions
     example = assumptions.example if assumptions else {}
-    build, inputs, outputs = Builder(), list(map(input_buffer, graph.inputs)), []
+    # In streaming ONNX, the frames past the end may hold NaN, which must stay where it is.
+    has_unreal_frames = any(value.name == "stream.frames" for value in graph.inputs)
+    build = Builder(uses_winograd=options.runs("winograd") and not has_unreal_frames)
+    inputs, outputs = list(map(input_buffer, graph.inputs)), []
     for port, tensor in zip(graph.ports, lower_graph(graph, build, inputs), strict=True):
         build.origin = f'output "{port.name}"'
         outputs.append(Buffer(tensor.dtype, tensor.shape, Role.OUTPUT, port.name))
