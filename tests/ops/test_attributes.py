@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import loopwise as lw
+from tests.programs import program_of
 from tests.support import assert_close, noise, parse, reference
 
 
@@ -150,3 +151,22 @@ def test_a_branch_meant_for_other_shapes_fails_only_when_taken():
     assert compiled.run({"x": np.float32([1, 1, 1]), "flag": False})["y"].tolist() == [2, 3, 4]
     with pytest.raises(lw.LoopwiseError, match="do not broadcast"):
         compiled.run({"x": np.float32([1, 2]), "flag": False})
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "pads"),
+    [
+        ((1, 24, 64), (3,), [1, 1]),
+        ((2, 50, 11, 7), (3, 3), [0, 1, 0, 0]),
+        ((1, 48, 10, 9), (3, 1), [2, 0, 0, 0]),
+        ((1, 33, 13, 8), (2, 3), [1, 1, 0, 1]),
+    ],
+)
+def test_wide_convolutions_by_winograd(shape, kernel, pads):
+    weights = noise(49, shape[1], *kernel) / 12
+    body = f"a = Conv <pads = {pads}> (x, w)  b = Relu(a)  y = Slice(b, one, far, last)"
+    check(body, shape, w=weights, one=[1], far=[99], last=[-1])
+    model = parse(
+        f"g (float{list(shape)} x) => (float y) {{ y = Conv <pads = {pads}> (x, w) }}", w=weights
+    )
+    assert program_of(model).weight_bytes > program_of(model, skip="winograd").weight_bytes

@@ -15,7 +15,7 @@ from loopwise.codegen.carrying import carry_in_registers
 from loopwise.codegen.shuffles import fold_lanes, gather_columns, scatter_columns, tree
 from loopwise.graph import Dim, Symbol, dims
 from loopwise.graph.dims import Binary
-from loopwise.kernel.loops import Assign, For, Function, Local, Memory, Ramp, Statement, Store
+from loopwise.kernel.loops import Assign, For, Function, Let, Local, Memory, Ramp, Statement, Store
 from loopwise.kernel.program import Kernel
 from loopwise.kernel.scalar import (
     Apply,
@@ -79,6 +79,7 @@ class _Generator:
         self.needs = dependencies(kernel.roots)
         self.folds = reductions(kernel.values)
         self.axes = frozenset(kernel.loops).union(*(fold.axes for fold in self.folds))
+        self.is_backward = dims.total(steps) % 2 if kernel.tiling.alternates else 0
         # Leaving fixed offsets to the caller lets more kernels share their code.
         self.origins = origins
         for node in self.needs:
@@ -112,9 +113,15 @@ class _Generator:
         def repeat(count: Dim, span_at: Callable[[Dim], Span]) -> list[Statement]:
             if count == 0:
                 return []
-            counter = 0 if count == 1 else Symbol("t", count)
-            inner = self.sweep(axes[1:], {**spans, axis: span_at(counter)}, body)
-            return [For(counter, inner)] if isinstance(counter, Symbol) else inner
+            at = 0 if count == 1 else Symbol("t", count)
+            inner = self.sweep(axes[1:], {**spans, axis: span_at(at)}, body)
+            if not isinstance(at, Symbol):
+                return inner
+            if spans or self.is_backward == 0:
+                return [For(at, inner)]
+            turn = Symbol("turn", count)
+            order = Let(at, Index(turn + self.is_backward * (count - 1 - 2 * turn)))
+            return [For(turn, [order, *inner])]
 
         code = repeat(whole, lambda at: Span(at * width * copies, copies))
         done = extent(axis) - left

@@ -31,6 +31,7 @@ _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this rounds to an integer, and leaves that plus the exponent bias in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
+_EXP_UNDERFLOW = -104
 _MANTISSA_BITS = 23
 _SQRT_HALF_BITS = 0x3F3504F3
 
@@ -65,11 +66,13 @@ def _power_of_two(biased: Scalar) -> Scalar:
 
 
 def exp(x: Scalar) -> Scalar:
-    fraction, biased = _reduce(minimum(maximum(x, -104), 89))
+    fraction, biased = _reduce(minimum(maximum(x, _EXP_UNDERFLOW), 89))
     # Two factors, so that results near overflow and denormal ones are right.
     half = (biased + 127) >> 1
     first = _power_of_two(half)
-    return _fma(fraction, first, first) * _power_of_two(biased + 127 - half)
+    # Reaching zero through an underflow is slow, and masked scores would do it all the time.
+    second = select(x < _EXP_UNDERFLOW, 0, _power_of_two(biased + 127 - half))
+    return _fma(fraction, first, first) * second
 
 
 def sigmoid(x: Scalar) -> Scalar:

@@ -42,6 +42,8 @@ class Tiling:
     vector: Symbol | None = None  # A loop of the kernel, or an axis of its reductions.
     lanes: int = 1
     unroll: Mapping[Symbol, int] = field(default_factory=dict)  # Vectors or rows in one tile.
+    # In a loop, take the outermost tiles backwards at odd steps: the last ones are still in cache.
+    alternates: bool = False
 
 
 @dataclass(eq=False, slots=True)

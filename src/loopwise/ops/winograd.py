@@ -24,6 +24,9 @@ _POINTS = (0, 1, -1, 2, -2)  # And infinity.
 # Below these, the transforms or the larger weights cost more than the products that they save.
 _FEWEST_CHANNELS = 24
 _FEWEST_TILES = 12
+# A narrower layer gains only while its transformed tensors stay in the L2 cache.
+_WIDE = 48
+_CACHED_ELEMENTS = 1 << 16
 
 
 def choose_tiles(weights: Tensor, windows: Sequence[Window]) -> tuple[int, int] | None:
@@ -33,6 +36,9 @@ def choose_tiles(weights: Tensor, windows: Sequence[Window]) -> tuple[int, int] 
     if min(weights.data.shape[:2]) < _FEWEST_CHANNELS or not np.isfinite(weights.data).all():
         return None
     positions = dims.product(window.outputs for window in windows)
+    channels = min(weights.data.shape[:2])
+    if channels < _WIDE and not dims.at_most(positions * channels, _CACHED_ELEMENTS):
+        return None
     for size in (4, 3, 2):
         for axis, window in enumerate(windows):
             is_plain = (window.taps, len(window.live_taps), window.stride, window.dilation) == (

@@ -40,6 +40,7 @@ class Profile(NamedTuple):
     streams: tuple[Stream, ...]
     operations: float  # Outside the reductions.
     widest: int  # Lanes in a full vector.
+    has_choices: bool  # Its tile is spent on unrolling them.
 
 
 def lanes_for(extent: int, widest: int) -> int:
@@ -64,7 +65,7 @@ def access_cost(
 def row_axis(profile: Profile, stream: Stream) -> int | None:
     """A loop along which `stream` is dense. Rows of it can be transposed in registers."""
     dense = (i for i in range(profile.loops) if stream.strides[i] == 1 and profile.extents[i] >= 4)
-    return next(dense, None)
+    return None if profile.has_choices else next(dense, None)
 
 
 def _run_length(profile: Profile, axis: int) -> int:

@@ -51,6 +51,7 @@ class Profiler:
             instruction_count([*kernel.sources, *(a for f in folds if f.running for a in f.args)])
             / estimate.volume(map(extent, self.choices)),
             max(target.vector_bytes // max(4, *(node.dtype.itemsize for node in data)), 4),
+            bool(self.choices),
         )
 
     def _vectorisable(self, kernel: Kernel, groups: int) -> tuple[int, ...]:

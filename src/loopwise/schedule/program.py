@@ -69,7 +69,7 @@ def schedule_items(
     for kernel, count in trips.items():
         apply_layouts(kernel, layouts, loop_nest.all_axes(kernel))
         loop_nest.collapse_loops(kernel)
-        cycles[kernel] = count * tile_kernel(kernel, estimate, target)
+        cycles[kernel] = count * tile_kernel(kernel, estimate, target, repeats=count > 1)
         pack_constants(kernel)  # After tiling, whose order of reads it follows.
 
     memory = plan_memory(commands, kept, estimate, options)

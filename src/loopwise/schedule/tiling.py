@@ -13,7 +13,7 @@ from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.loop_nest import reorder_reductions, running_axis
 from loopwise.schedule.profiles import Profiler
 
-_L1_BYTES = 24 << 10
+_L1_BYTES = 32 << 10
 _L2_BYTES = 384 << 10
 _CHAINS = 8  # Independent multiply-adds that keep the pipelines full.
 _UNROLLED_WORK = 96  # The most multiply-adds worth writing out to save a loop.
@@ -22,7 +22,7 @@ _MOST_ROWS = 14  # Each row of a tile may need a pointer.
 Tile = dict[int, int]  # By axis, how many vectors or rows.
 
 
-def tile_kernel(kernel: Kernel, estimate: Estimate, target: Target) -> float:
+def tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, repeats: bool = False) -> float:
     """Set the kernel's tiling, and return its estimated cost."""
     profiler = Profiler(kernel, estimate, target)
     streams = [
@@ -41,8 +41,11 @@ def tile_kernel(kernel: Kernel, estimate: Estimate, target: Target) -> float:
     search = _Search(profile, is_static, vector, lanes, target.registers)
     running = running_axis(kernel)
     tile: Tile = {}
+    alternates = False
     if profile.groups:
         tile = min(search.tiles(), key=search.cost)
+        if repeats and (narrow := search.cached_tile(tile)):
+            tile, alternates = narrow, True
         tile |= search.reduction_unrolling(tile)
     elif not kernel.ordered and running is None:
         choices = map(axes.index, profiler.choices)
@@ -52,7 +55,7 @@ def tile_kernel(kernel: Kernel, estimate: Estimate, target: Target) -> float:
         kernel.loops = tuple(sorted((axes[i] for i in order), key=lambda axis: axis is running))
     reorder_reductions(kernel, {axes[i]: search.jump(i) for i in range(profile.loops, len(axes))})
     unroll: dict[Symbol, int] = {axes[i]: factor for i, factor in tile.items() if factor > 1}
-    kernel.tiling = Tiling(None if vector is None else axes[vector], lanes, unroll)
+    kernel.tiling = Tiling(None if vector is None else axes[vector], lanes, unroll, alternates)
     return cost
 
 
@@ -158,6 +161,25 @@ class _Search:
             # Code has a price too: it is compiled, and it passes through the instruction cache.
             total += 0.5 * math.prod(shape.values()) * (self.profile.operations + 4)
         return total
+
+    def cached_tile(self, tile: Tile) -> Tile | None:
+        """For a matrix-vector product whose weights overflow the L1 cache: a tile that fits."""
+        vector, profile = self.vector, self.profile
+        if vector is None or profile.loops != 1 or vector != 0:
+            return None
+        panel = (
+            4
+            * self.lanes
+            * sum(
+                math.prod(profile.extents[axis] for axis in profile.groups[stream.group].axes)
+                for stream in profile.streams
+                if stream.is_packed and stream.group >= 0
+            )
+        )
+        if panel * self.counts[vector] <= _L1_BYTES:
+            return None
+        least = -(-_CHAINS // 2 // sum(group.accumulators for group in profile.groups))
+        return {vector: min(tile[vector], max(_L1_BYTES // panel, least))}
 
     def reduction_unrolling(self, tile: Tile) -> Tile:
         unrolling: Tile = {}
