@@ -1,6 +1,8 @@
 """Schedules a graph whose shapes are known, in terms of run-time sizes if not as numbers."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from loopwise.graph import Graph, Value
 from loopwise.kernel.builder import Builder, Item
@@ -45,6 +47,19 @@ def input_buffer(value: Value) -> Buffer:
     return Buffer(require_native_type(value, "an input"), value.shape or (), Role.INPUT, value.name)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Scheduling makes many small objects and no large garbage. Scanning them is wasted time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def schedule_items(
     graphs: Sequence[Graph],
     items: Sequence[Item],
