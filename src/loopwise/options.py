@@ -22,6 +22,8 @@ class Options:
     preserve: frozenset[str] = frozenset()
     flushes_denormals: bool = False  # Streams do, so that silence is no slower than speech.
     cycle_detection: CycleDetection = "incremental"
+    threads: int | None = None  # An upper limit.
+    seed: int | None = None
 
     @staticmethod
     def of(
@@ -31,10 +33,13 @@ class Options:
         preserve: Names = None,
         threads: int | None = None,
         cycle_detection: CycleDetection = "incremental",
+        seed: int | None = None,
     ) -> "Options":
         """Copies what the caller gave, and adds what the environment says."""
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise OptionError(f"`threads` must be 1 or more, or None; it is {threads!r}.")
+        if seed is not None and not isinstance(seed, int | np.integer):
+            raise OptionError(f"`seed` must be an integer or None; it is {seed!r}.")
         if cycle_detection not in (modes := get_args(CycleDetection)):
             raise OptionError(
                 f"`cycle_detection` must be one of {quoted(modes)}; it is {cycle_detection!r}."
@@ -47,6 +52,8 @@ class Options:
                 _pass_names(skip) | _pass_names(os.environ.get("LOOPWISE_SKIP")),
                 frozenset([preserve] if isinstance(preserve, str) else preserve or ()),
                 cycle_detection=cycle_detection,
+                threads=threads,
+                seed=None if seed is None else int(seed),
             )
         except (AttributeError, TypeError, ValueError) as error:
             raise OptionError(
