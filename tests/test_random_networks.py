@@ -2,6 +2,7 @@ import pytest
 
 import loopwise as lw
 from loopwise.codegen.targets import runnable_targets
+from loopwise.schedule import blocking, program, sharing
 from tests.networks import Network
 from tests.support import assert_close, reference
 
@@ -13,5 +14,18 @@ def test_a_random_network_matches_onnx_runtime(seed, monkeypatch):
     monkeypatch.setenv("LOOPWISE_TARGET", TARGETS[seed % len(TARGETS)])
     network = Network(seed)
     compiled = lw.compile(network.model, skip="all" if seed % 10 == 9 else None)
+    for feeds in network.feeds:
+        assert_close(compiled.run(feeds), reference(network.model, feeds))
+
+
+@pytest.mark.parametrize("seed", range(200, 230))
+def test_the_same_in_blocks_and_on_three_threads(seed, monkeypatch):
+    monkeypatch.setattr(program, "available_cores", lambda: 3)
+    monkeypatch.setattr(sharing, "_SHORTEST_RUN", 0)
+    monkeypatch.setattr(sharing, "_LEAST_SHARE", 1)
+    for name, number in (("_BLOCK_BYTES", 64), ("_LEAST_ROWS", 3), ("_ROW_MULTIPLE", 1)):
+        monkeypatch.setattr(blocking, name, number)
+    network = Network(seed)
+    compiled = lw.compile(network.model)
     for feeds in network.feeds:
         assert_close(compiled.run(feeds), reference(network.model, feeds))

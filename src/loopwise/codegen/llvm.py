@@ -1,4 +1,4 @@
-"""Turns loop IR into LLVM's text form."""
+"""Turns one function of loop IR into LLVM's text form."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loopwise.codegen import memory
+from loopwise.codegen.dot_products import dot
 from loopwise.codegen.instructions import Instructions, Register, literal, literals, type_name
 from loopwise.codegen.vector_math import FORMULAS
 from loopwise.graph import Dim, Symbol, dims
@@ -16,65 +17,10 @@ from loopwise.kernel.loops import Function, Local, Memory, Ramp, Shuffle, Statem
 from loopwise.kernel.scalar import Apply, Const, Index, Scalar, apply
 from loopwise.kernel.target import Target
 from loopwise.kernel.tensors import Buffer, Role, extent
+from loopwise.runtime.pool import PARALLEL
 
-# Runs @body with denormals read and written as zero, then restores the caller's mode.
-_FLUSHING = {
-    "x86": """declare void @llvm.x86.sse.stmxcsr(ptr)
-declare void @llvm.x86.sse.ldmxcsr(ptr)
-define i32 @entry(ptr %words) #0 {
-  %saved = alloca i32
-  %wanted = alloca i32
-  call void @llvm.x86.sse.stmxcsr(ptr %saved)
-  %mode = load i32, ptr %saved
-  %flushing = or i32 %mode, 32832  ; FTZ and DAZ
-  store i32 %flushing, ptr %wanted
-  call void @llvm.x86.sse.ldmxcsr(ptr %wanted)
-  %status = call i32 @body(ptr %words)
-  call void @llvm.x86.sse.ldmxcsr(ptr %saved)
-  ret i32 %status
-}""",
-    "arm": """declare i64 @llvm.aarch64.get.fpcr()
-declare void @llvm.aarch64.set.fpcr(i64)
-define i32 @entry(ptr %words) #0 {
-  %mode = call i64 @llvm.aarch64.get.fpcr()
-  %flushing = or i64 %mode, 16777216  ; FZ
-  call void @llvm.aarch64.set.fpcr(i64 %flushing)
-  %status = call i32 @body(ptr %words)
-  call void @llvm.aarch64.set.fpcr(i64 %mode)
-  ret i32 %status
-}""",
-}
-
-
-class Module:
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.declarations: dict[str, None] = {}
-        self.names: dict[str, str] = {}  # By the text of a function, so that twins share code.
-        self.entries: list[str] = []
-
-    def add_kernel(self, function: Function) -> str:
-        """Returns the name to call it by."""
-        text = _FunctionWriter(function, self.declarations, is_entry=False).text()
-        return self.names.setdefault(text, f"kernel{len(self.names)}")
-
-    def add_entry(self, name: str, function: Function, flushes_denormals: bool = False) -> None:
-        """An exported function that takes its pointers and sizes in one array of 64-bit words."""
-        text = _FunctionWriter(function, self.declarations, is_entry=True).text()
-        if not flushes_denormals:
-            self.entries.append(f"define i32 @{name}{text}")
-            return
-        wrapper = _FLUSHING["x86" if self.target.triple.startswith("x86") else "arm"]
-        self.entries += [f"define internal i32 @body{text}", wrapper.replace("@entry", f"@{name}")]
-
-    def text(self) -> str:
-        bits = self.target.vector_bytes * 8
-        attributes = (
-            f'nounwind noinline "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-        )
-        kernels = (f"define internal void @{name}{text}" for text, name in self.names.items())
-        parts = [f'target triple = "{self.target.triple}"', *self.declarations, *kernels]
-        return "\n".join([*parts, *self.entries, f"attributes #0 = {{ {attributes} }}"])
+# The last two are given only to a function that takes a share.
+ENTRY_PARAMETERS = "ptr %words, i64 %part, i64 %parts"
 
 
 @dataclass(slots=True)
@@ -85,9 +31,14 @@ class _Scope:
     known: list[object] = field(default_factory=list)  # What to forget when it closes.
 
 
-class _FunctionWriter:
-    def __init__(self, function: Function, declarations: dict[str, None], is_entry: bool) -> None:
-        self.function, self.is_entry = function, is_entry
+class FunctionWriter:
+    """An entry takes its pointers and sizes in one array of 64-bit words, and gives a status."""
+
+    def __init__(
+        self, function: Function, target: Target, declarations: dict[str, None], is_entry: bool
+    ) -> None:
+        self.function, self.target, self.is_entry = function, target, is_entry
+        self.arrays: list[str] = []
         self.code = Instructions(declarations)
         self.scopes = [_Scope(self.code.lines)]
         self.cache: dict[object, Any] = {}
@@ -104,10 +55,16 @@ class _FunctionWriter:
             parameters.append(f"{kind} {name}")
             self.cache[item] = name
         self.depths = dict.fromkeys(function.sizes, 0)
+        for symbol, name in zip(function.share or (), ("%part", "%parts"), strict=False):
+            self.define(symbol, name)
         self.block(function.body)
         slots = (f"{slot} = alloca {type_name(v.dtype, v.lanes)}" for v, slot in self.slots.items())
-        lines = "\n".join([*slots, *self.code.lines, "ret i32 0" if self.is_entry else "ret void"])
-        return f"({'ptr %words' if self.is_entry else ', '.join(parameters)}) #0 {{\n{lines}\n}}"
+        lines = "\n".join(
+            [*slots, *self.arrays, *self.code.lines, "ret i32 0" if self.is_entry else "ret void"]
+        )
+        return (
+            f"({ENTRY_PARAMETERS if self.is_entry else ', '.join(parameters)}) #0 {{\n{lines}\n}}"
+        )
 
     @contextmanager
     def scope(self) -> Iterator[list[str]]:
@@ -143,12 +100,24 @@ class _FunctionWriter:
                     self.loop(counter, body)
                 case loops.If(condition, if_true, if_false):
                     self.branch(self.value(condition), if_true, if_false)
-                case loops.Call(function, pointers, sizes):
+                case loops.Call(function, pointers, sizes, threads):
                     args = [f"ptr {self.pointer(*pair, 'i8')}" for pair in pointers]
                     args += [f"i64 {self.index(size)}" for size in sizes]
-                    code.lines.append(f"call void @{function}({', '.join(args)})")
+                    if threads is None:
+                        code.lines.append(f"call void @{function}({', '.join(args)})")
+                    else:
+                        self.call_in_parallel(function, args, threads)
                 case loops.Return(status):
                     code.lines += [f"ret i32 {status}", f"{code.name('unreached')}:"]
+
+    def call_in_parallel(self, function: str, args: Sequence[str], threads: Dim) -> None:
+        code, words = self.code, self.code.name()
+        self.arrays.append(f"{words} = alloca i64, i32 {len(args)}")
+        for index, arg in enumerate(args):
+            word = code.line(f"getelementptr i64, ptr {words}, i64 {index}")
+            code.lines.append(f"store {arg}, ptr {word}")
+        job = [("ptr", f"@{function}"), ("ptr", words), ("i64", self.index(threads))]
+        code.lines.append(code.call_text("void", PARALLEL, job))
 
     def loop(self, counter: Symbol, body: Sequence[Statement]) -> None:
         code, limit = self.code, self.index(extent(counter))
@@ -300,4 +269,7 @@ class _FunctionWriter:
         if node.op == "sigmoid":
             return self.value(1 / (1 + apply("exp", -node.args[0])))
         lanes = max(arg.lanes for arg in args)
-        return self.code.primitive(node.op, node.dtype, [self.widen(arg, lanes) for arg in args])
+        args = [self.widen(arg, lanes) for arg in args]
+        if node.op == "dot":
+            return dot(self.code, self.target, *args)
+        return self.code.primitive(node.op, node.dtype, args)

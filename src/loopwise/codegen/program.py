@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from loopwise.codegen.llvm import Module
+from loopwise.codegen.module import Module
 from loopwise.codegen.tiles import tile_function
 from loopwise.graph import Array, Dim, Symbol
 from loopwise.graph.types import BOOL, INT64
 from loopwise.kernel.loops import Call, For, Function, If, Let, Memory, Return, Statement, Store
-from loopwise.kernel.program import Branch, Command, Kernel, Loop, Program
+from loopwise.kernel.program import Branch, Command, Kernel, Loop, Program, kernels
 from loopwise.kernel.scalar import as_scalar
 from loopwise.kernel.target import Target
 from loopwise.kernel.tensors import Buffer, Role
@@ -39,6 +39,7 @@ def generate(
         messages=tuple(generator.messages),
         state_bytes=program.state_bytes,
         work=program.work,
+        uses_threads=any(kernel.sharing for kernel in kernels(program.commands)),
     )
 
 
@@ -61,14 +62,14 @@ class ModuleGenerator:
         flushes_denormals: bool = False,
     ) -> None:
         self.program = program
-        self.module = Module(target)
+        self.module = Module(target, flushes_denormals)
         self.messages: list[str] = []
         self.blocks = {
             Role.SCRATCH: Buffer(BOOL, (program.arena_bytes,), Role.SCRATCH),
             Role.CONSTANT: Buffer(BOOL, (program.weight_bytes,), Role.CONSTANT),
             Role.STATE: Buffer(INT64, (program.state_bytes // 8,), Role.STATE),
         }
-        self.module.add_entry(RUN, self._run(), flushes_denormals)
+        self.module.add_entry(RUN, self._run())
         self.module.add_entry(MEASURE, self._measure(conditions))
 
     def _run(self) -> Function:
@@ -95,16 +96,17 @@ class ModuleGenerator:
     def _block(self, commands: Sequence[Command]) -> list[Statement]:
         return [self._command(command) for command in commands]
 
-    def _call(self, kernels: Sequence[Kernel], step: Symbol | None = None) -> Statement:
-        function, origins = tile_function(kernels, step)
+    def _call(self, cell: Sequence[Kernel], step: Symbol | None = None) -> Statement:
+        function, origins = tile_function(cell, step)
         pointers = [self._pointer(buffer, origins[buffer]) for buffer in function.buffers]
-        return Call(self.module.add_kernel(function), pointers, list(function.sizes))
+        threads = cell[0].sharing.threads if cell[0].sharing else None
+        return Call(self.module.add_kernel(function), pointers, list(function.sizes), threads)
 
     def _command(self, command: Command) -> Statement:
         if isinstance(command, Kernel):
             return self._call([command])
         if isinstance(command, Loop):
-            cell = [each for each in command.body if isinstance(each, Kernel)]
+            cell = [each for each in command.body if isinstance(each, Kernel) and not each.sharing]
             if len(cell) == len(command.body) <= _LARGEST_CELL:
                 return self._call(cell, command.counter)
             return For(command.counter, self._block(command.body))

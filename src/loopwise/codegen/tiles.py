@@ -26,6 +26,7 @@ from loopwise.kernel.scalar import (
     apply,
     as_scalar,
     identity,
+    multiply_add,
     select,
 )
 from loopwise.kernel.target import NEAR_STRIDE
@@ -67,7 +68,7 @@ def tile_function(kernels: Sequence[Kernel], step: Symbol | None = None) -> Tile
     elif step:
         body = [For(step, body)]
     sizes = sorted(used, key=lambda symbol: symbol.serial)
-    return TiledKernel(Function(list(origins), sizes, body), origins)
+    return TiledKernel(Function(list(origins), sizes, body, generators[0].share), origins)
 
 
 class _Generator:
@@ -80,6 +81,7 @@ class _Generator:
         self.folds = reductions(kernel.values)
         self.axes = frozenset(kernel.loops).union(*(fold.axes for fold in self.folds))
         self.is_backward = dims.total(steps) % 2 if kernel.tiling.alternates else 0
+        self.share = (Symbol("part"), Symbol("parts")) if kernel.sharing else None
         # Leaving fixed offsets to the caller lets more kernels share their code.
         self.origins = origins
         for node in self.needs:
@@ -123,15 +125,28 @@ class _Generator:
             order = Let(at, Index(turn + self.is_backward * (count - 1 - 2 * turn)))
             return [For(turn, [order, *inner])]
 
-        code = repeat(whole, lambda at: Span(at * width * copies, copies))
+        first, count, has_rest = self.own_tiles(axis, whole)
+        code = repeat(count, lambda at: Span((first + at) * width * copies, copies))
         done = extent(axis) - left
         if isinstance(left, int):
             rest = Span(done, -(-left // width), left % width or None)
-            return code + repeat(min(left, 1), lambda _: rest)
+            return code + repeat(min(left, 1) * has_rest, lambda _: rest)
         return code + repeat(
-            dims.ceil_div(left, width),
+            dims.ceil_div(left, width) * has_rest,
             lambda at: Span(done + at * width, 1, left - at * width if width > 1 else None),
         )
+
+    def own_tiles(self, axis: Symbol, whole: Dim) -> tuple[Dim, Dim, Dim]:
+        """The first whole tile of this thread, how many it has, and 1 if the rest is its own."""
+        if (
+            self.share is None
+            or self.kernel.sharing is None
+            or axis is not self.kernel.sharing.loop
+        ):
+            return 0, whole, 1
+        part, parts = self.share
+        first, end = (whole * each // parts for each in (part, part + 1))
+        return first, end - first, 1 - dims.minimum(part, 1)
 
     def tile(self, spans: Spans) -> list[Statement]:
         tile = _Tile(self, spans)
@@ -294,7 +309,11 @@ class _Tile:
 
     def accumulate(self, fold: Reduce, total: Local, place: Place) -> Scalar:
         args = [self.value(arg, place) for arg in fold.args]
-        result = apply("fma", *args, total) if fold.is_contraction else apply(fold.op, total, *args)
+        result = (
+            multiply_add(args[0], args[1], total)
+            if fold.is_contraction
+            else apply(fold.op, total, *args)
+        )
         if self.vector in fold.axes and self.real_lanes(place) != self.lanes:
             return select(Ramp(self.lanes) < as_scalar(self.real_lanes(place)), result, total)
         return result

@@ -17,6 +17,14 @@ def _divide(left: Array, right: Array) -> Any:
     return left / right if left.dtype.kind == "f" else (left - np.fmod(left, right)) // right
 
 
+def _dot(left: Array, right: Array, total: Array) -> Any:
+    for shift in range(0, 32, 8):
+        total = total + (left >> shift).astype(np.uint8).astype(np.int32) * (right >> shift).astype(
+            np.int8
+        )
+    return total
+
+
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -28,6 +36,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "min": np.minimum,
     "max": np.maximum,
     "fma": lambda left, right, addend: left * right + addend,
+    "dot": _dot,
     "lt": np.less,
     "le": np.less_equal,
     "eq": np.equal,

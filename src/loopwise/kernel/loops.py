@@ -113,6 +113,7 @@ class Call:
     function: str
     pointers: list[tuple[Buffer, Dim]]  # Each a buffer, and a distance into it in bytes.
     sizes: list[Dim]
+    threads: Dim | None = None  # Set if the function takes a share.
 
 
 @dataclass(slots=True)
@@ -130,3 +131,4 @@ class Function:
     buffers: list[Buffer]
     sizes: list[Symbol]
     body: list[Statement]
+    share: tuple[Symbol, Symbol] | None = None  # Which part of the work it does, and of how many.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeAlias, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from loopwise.graph.dims import Dim, Symbol
 from loopwise.kernel.scalar import Scalar
@@ -46,6 +46,13 @@ class Tiling:
     alternates: bool = False
 
 
+class Sharing(NamedTuple):
+    """How a kernel is spread over threads."""
+
+    loop: Symbol  # The one that is cut.
+    threads: Dim
+
+
 @dataclass(eq=False, slots=True)
 class Kernel:
     """For each position of `loops`, stores each of `values` at the matching target.
@@ -60,6 +67,7 @@ class Kernel:
     origins: list[str]
     ordered: bool = False
     tiling: Tiling = field(default_factory=Tiling)
+    sharing: Sharing | None = None
     # The states that it must find as the trip before left them. Only the checker reads this.
     inherited: set[Buffer] = field(default_factory=set)
 

@@ -8,7 +8,7 @@ from loopwise.graph import dims
 from loopwise.graph.dims import Dim, Shape, Symbol
 from loopwise.graph.types import FLOAT32, FLOAT64
 from loopwise.kernel.interpret import is_constant, tabulate
-from loopwise.kernel.scalar import Const, Reduce, Scalar, apply, identity
+from loopwise.kernel.scalar import Const, Reduce, Scalar, identity, multiply_add
 from loopwise.kernel.tensors import Load, Position, extent, fresh_axes, loop_symbols, substitute
 
 # A float32 sum of more terms than this could drift by 1e-4, so it is kept in float64.
@@ -41,7 +41,7 @@ def contract(extents: Shape, factors: Callable[[Position], tuple[Scalar, Scalar]
     axes = fresh_axes(extents)
     pair = list(factors(axes))
     if 0 in extents or any(isinstance(factor, Const) and not factor.value for factor in pair):
-        return Const(0, pair[0].dtype)
+        return Const(0, pair[1].dtype)
     kept = []
     for axis in loop_symbols(axes):
         first, count = _nonzero_span(pair, axis)
@@ -52,7 +52,14 @@ def contract(extents: Shape, factors: Callable[[Position], tuple[Scalar, Scalar]
         else:
             kept.append(axis)
     summed = loop_symbols(tuple(kept))
-    return Reduce("add", summed, tuple(pair)) if summed else apply("mul", *pair)
+    if summed:
+        return Reduce("add", summed, tuple(pair))
+    left, right = pair
+    return (
+        left * right
+        if left.dtype == right.dtype
+        else multiply_add(left, right, Const(0, right.dtype))
+    )
 
 
 def _nonzero_span(factors: list[Scalar], axis: Symbol) -> tuple[int, Dim]:

@@ -141,7 +141,8 @@ class Apply(Scalar):
 class Reduce(Scalar):
     """Its argument folded with `op` over every position of `axes`. Reductions do not nest.
 
-    A contraction has two arguments and sums their products. A running reduction is the prefix
+    A contraction has two arguments and sums their products: by "fma", or, of a uint32 and an int32
+    that each hold four bytes, by "dot". A running reduction is the prefix
     form: its one axis is a loop of the kernel itself, and it gives the result so far.
     """
 
@@ -150,7 +151,7 @@ class Reduce(Scalar):
     def __init__(
         self, op: str, axes: tuple[Symbol, ...], args: tuple[Scalar, ...], running: bool = False
     ) -> None:
-        super().__init__(args[0].dtype, args)
+        super().__init__(args[-1].dtype, args)
         self.op = op
         self.axes = axes
         self.running = running
@@ -161,6 +162,11 @@ class Reduce(Scalar):
     @property
     def is_contraction(self) -> bool:
         return len(self.args) == 2
+
+
+def multiply_add(left: Scalar, right: Scalar, total: Scalar) -> Scalar:
+    """One step of a contraction."""
+    return Apply("fma" if left.dtype == right.dtype else "dot", total.dtype, (left, right, total))
 
 
 def identity(op: str, dtype: DType) -> Const:

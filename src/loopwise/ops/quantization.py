@@ -14,9 +14,9 @@ from loopwise.kernel.scalar import Scalar, apply, maximum, minimum, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import broadcast_at
 from loopwise.ops.base import Op, Tensors, Types, operator
+from loopwise.ops.byte_products import byte_convolution, byte_matrix_product
 from loopwise.ops.convolution import convolution_shapes, convolve
 from loopwise.ops.lowering import require_native_type
-from loopwise.ops.matmul import matrix_product
 from loopwise.ops.operands import (
     agree,
     axis_index,
@@ -213,16 +213,15 @@ class IntegerMatMul(IntegerProduct):
 
     def lower(self, node: Node, build: Builder, *given: Any) -> Tensors:
         operands: list[Any] = [*given, None, None]
-        matrices, scales = [], []
+        matrices, zeros, scales = [], [], []
         for is_left, (slot, scale, zero) in zip((1, 0), self.sides(node), strict=True):
             x = operands[slot]
             if x.rank == 1:
                 x = views.reshape(build, x, (1, *x.shape) if is_left else (*x.shape, 1))
-            matrices.append(
-                self.centred(build, x, operands[zero] and _placed(operands[zero], is_left))
-            )
+            matrices.append(x)
+            zeros.append(operands[zero] and _placed(operands[zero], is_left))
             scales += [] if scale is None else [_placed(operands[scale], is_left)]
-        y = matrix_product(node, build, *matrices)
+        y = byte_matrix_product(node, build, matrices, zeros)
         if scales:
             y = self.requantized(build, y, [*scales, _placed(operands[6], 0)], operands[7])
         return views.reshape(build, y, shape_of(node.outputs[0]))
@@ -250,13 +249,17 @@ class IntegerConv(IntegerProduct):
     def lower(self, node: Node, build: Builder, *given: Any) -> Tensors:
         operands: list[Any] = [*given, None, None]
         rank = operands[0].rank
-        x, w = (
-            self.centred(
-                build, operands[slot], operands[zero] and _placed(operands[zero], rank - 1)
+        factors = [operands[slot] for slot, _, _ in self.sides(node)]
+        zeros = [operands[slot] for _, _, slot in self.sides(node)]
+        if node.get("group") == 1:
+            placed = [zero and _placed(zero, rank - 2) for zero in zeros]
+            sums = byte_convolution(build, factors, placed, self.windows(node))
+        else:
+            x, w = (
+                self.centred(build, factor, zero and _placed(zero, rank - 1))
+                for factor, zero in zip(factors, zeros, strict=True)
             )
-            for slot, _, zero in self.sides(node)
-        )
-        sums = convolve(build, x, w, self.windows(node), node.get("group"))
+            sums = convolve(build, x, w, self.windows(node), node.get("group"))
         if not self.requantizes(node):
             return sums
         bias = operands[8]

@@ -14,6 +14,7 @@ from loopwise.errors import FeedError
 from loopwise.runtime.bridge import Argument, native_call
 from loopwise.runtime.machine import Library
 from loopwise.runtime.memory import Array, aligned_bytes
+from loopwise.runtime.pool import PARALLEL, parallel_address
 
 # Both take one array of 64-bit words, and return 0 on success.
 RUN = "loopwise_run"  # Arena, weights, state, inputs, outputs, sizes. Else a message's number.
@@ -45,11 +46,13 @@ class Executable:
     messages: tuple[str, ...]
     state_bytes: int
     work: int  # Estimated cycles of one run.
+    uses_threads: bool
     fixed: Mapping[str, Array] = field(default_factory=dict)  # Feeds whose values are compiled in.
 
     @cached_property
     def _library(self) -> Library:
-        return Library(self.code, (RUN, MEASURE))
+        imports = {PARALLEL: parallel_address()} if self.uses_threads else {}
+        return Library(self.code, (RUN, MEASURE), imports)
 
     def bind(self, feeds: Mapping[str, Array], state: Array | None = None) -> Binding | None:
         """A binding with an arena of its own, or None if this code does not fit `feeds`."""

@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -63,10 +63,14 @@ def _linker() -> Any:
 class Library:
     """An object file in this process. Its code is unloaded when this is collected."""
 
-    def __init__(self, code: bytes, exports: Sequence[str]) -> None:
+    def __init__(
+        self, code: bytes, exports: Sequence[str], imports: Mapping[str, int] | None = None
+    ) -> None:
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in exports:
             builder.export_symbol(name)
+        for name, address in (imports or {}).items():
+            builder.import_symbol(name, address)
         with _lock:
             self._tracker = builder.link(_linker(), f"library{next(_serials)}")
         self.addresses: dict[str, int] = {name: self._tracker[name] for name in exports}

@@ -11,21 +11,27 @@ from loopwise.kernel.target import Target
 from loopwise.kernel.tensors import Buffer, Role
 from loopwise.ops.lowering import lower_graph, require_native_type
 from loopwise.options import Options
+from loopwise.rewrite.quantized import use_integer_products
+from loopwise.runtime.pool import available_cores
 from loopwise.schedule import loop_nest
 from loopwise.schedule.arena import plan_state, plan_weights
+from loopwise.schedule.blocking import run_in_blocks
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.fusion import Fusion
 from loopwise.schedule.kernels import build_kernels
 from loopwise.schedule.layout import apply_layouts, choose_layouts, trip_counts
 from loopwise.schedule.memory import plan_memory, preserved_buffers
 from loopwise.schedule.packing import pack_constants
+from loopwise.schedule.sharing import share_among_threads
 from loopwise.schedule.tiling import tile_kernel
 from loopwise.schedule.updates import drop_unread_fills, update_in_place
 
-PASSES = ("fuse", "layout", "inplace", "order", "winograd")
+PASSES = ("fuse", "layout", "inplace", "order", "winograd", "block", "integer_products")
 
 
 def schedule(graph: Graph, options: Options, target: Target) -> Program:
+    if options.runs("integer_products"):
+        use_integer_products(graph)
     assumptions = graph.context.assumptions
     example = assumptions.example if assumptions else {}
     # In streaming ONNX, the frames past the end may hold NaN, which must stay where it is.
@@ -75,6 +81,8 @@ def schedule_items(
     if options.runs("inplace"):
         update_in_place(commands, kept, options.cycle_detection)
         drop_unread_fills(commands)
+    if options.runs("block"):
+        run_in_blocks(commands, estimate)
     trips = trip_counts(commands, estimate)
     for kernel in trips:
         loop_nest.split_quotients(kernel)  # Before layout, which needs linear addresses to judge.
@@ -86,6 +94,8 @@ def schedule_items(
         loop_nest.collapse_loops(kernel)
         cycles[kernel] = count * tile_kernel(kernel, estimate, target, repeats=count > 1)
         pack_constants(kernel)  # After tiling, whose order of reads it follows.
+    cores = available_cores()
+    share_among_threads(cycles, trips, estimate, min(options.threads or cores, cores))
 
     memory = plan_memory(commands, kept, estimate, options)
     weights, weight_bytes = plan_weights(commands)

@@ -1,0 +1,33 @@
+"""The threads that large kernels share. `pool.ll` starts them when a kernel first asks."""
+
+import ctypes
+import os
+import threading
+from functools import cache
+from importlib.resources import files
+
+from loopwise.runtime.machine import Library, assemble, host_processor
+
+PARALLEL = "loopwise_parallel"
+_RESET = "loopwise_reset_pool"
+_lock = threading.Lock()
+
+
+def available_cores() -> int:
+    """Those that this process may run on. Only Linux restricts them."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def parallel_address() -> int:
+    with _lock:
+        return _library().addresses[PARALLEL]
+
+
+@cache
+def _library() -> Library:
+    code = assemble(files(__package__).joinpath("pool.ll").read_text(), *host_processor())
+    library = Library(code, [PARALLEL, _RESET])
+    reset = ctypes.CFUNCTYPE(None)(library.addresses[_RESET])
+    reset()
+    os.register_at_fork(after_in_child=reset)
+    return library

@@ -1,0 +1,79 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+
+import loopwise as lw
+from loopwise.kernel.program import kernels
+from loopwise.runtime.pool import available_cores
+from tests.programs import program_of
+from tests.support import noise, parse
+
+pytestmark = pytest.mark.skipif(available_cores() < 2, reason="needs two cores")
+
+LAYERS = parse(
+    "g (float[N, 256] x) => (float[N, 256] y) { a = MatMul(x, w) b = Tanh(a) y = MatMul(b, w) }",
+    w=noise(256, 256) / 16,
+)
+PRELUDE = """
+import os, sys, time, numpy as np, loopwise as lw
+def threads(): return set(os.listdir("/proc/self/task"))
+def state(t): return open(f"/proc/self/task/{t}/stat").read().rpartition(")")[2].split()[0]
+feeds = {"x": np.ones((1000, 256), np.float32)}
+lw.compile(sys.argv[1], threads=1).run(feeds)
+before = threads()
+"""
+
+
+@pytest.fixture
+def in_new_process(tmp_path):
+    onnx.save(LAYERS, tmp_path / "m.onnx")
+
+    def run(script):
+        command = [sys.executable, "-c", PRELUDE + script, tmp_path / "m.onnx"]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        subprocess.run(command, check=True, timeout=120, env=environment)
+
+    return run
+
+
+def test_only_large_kernels_are_shared():
+    for rows, is_shared in ((4, False), (1000, True)):
+        program = program_of(LAYERS, {"x": (rows, 256)})
+        assert any(kernel.sharing for kernel in kernels(program.commands)) == is_shared
+
+
+def test_results_do_not_depend_on_threads_or_on_other_runs():
+    alone, shared = lw.compile(LAYERS, threads=1), lw.compile(LAYERS)
+    feeds = [{"x": noise(rows, 256)} for rows in (999, 1, 500, 37)]
+    expected = [(alone.run(each), shared.run(each))[0]["y"] for each in feeds]
+    with ThreadPoolExecutor(3) as callers:
+        for index, result in enumerate(callers.map(shared.run, feeds * 30)):
+            np.testing.assert_array_equal(result["y"], expected[index % 4])
+
+
+def test_the_pool_sleeps_when_idle_and_survives_a_fork(in_new_process):
+    in_new_process("""
+model = lw.compile(sys.argv[1], threads=2)
+expected = model.run(feeds)["y"]
+(worker,) = threads() - before
+while state(worker) != "S":
+    time.sleep(0.01)
+if os.fork() == 0:
+    is_right = all((model.run(feeds)["y"] == expected).all() for _ in range(20))
+    os._exit(0 if is_right and len(threads()) == 2 else 1)
+assert os.wait()[1] == 0
+assert (model.run(feeds)["y"] == expected).all()
+""")
+
+
+def test_affinity_limits_the_threads(in_new_process):
+    in_new_process("""
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+lw.compile(sys.argv[1], threads=8).run(feeds)
+assert threads() == before
+""")
