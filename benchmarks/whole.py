@@ -4,8 +4,10 @@
     python benchmarks/whole.py FOLDER [NAME ...] [--threads 1] [--seconds 2]
 
 A NAME is that of a file (minilm) or of a row (minilm/128). Each row has a process of its own, whose
-peak memory is read before any peer is imported. Compile time includes the first run. The error is
-against ONNX Runtime. With `--seconds 0`, runs are not timed.
+peak memory is read before any peer is imported. Compile time includes the first run. Errors are
+against ONNX Runtime. Dynamic quantization turns a last-bit difference into a whole step, so the
+int8 rows differ between any two engines, and between ONNX Runtime's own optimization levels.
+With `--seconds 0`, runs are not timed.
 """
 
 import argparse
@@ -27,7 +29,8 @@ from loopwise.cli.timing import median_seconds
 
 PEERS = ("ONNX Runtime", "OpenVINO")
 TIMES = ("loopwise (ms)", *PEERS)
-COLUMNS = ("model", *TIMES, "gain", "compile (s)", "error", "peak (MB)", "bound (MB)")
+ERRORS = {"error": TIMES[0], "OpenVINO's error": "OpenVINO"}
+COLUMNS = ("model", *TIMES, "gain", "compile (s)", *ERRORS, "peak (MB)", "bound (MB)")
 MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
@@ -66,17 +69,20 @@ def measure(row, folder, threads, seconds):
     run = partial(lw.compile(path, threads=threads).run, feeds)
     run()
     compiling = time.perf_counter() - start
-    results = list(run().values())
+    results = {TIMES[0]: list(run().values())}
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * MAXRSS_UNIT / 1e6
     bound = 2.5 * path.stat().st_size / 1e6 + 300
     loaded = load_peers(path, feeds, threads)
     peers = {name: loaded[name] for name in PEERS if callable(loaded.get(name))}
     cells = {name: "fails" for name in PEERS if name in loaded and name not in peers} | {
         "compile (s)": f"{compiling:.1f}",
-        "error": f"{largest_error(results, peers['ONNX Runtime']()):.0e}",
         "peak (MB)": f"{peak:.0f}" if peak <= bound else f"**{peak:.0f}**",
         "bound (MB)": f"{bound:.0f}",
     }
+    results |= {name: peer() for name, peer in peers.items()}
+    for column, name in ERRORS.items():
+        if name in results:
+            cells[column] = f"{largest_error(results[name], results['ONNX Runtime']):.0e}"
     if not seconds:
         return cells, None
     times = median_seconds({TIMES[0]: run, **peers}, seconds)

@@ -20,6 +20,25 @@ if TYPE_CHECKING:
     from loopwise.api.optimize import optimize_file as optimize_file
     from loopwise.api.plan import Plan as Plan
     from loopwise.api.plan import plan as plan
+    from loopwise.api.session import InferenceSession as InferenceSession
+    from loopwise.api.session_info import ModelMetadata as ModelMetadata
+    from loopwise.api.session_info import NodeArg as NodeArg
+    from loopwise.api.session_options import ExecutionMode as ExecutionMode
+    from loopwise.api.session_options import ExecutionOrder as ExecutionOrder
+    from loopwise.api.session_options import GraphOptimizationLevel as GraphOptimizationLevel
+    from loopwise.api.session_options import OrtValue as OrtValue
+    from loopwise.api.session_options import RunOptions as RunOptions
+    from loopwise.api.session_options import SessionOptions as SessionOptions
+    from loopwise.api.session_options import disable_telemetry_events as disable_telemetry_events
+    from loopwise.api.session_options import get_all_providers as get_all_providers
+    from loopwise.api.session_options import get_available_providers as get_available_providers
+    from loopwise.api.session_options import get_device as get_device
+    from loopwise.api.session_options import (
+        set_default_logger_severity as set_default_logger_severity,
+    )
+    from loopwise.api.session_options import (
+        set_default_logger_verbosity as set_default_logger_verbosity,
+    )
     from loopwise.api.stream import Stream as Stream
     from loopwise.api.streaming import stream as stream
     from loopwise.api.streaming import to_streaming as to_streaming
@@ -51,6 +70,22 @@ _HOMES = {
     "plan": "loopwise.api.plan",
     "register": "loopwise.rewrite.registry",
     "rule": "loopwise.rewrite.rule",
+    # ONNX Runtime's names.
+    "InferenceSession": "loopwise.api.session",
+    "ModelMetadata": "loopwise.api.session_info",
+    "NodeArg": "loopwise.api.session_info",
+    "ExecutionMode": "loopwise.api.session_options",
+    "ExecutionOrder": "loopwise.api.session_options",
+    "GraphOptimizationLevel": "loopwise.api.session_options",
+    "OrtValue": "loopwise.api.session_options",
+    "RunOptions": "loopwise.api.session_options",
+    "SessionOptions": "loopwise.api.session_options",
+    "disable_telemetry_events": "loopwise.api.session_options",
+    "get_all_providers": "loopwise.api.session_options",
+    "get_available_providers": "loopwise.api.session_options",
+    "get_device": "loopwise.api.session_options",
+    "set_default_logger_severity": "loopwise.api.session_options",
+    "set_default_logger_verbosity": "loopwise.api.session_options",
 }
 
 
