@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from loopwise.api.stream import Stream as Stream
     from loopwise.api.streaming import stream as stream
     from loopwise.api.streaming import to_streaming as to_streaming
+    from loopwise.api.version import __version__ as __version__
     from loopwise.graph import Graph as Graph
     from loopwise.rewrite.patterns import op as op
     from loopwise.rewrite.registry import register as register
@@ -70,6 +71,7 @@ _HOMES = {
     "plan": "loopwise.api.plan",
     "register": "loopwise.rewrite.registry",
     "rule": "loopwise.rewrite.rule",
+    "__version__": "loopwise.api.version",
     # ONNX Runtime's names.
     "InferenceSession": "loopwise.api.session",
     "ModelMetadata": "loopwise.api.session_info",
