@@ -33,7 +33,7 @@ def generate(
 
     return Executable(
         code=code,
-        weights=_weights(program),
+        weights=_take_weights(program),
         inputs=tuple(map(slot, program.inputs)),
         outputs=tuple(Slot(b.origin, b.dtype, (0,) * b.rank) for b in program.outputs),
         messages=tuple(generator.messages),
@@ -43,13 +43,15 @@ def generate(
     )
 
 
-def _weights(program: Program) -> Array:
+def _take_weights(program: Program) -> Array:
+    """Each table is let go as it is copied, so that large models are not held twice."""
     block = aligned_bytes(program.weight_bytes)
     for buffer, offset in program.offsets.items():
         if buffer.data is not None:
             assert isinstance(offset, int)
             place = block[offset : offset + buffer.data.nbytes]
             place.view(buffer.dtype).reshape(buffer.data.shape)[...] = buffer.data
+            buffer.data = None
     return block
 
 

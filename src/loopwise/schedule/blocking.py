@@ -12,15 +12,14 @@ from dataclasses import dataclass, field
 from loopwise.graph import Dim, Symbol, dims
 from loopwise.kernel.program import Branch, Command, Kernel, Loop, blocks, kernels
 from loopwise.kernel.scalar import Scalar, transform, walk
-from loopwise.kernel.tensors import Buffer, Load, Role, Tensor, extent, substitute
+from loopwise.kernel.tensors import Buffer, Load, Role, Tensor, extent, loads, substitute
 from loopwise.kernel.views import replaced
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.loop_nest import running_axis
 
 _BLOCK_BYTES = 384 << 10
 _LONGEST_CHAIN = 10
-_LEAST_ROWS = 32  # Fewer would not repay reading the other operands again for each block.
-_ROW_MULTIPLE = 16
+_LEAST_ROWS = 64  # Fewer would not repay reading the other operands again for each block.
 
 
 @dataclass(slots=True)
@@ -32,6 +31,14 @@ class _Chain:
 
 def _accesses(kernel: Kernel) -> list[Load]:
     return [node for node in walk(kernel.roots) if isinstance(node, Load)]
+
+
+def _has_weights(kernel: Kernel) -> bool:
+    """Blocks would read those again and again, and leave its tiles too few rows."""
+    return any(
+        fold and fold.is_contraction and load.data is not None
+        for load, fold in loads(kernel.values)
+    )
 
 
 def _axis_along(access: Load, loop: Symbol) -> int | None:
@@ -85,7 +92,7 @@ class _Blocker:
         """The shortest chain along `first` within which its large buffers are used up."""
         chain = _Chain()
         for kernel in commands:
-            if not isinstance(kernel, Kernel) or kernel.ordered:
+            if not isinstance(kernel, Kernel) or kernel.ordered or _has_weights(kernel):
                 return None
             accesses = _accesses(kernel)
             linked = [access for access in accesses if access.tensor in chain.axes]
@@ -111,33 +118,19 @@ class _Blocker:
                 return None
             chain.loops[kernel] = loop
             chain.uses.update({access.tensor for access in accesses})
-            peak = self.nbytes(next(iter(chain.axes)))
-            large = [tensor for tensor in chain.axes if 2 * self.nbytes(tensor) > peak]
+            sizes = Counter(next(iter(chain.axes)).shape)
+            large = [tensor for tensor in chain.axes if Counter(tensor.shape) == sizes]
             if all(chain.uses[tensor] == self.uses[tensor] for tensor in large):
                 return chain if len(chain.loops) > 1 else None
         return None
 
     def cut(self, chain: _Chain, largest: Tensor) -> Loop[Command] | None:
         length = extent(next(iter(chain.loops.values())))
-        shared = {
-            access.tensor
-            for kernel, loop in chain.loops.items()
-            for access in _accesses(kernel)
-            if access.tensor not in chain.axes
-            and not any(loop in dims.symbols(at) for at in access.position)
-        }
-        reread = sum(map(self.nbytes, shared))
-        rows = max(_BLOCK_BYTES * self.estimate(length) // self.nbytes(largest), 1)
-        if chain.axes[largest] < largest.rank - 2:
-            rows = 1  # A head or a sequence of a batch.
-        elif (
-            any(isinstance(t, Buffer) and t.role is Role.CONSTANT for t in shared)
-            and reread > _BLOCK_BYTES
-        ):
-            return None
-        else:
-            rows = min(max(rows // _ROW_MULTIPLE * _ROW_MULTIPLE, _LEAST_ROWS), 128)
-        if dims.at_most(length, rows) or (rows == 1 and 2 * reread > self.nbytes(largest)):
+        rows = 1  # Of heads, or of the sequences of a batch.
+        if chain.axes[largest] >= largest.rank - 2:
+            fitting = _BLOCK_BYTES * self.estimate(length) // self.nbytes(largest)
+            rows = min(max(fitting // _LEAST_ROWS, 1), 2) * _LEAST_ROWS
+        if dims.at_most(length, rows):
             return None
 
         block = Symbol("block", dims.ceil_div(length, rows))

@@ -4,6 +4,7 @@ w[n, k]    =>    packed[n // 64, k, n % 64]
 """
 
 import math
+import mmap
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -14,6 +15,8 @@ from loopwise.kernel.interpret import is_constant, tabulate
 from loopwise.kernel.program import Kernel
 from loopwise.kernel.scalar import Scalar, transform
 from loopwise.kernel.tensors import Access, Buffer, Load, extent, loads
+
+_LARGE_TABLE = 1 << 19
 
 
 def _used_axes(load: Load, axes: Sequence[Symbol]) -> tuple[Symbol, ...]:
@@ -51,6 +54,14 @@ def pack_constants(kernel: Kernel) -> None:
     kernel.set_roots(transform(kernel.roots, lambda node: packed.get(node, node)))
 
 
+def _zeros(shape: tuple[int, ...], dtype: DType) -> Array:
+    """A large table gets pages of its own, which go back to the system when it is dropped."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _LARGE_TABLE:
+        return np.zeros(shape, dtype)
+    return np.frombuffer(mmap.mmap(-1, nbytes), dtype).reshape(shape)
+
+
 def _pack(kernel: Kernel, axes: tuple[Symbol, ...], bundle: list[Load]) -> tuple[Array, Dim, int]:
     """The table, the address of the first load's element in it, and the distance to the next's."""
     tiling = kernel.tiling
@@ -63,7 +74,7 @@ def _pack(kernel: Kernel, axes: tuple[Symbol, ...], bundle: list[Load]) -> tuple
         )
     tiles = [-(-_size(axis) // widths.get(axis, 1)) for axis in axes]
     shape = (*tiles, len(bundle), *widths.values())
-    table = np.zeros(shape, bundle[0].dtype)
+    table = _zeros(shape, bundle[0].dtype)
 
     split = [
         n for axis, count in zip(axes, tiles, strict=True) for n in (count, widths.get(axis, 1))

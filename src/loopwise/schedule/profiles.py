@@ -39,9 +39,10 @@ class Profiler:
         }
         self.accesses += [(load, group, False) for load, group in inside]
         folds = reductions(kernel.values)
-        nodes = list(walk(kernel.roots))
+        nodes = [node for node in walk(kernel.roots) if isinstance(node, Load | Reduce)]
         # Indexes are wide, but mostly stay scalar.
-        data = [n for n in nodes if isinstance(n, Load | Reduce)]
+        indexes = set(walk(arg for node in nodes if isinstance(node, Load) for arg in node.args))
+        data = [node for node in nodes if node not in indexes]
         self._template = Profile(
             tuple(max(estimate(extent(axis)), 1) for axis in self.axes),
             len(kernel.loops),

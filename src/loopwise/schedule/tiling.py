@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from itertools import product
 
-from loopwise.graph import Symbol
+from loopwise.graph import Symbol, dims
 from loopwise.kernel.program import Kernel, Tiling
 from loopwise.kernel.target import NEAR_STRIDE, Target
 from loopwise.kernel.tensors import extent
@@ -30,7 +30,8 @@ def tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, repeats: boo
     ]
     profile, axes = profiler.profile(streams), profiler.axes
     cost, vector = best_vector_axis(profile)
-    is_static = [isinstance(extent(axis), int) for axis in axes]
+    # A block that is full but for the last one counts as static.
+    is_static = [dims.at_most(extent(a), n) for a, n in zip(axes, profile.extents, strict=True)]
     lanes = 1
     if vector is not None:
         lanes = (
