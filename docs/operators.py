@@ -5,22 +5,23 @@ from pathlib import Path
 from onnx import defs
 
 from loopwise.formats.functions import has_function_body
+from loopwise.formats.reference import reference_knows
 from loopwise.formats.schemas import NEWEST_OPSET, OLDEST_OPSET, find_schema
 from loopwise.graph import Context, Graph, Node
 from loopwise.ops import OPERATORS
 
 PAGE = Path(__file__).with_suffix(".md")
 MARK = "<!-- `python docs/operators.py` writes what follows. -->"
-# Their function bodies need random numbers or sequences.
-BODY_IS_UNSUPPORTED = {"Bernoulli", "SequenceMap"}
+NEEDS_SEQUENCES = {"SequenceMap"}  # In its function body.
 
 
 def support(name):
     if name in OPERATORS:
         return "native"
     node = Node(Graph(Context({"": NEWEST_OPSET}, find_schema)), name, [], [], {})
-    is_expanded = has_function_body(node) and name not in BODY_IS_UNSUPPORTED
-    return "expanded" if is_expanded else "not supported"
+    if has_function_body(node) and name not in NEEDS_SEQUENCES:
+        return "expanded"
+    return "reference" if reference_knows("", name, NEWEST_OPSET) else "not supported"
 
 
 def table():

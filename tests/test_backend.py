@@ -30,9 +30,9 @@ def test_run_node():
 
 
 def test_refusals():
-    random = parse("g (float[3] x) => (float[3] y) { y = RandomNormalLike(x) }")
+    unknown = parse("g (float[3] x) => (float[3] y) { y = my.Own(x) }")
     assert backend.is_compatible(MODEL)
-    assert not backend.is_compatible(random)
+    assert not backend.is_compatible(unknown)
     assert not backend.supports_device("CUDA")
     with pytest.raises(lw.OptionError, match="CUDA"):
         backend.prepare(MODEL, "CUDA")

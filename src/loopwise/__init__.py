@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from loopwise.api.builder import Builder as Builder
     from loopwise.api.faster import apply_if_faster as apply_if_faster
     from loopwise.api.kaldi import load_kaldi as load_kaldi
+    from loopwise.api.mixed import ReferenceWarning as ReferenceWarning
     from loopwise.api.model import Model as Model
     from loopwise.api.model import compile as compile
     from loopwise.api.optimize import apply_transform as apply_transform
@@ -69,6 +70,7 @@ _HOMES = {
     "optimize_file": "loopwise.api.optimize",
     "Plan": "loopwise.api.plan",
     "plan": "loopwise.api.plan",
+    "ReferenceWarning": "loopwise.api.mixed",
     "register": "loopwise.rewrite.registry",
     "rule": "loopwise.rewrite.rule",
     "__version__": "loopwise.api.version",

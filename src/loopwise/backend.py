@@ -13,8 +13,9 @@ from loopwise.api.model import Model, compile
 from loopwise.errors import FeedError, LoopwiseError, OptionError
 from loopwise.graph import Array
 from loopwise.options import Options
+from loopwise.rewrite.expansion import NeedsReference
 
-_OPTIONS = ("shapes", "constants", "skip", "preserve", "threads")
+_OPTIONS = ("shapes", "constants", "skip", "preserve", "threads", "seed")
 
 
 def _named(inputs: Any, *choices: Sequence[str]) -> dict[str, Any]:
@@ -59,9 +60,11 @@ class Backend(base.Backend):
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **_: Any) -> bool:
-        """Whether the model is valid, and its operators and the types of its inputs are known."""
+        """Whether the model is valid, and its operators are known."""
         try:
             pipeline.prepare(model, Options())
+        except NeedsReference:
+            pass
         except LoopwiseError:
             return False
         return cls.supports_device(device)

@@ -10,7 +10,6 @@ from loopwise.formats.sources import ModelSource, load_graph
 from loopwise.graph import Array, Assumptions, Graph, Symbol, dims
 from loopwise.kernel.program import Program
 from loopwise.kernel.target import Target
-from loopwise.ops.lowering import require_native_type
 from loopwise.options import Options
 from loopwise.rewrite import simplify as simplification
 from loopwise.rewrite.dead_code import remove_dead_code
@@ -27,17 +26,21 @@ PASSES = (*simplification.PASS_NAMES, *recurrence.PASS_NAMES, *scheduling.PASSES
 _FOLDING_GROWTH = 1 << 20
 
 
-def prepare(model: ModelSource, options: Options) -> Graph:
-    """All that does not depend on the shapes of a run."""
+def load(model: ModelSource, options: Options) -> Graph:
+    """The model with the options applied, still in standard ONNX."""
     options.require_known_passes(PASSES)
-    graph = load_graph(model, snapshot=True)
+    graph = load_graph(model, snapshot=True, any_opset=True)
     apply_options(graph, options)
     recurrence.standardize_loops(graph)
     remove_dead_code(graph)
+    return graph
+
+
+def prepare(model: ModelSource, options: Options) -> Graph:
+    """All that does not depend on the shapes of a run."""
+    graph = load(model, options)
     expand_functions(graph)
     require_supported(graph)
-    for value in graph.inputs:
-        require_native_type(value, "the model's input")
     return graph
 
 

@@ -9,6 +9,8 @@ from loopwise.errors import FeedError, quoted, suggestion
 from loopwise.graph import Graph, Shape
 from loopwise.runtime.memory import Array
 
+CONTAINER = np.dtype("V")  # Stands for the type of a sequence, an optional or a map.
+
 
 class Input(NamedTuple):
     """An input as the model and the options declare it."""
@@ -19,15 +21,21 @@ class Input(NamedTuple):
     is_optional: bool = False
 
     def __str__(self) -> str:
+        if self.dtype == CONTAINER:
+            return "container"
         dims = "..." if self.shape is None else ", ".join(map(str, self.shape))
         return f"{self.dtype}[{dims}]"
 
 
 def declared_inputs(graph: Graph) -> tuple[Input, ...]:
     return tuple(
-        Input(value.name, value.dtype, _declared(value.shape), value in graph.defaults)
-        for value in graph.inputs
-        if value.dtype is not None
+        Input(
+            v.name,
+            CONTAINER if v.dtype is None else v.dtype,
+            _declared(v.shape),
+            v in graph.defaults,
+        )
+        for v in graph.inputs
     )
 
 
@@ -65,14 +73,18 @@ def checked_feeds(
     return {each.name: _dense(feeds[each.name], each) for each in inputs if each.name in feeds}
 
 
-def _dense(feed: Any, wanted: Input) -> Array:
+def _dense(feed: Any, wanted: Input) -> Any:
+    if wanted.dtype == CONTAINER:
+        return feed
     try:
         array = np.asarray(feed)
     except (ValueError, TypeError, RuntimeError) as error:
         raise FeedError(f'The feed for "{wanted.name}" is not an array: {error}') from error
+    if wanted.dtype.hasobject and array.dtype.kind in "UST":
+        array = (np.char.decode(array) if array.dtype.kind == "S" else array).astype(object)
     given = f"{array.dtype}{list(array.shape)}"
     problem = f'The feed for "{wanted.name}" is {given}, but the model takes {wanted}'
-    if array.dtype.newbyteorder("=") != wanted.dtype and not _is_plain_fit(feed, array, wanted):
+    if _in_native_order(array.dtype) != wanted.dtype and not _is_plain_fit(feed, array, wanted):
         raise FeedError(f"{problem}.\n  Convert it with .astype(np.{wanted.dtype}).")
     if wanted.shape is not None:
         if array.ndim != len(wanted.shape):
@@ -83,9 +95,17 @@ def _dense(feed: Any, wanted: Input) -> Array:
     return np.require(array, wanted.dtype, ["C", "A", "E"]).view(wanted.dtype)
 
 
+def _in_native_order(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
 def _is_plain_fit(feed: object, array: Array, wanted: Input) -> bool:
     """Python's own numbers and lists have no width, so they take the model's if they fit it."""
-    if not isinstance(feed, int | float | list | tuple) or array.dtype.kind not in "biuf":
+    if (
+        not isinstance(feed, int | float | list | tuple)
+        or array.dtype.kind not in "biuf"
+        or wanted.dtype.hasobject
+    ):
         return False
     with np.errstate(all="ignore"):
         return wanted.dtype.kind == "f" or np.array_equal(array.astype(wanted.dtype), array)

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import secrets
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from loopwise import pipeline
 from loopwise.api.feeds import checked_feeds, declared_inputs, run_failure
+from loopwise.api.mixed import Mixed
 from loopwise.api.variants import Variants
 from loopwise.errors import FeedError
 from loopwise.graph import dims
 from loopwise.options import CycleDetection, Names, Options, Shapes
+from loopwise.recurrence.draws import KEY, add_key_input, key_of, needs_key
+from loopwise.rewrite.expansion import NeedsReference
 from loopwise.runtime.executable import Binding
 from loopwise.runtime.memory import Array
 
@@ -28,15 +33,25 @@ class Model:
     """A compiled model. It never changes what it computes, and threads may share it."""
 
     def __init__(self, model: ModelSource, options: Options) -> None:
-        graph = pipeline.prepare(model, options)
+        try:
+            graph, is_native = pipeline.prepare(model, options), True
+        except NeedsReference:
+            graph, is_native = pipeline.load(model, options), False
         self._constants = options.constants
-        applied = replace(options, shapes={}, constants={})
-        self._variants = Variants(graph, options, lambda stage: Model(stage, applied).run)
         self._lock = threading.Lock()
         self._bindings: list[Binding] = []
         self._call: Callable[[object], Any] = lambda _: None
         self.inputs = declared_inputs(graph)
         self.output_names: tuple[str, ...] = tuple(port.name for port in graph.ports)
+        if not is_native:
+            self._call = Mixed(graph, options, lambda stage, own: Model(stage, own).run).run
+            return
+        self._seed, self._calls = options.seed, None
+        if needs_key(graph):
+            add_key_input(graph)
+            self._calls = count()
+        applied = replace(options, shapes={}, constants={})
+        self._variants = Variants(graph, options, lambda stage: Model(stage, applied).run)
         required = {v.name: dims.static(v.shape) for v in graph.inputs if v not in graph.defaults}
         known = {name: shape for name, shape in required.items() if shape is not None}
         if len(known) == len(required) and self._variants.deciding.isdisjoint(required):
@@ -48,8 +63,12 @@ class Model:
         return results if type(results) is dict else self._run_checked(feeds)
 
     def _run_checked(self, given: Mapping[str, Any]) -> dict[str, Array]:
-        """The way for new shapes, unusual arrays, busy arenas and errors."""
+        """The way for new shapes, unusual arrays, busy arenas, random draws and errors."""
         feeds = checked_feeds(given, self.inputs, self._constants)
+        if self._calls is not None:
+            # A fresh seed for each call keeps forked processes from drawing alike.
+            seed = secrets.randbits(64) if self._seed is None else self._seed
+            feeds[KEY] = key_of(seed, next(self._calls))
         try:
             for binding in tuple(self._bindings):
                 if (results := binding.call(feeds)) is not None:
@@ -89,6 +108,7 @@ def compile(
     skip: Names = None,
     preserve: Names = None,
     threads: int | None = None,
+    seed: int | None = None,
     cycle_detection: CycleDetection = "incremental",
 ) -> Model:
     """Compile `model` to native code: at once if all shapes are known, else on the first run.
@@ -96,5 +116,8 @@ def compile(
     `shapes` fixes or names input dimensions, `constants` fixes the values of inputs, `skip` turns
     off passes by name, and `preserve` keeps nodes and values from being rewritten. `threads` is an
     upper limit; a run uses one. `cycle_detection` is how in-place choices are proved safe.
+    `seed` makes the sequence of random draws the same in each model that is compiled with it.
     """
-    return Model(model, Options.of(shapes, constants, skip, preserve, threads, cycle_detection))
+    return Model(
+        model, Options.of(shapes, constants, skip, preserve, threads, cycle_detection, seed)
+    )

@@ -1,17 +1,20 @@
 """`plan`: the schedule of a model, with no machine code."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from loopwise import pipeline
+from loopwise.api.mixed import stages_of
 from loopwise.codegen.targets import native_target
 from loopwise.errors import OptionError
 from loopwise.formats.sources import ModelSource
-from loopwise.graph import Value, dims
+from loopwise.graph import Graph, Value, dims
 from loopwise.kernel.program import Program, kernels
 from loopwise.options import CycleDetection, Names, Options, Shapes
 from loopwise.recurrence import end_stage
+from loopwise.recurrence.draws import add_key_input, needs_key
+from loopwise.rewrite.expansion import NeedsReference
 from loopwise.schedule.listing import format_program, is_in_place
 
 
@@ -26,13 +29,16 @@ class Plan:
     weight_bytes: int
     is_complete: bool  # False if a later stage is sized from data, and so planned during the run.
     program: Program = field(repr=False, compare=False)
+    reference_stages: tuple[str, ...] = ()  # The nodes of each stage that `onnx.reference` runs.
 
     def __str__(self) -> str:
         summary = (
             f"{self.kernels} kernels, {self.inplace} in place; arena {self.arena_bytes:,} bytes, "
             f"{self.live_bytes:,} live at most; weights {self.weight_bytes:,} bytes"
         )
-        rest = [] if self.is_complete else ["then a later stage, sized from these results"]
+        rest = [f"then through onnx.reference, slowly: {each}" for each in self.reference_stages]
+        if not rest and not self.is_complete:
+            rest = ["then a later stage, sized from these results"]
         return "\n".join([summary, format_program(self.program), *rest])
 
 
@@ -48,10 +54,12 @@ def plan(
 ) -> Plan:
     """Schedule `model` as `compile` would. The model or `shapes` must fix every input's shape."""
     options = Options.of(shapes, constants, skip, preserve, threads, cycle_detection)
-    source = pipeline.prepare(model, options)
+    source, slow = _first_stage(model, options)
+    if needs_key(source):
+        add_key_input(source)
     fixed = {v.name: _fixed_shape(v) for v in source.inputs if v not in source.defaults}
     graph = pipeline.specialize(source, options, fixed, {}, {})
-    is_complete = end_stage(graph) is None
+    is_complete = end_stage(graph) is None and not slow
     program = pipeline.schedule(graph, options, native_target())
     every = kernels(program.commands)
     assert isinstance(program.arena_bytes, int)
@@ -63,7 +71,20 @@ def plan(
         weight_bytes=program.weight_bytes,
         is_complete=is_complete,
         program=program,
+        reference_stages=slow,
     )
+
+
+def _first_stage(model: ModelSource, options: Options) -> tuple[Graph, tuple[str, ...]]:
+    """The native graph that a run starts with, and the stages that are not native."""
+    try:
+        return pipeline.prepare(model, options), ()
+    except NeedsReference:
+        whole = pipeline.load(model, options)
+    stages = stages_of(whole)
+    first = stages[0].model if stages[0].is_native else Graph(whole.context)
+    slow = tuple(str(stage) for stage in stages if not stage.is_native)
+    return pipeline.prepare(first, replace(options, shapes={}, constants={})), slow
 
 
 def _fixed_shape(value: Value) -> tuple[int, ...]:

@@ -12,7 +12,9 @@ from loopwise.api.stream import Stream
 from loopwise.formats.sources import ModelSource, load_graph
 from loopwise.formats.writer import write_model
 from loopwise.options import CycleDetection, Names, Options, Shapes
+from loopwise.recurrence.draws import add_key_state, needs_key
 from loopwise.streaming import Request, streaming_graph, to_chunks
+from loopwise.streaming.preparation import in_recent_opset
 
 
 def stream(
@@ -27,6 +29,7 @@ def stream(
     skip: Names = None,
     preserve: Names = None,
     threads: int | None = None,
+    seed: int | None = None,
     cycle_detection: CycleDetection = "incremental",
 ) -> Stream:
     """Compile `model` to take its input piece by piece, with exactly the offline result.
@@ -34,8 +37,12 @@ def stream(
     The keywords are those of `to_streaming`. A model that cannot stream is refused at once.
     """
     request = Request(time, chunk, hop, state)
-    options = Options.of(shapes, constants, skip, preserve, threads, cycle_detection)
+    options = Options.of(shapes, constants, skip, preserve, threads, cycle_detection, seed)
     graph = pipeline.prepare(model, options)
+    if state and options.seed is not None and needs_key(graph):
+        # Draws then follow the step's number, however the steps are divided among pushes.
+        graph = in_recent_opset(graph)
+        state = {**state, **add_key_state(graph, options.seed)}
     return StepStream(graph, state, options) if state else ChunkStream(graph, request, options)
 
 

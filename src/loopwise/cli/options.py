@@ -37,6 +37,7 @@ PreserveFlag = Annotated[
     typer.Option("--preserve", metavar="NAME", help="Keep a node or value as it is."),
 ]
 ThreadsFlag = Annotated[int | None, typer.Option("--threads", min=1, help="The most to use.")]
+SeedFlag = Annotated[int | None, typer.Option("--seed", help="Make random operators repeatable.")]
 CycleDetectionFlag = Annotated[
     CycleDetection, typer.Option("--cycle-detection", help="How in-place choices are proved safe.")
 ]

@@ -1,14 +1,17 @@
 """Changes to the parts of a model that graphs do not hold: its opset and its metadata."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import onnx
 import onnx.version_converter
+from onnx.shape_inference import InferenceError
 
 from loopwise.errors import UnsupportedError
-from loopwise.formats.reader import read_model
+from loopwise.formats.reader import Reader, read_model, read_opsets
+from loopwise.formats.schemas import OLDEST_OPSET
 from loopwise.formats.writer import write_model
-from loopwise.graph import Graph
+from loopwise.graph import Context, Graph
 
 
 def in_opset(graph: Graph, opset: int) -> Graph:
@@ -19,6 +22,18 @@ def in_opset(graph: Graph, opset: int) -> Graph:
             f"Cannot raise the model from opset {graph.context.opset} to {opset}: {error}\n"
             "  Export it again with a newer opset."
         ) from error
+
+
+def read_any_model(model: onnx.ModelProto, folder: Path | None) -> Graph:
+    """Below the oldest opset, and if ONNX cannot convert the model, all its nodes are opaque."""
+    opsets = read_opsets(model.opset_import)
+    if not 0 < opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
+        return read_model(model, folder)
+    try:
+        return read_model(onnx.version_converter.convert_version(model, OLDEST_OPSET), folder)
+    except (RuntimeError, onnx.version_converter.ConvertError, InferenceError):
+        context = Context(opsets, lambda *_: None, model)
+        return Reader(context, folder, overridable=model.ir_version >= 4).graph(model.graph)
 
 
 def add_metadata(graph: Graph, entries: Mapping[str, object]) -> None:

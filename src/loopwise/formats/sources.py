@@ -10,6 +10,7 @@ import onnx.parser
 from google.protobuf.message import DecodeError
 
 from loopwise.errors import ModelError
+from loopwise.formats.conversion import read_any_model
 from loopwise.formats.kaldi import is_kaldi, read_kaldi
 from loopwise.formats.reader import read_model
 from loopwise.graph import Graph
@@ -28,8 +29,11 @@ _LOOKALIKES = {
 }
 
 
-def load_graph(source: ModelSource, *, snapshot: bool = False) -> Graph:
-    """A graph that the caller may edit. With `snapshot`, later changes to `source` miss it."""
+def load_graph(source: ModelSource, *, snapshot: bool = False, any_opset: bool = False) -> Graph:
+    """A graph that the caller may edit. With `snapshot`, later changes to `source` miss it.
+
+    With `any_opset`, a model in an opset that is too old is converted, or else left opaque.
+    """
     if isinstance(source, Graph):
         return source.clone()
     folder = None
@@ -63,7 +67,7 @@ def load_graph(source: ModelSource, *, snapshot: bool = False) -> Graph:
             f"Cannot read {label}: it has no {lack}.\n  "
             "It is empty, cut off or not an ONNX model; copy or export it again."
         )
-    return read_model(model, folder)
+    return (read_any_model if any_opset else read_model)(model, folder)
 
 
 def read_file(source: object) -> tuple[bytes, str]:

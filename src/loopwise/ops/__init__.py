@@ -20,6 +20,7 @@ from loopwise.ops import (  # noqa: F401
     norms,
     pooling,
     quantization,
+    random,
     ranking,
     recurrent,
     reduction,

@@ -1,23 +1,21 @@
-"""Operators that spell numbers another way, or mark places: OneHot, EyeLike, BitCast, Dropout."""
+"""Operators that spell numbers another way, or mark places: OneHot, EyeLike, BitCast."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from loopwise.errors import UnsupportedError
 from loopwise.graph import Array, DType, Node, TensorType, dims
 from loopwise.graph.types import BOOL, DTYPE_OF_CODE, INT64
 from loopwise.kernel import views
-from loopwise.kernel.builder import Builder, filled
-from loopwise.kernel.scalar import Const, Scalar, as_scalar, select
+from loopwise.kernel.builder import Builder
+from loopwise.kernel.scalar import Scalar, as_scalar, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.ops.base import Arrays, Op, Tensors, Types, Undetermined, operator
 from loopwise.ops.lowering import require_native_type
 from loopwise.ops.operands import axis_index, dim_list, require, require_shape, shape_of
 
 _NEGATIVE_ONE_HOT = 11
-_BOOLEAN_MASK = 10
 
 
 @operator()
@@ -91,40 +89,3 @@ class BitCast(Op):
         if BOOL in (x.dtype, dtype):  # In registers, a boolean is one bit.
             return build.compute(x.shape, lambda at: x[at].to(dtype))
         return build.compute(x.shape, lambda at: x[at].bits_as(dtype))
-
-
-@operator()
-class Dropout(Op):
-    """Compiles as long as it drops nothing."""
-
-    pure = False
-
-    def result_dtypes(self, node: Node) -> list[DType | None]:
-        dtype = node.input(0).dtype
-        return [dtype, BOOL if node.version >= _BOOLEAN_MASK else dtype]
-
-    def infer(self, node: Node) -> Types:
-        for value in node.inputs[1:]:
-            shape = dims.static(value.shape) if value else None
-            require(shape is None or math.prod(shape) == 1, f"{value} must be one number")
-        return [TensorType(dtype, node.input(0).shape) for dtype in self.result_dtypes(node)]
-
-    def lower(
-        self,
-        node: Node,
-        build: Builder,
-        x: Tensor,
-        ratio: Tensor | None = None,
-        training: Tensor | None = None,
-    ) -> Tensors:
-        if training:
-            if any(dims.product(each.shape) != 1 for each in (training, ratio) if each):
-                raise Undetermined
-            drops = training[(0,) * training.rank]
-            drops = drops & ~ratio[(0,) * ratio.rank].equals(0) if ratio else drops
-            verdict = build.compute((), lambda _: drops)[()]
-            problem = f"{node} is in training mode, and loopwise draws no random numbers."
-            if isinstance(verdict, Const) and verdict.value:
-                raise UnsupportedError(f"{problem}\n  Export the model in evaluation mode.")
-            build.forbid((), lambda _: verdict, problem)
-        return [x, filled(x.shape, 1, BOOL if node.version >= _BOOLEAN_MASK else x.dtype)]

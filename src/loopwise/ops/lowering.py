@@ -45,11 +45,15 @@ def lower_graph(graph: Graph, build: Builder, arguments: Sequence[Tensor | None]
 
 def require_native_type(value: Value, user: object) -> DType:
     if value.dtype is None or value.dtype not in CODE_OF_DTYPE:
-        raise UnsupportedError(
-            f"Cannot compile {user}: {value} is not a tensor of ordinary numbers.\n  "
-            "Strings, sequences and number types that NumPy lacks are not supported."
-        )
+        raise UnsupportedError(rare_type_message(value, user))
     return value.dtype
+
+
+def rare_type_message(value: Value, user: object) -> str:
+    return (
+        f"Cannot compile {user}: {value} is not a tensor of ordinary numbers.\n  "
+        "Strings, sequences and number types that NumPy lacks have no native code."
+    )
 
 
 def _require_native(node: Node) -> None:

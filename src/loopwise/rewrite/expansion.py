@@ -2,12 +2,20 @@
 
 from loopwise.errors import ModelError, UnsupportedError
 from loopwise.formats.functions import function_body, has_function_body
-from loopwise.graph import Editor, Graph, Node
+from loopwise.formats.partition import TYPE_ATTRIBUTES
+from loopwise.formats.reference import reference_knows
+from loopwise.graph import Editor, Graph, Node, Value, Weights
+from loopwise.graph.types import CODE_OF_DTYPE, DTYPE_OF_CODE
 from loopwise.ops import definition, infer_node
+from loopwise.ops.lowering import rare_type_message
 from loopwise.rewrite.folding import inline_node
 
 _DEEPEST_CALL = 64
 _MOST_NODES = 2_000_000
+
+
+class NeedsReference(UnsupportedError):
+    """The model runs only with the help of `onnx.reference`, which streams do not have."""
 
 
 def expand_functions(graph: Graph) -> None:
@@ -46,19 +54,53 @@ def _infer_and_descend(node: Node) -> None:
         infer_node(node)
 
 
+def has_native_form(node: Node) -> bool:
+    return definition(node) is not None or has_function_body(node)
+
+
 def require_supported(graph: Graph) -> None:
     """Call after `expand_functions`, which leaves functions only in branches that cannot run."""
-    unknown: dict[str, list[Node]] = {}
+    lacking: dict[str, list[Node]] = {}
     for each in graph.walk():
         for node in each.members:
             if not definition(node) and not (each.fault and has_function_body(node)):
-                unknown.setdefault(f"{node.domain}.{node.op_type}".lstrip("."), []).append(node)
+                lacking.setdefault(f"{node.domain}.{node.op_type}".lstrip("."), []).append(node)
+    unknown = {name: nodes for name, nodes in lacking.items() if not _reference_knows(nodes[0])}
     if unknown:
-        lines = [
-            f"  {name}: {nodes[0]}" + (f" and {len(nodes) - 1} more" if len(nodes) > 1 else "")
-            for name, nodes in unknown.items()
-        ]
-        raise UnsupportedError(
-            "\n".join(["The model uses operators that loopwise cannot compile:", *lines])
-            + "\n  Export the model without them, or cut it before and after them."
-        )
+        raise UnsupportedError(_listing(unknown))
+    if lacking:
+        raise NeedsReference(_listing(lacking))
+    for value in graph.inputs:
+        if value.dtype not in CODE_OF_DTYPE:
+            raise NeedsReference(rare_type_message(value, "the model's input"))
+    for each in graph.walk():
+        for node in (*each.members, each.sink):
+            if rare := _rare_value(node):
+                raise NeedsReference(rare_type_message(rare, node))
+
+
+def _reference_knows(node: Node) -> bool:
+    return reference_knows(node.domain, node.op_type, node.context.opsets.get(node.domain, 1))
+
+
+def _rare_value(node: Node) -> Value | None:
+    """A value that is declared to be of a type without native code."""
+    for name, item in node.attributes.items():
+        if isinstance(item, Weights) and item.dtype not in CODE_OF_DTYPE:
+            return node.outputs[0]
+        is_code = name in TYPE_ATTRIBUTES and item
+        if name.startswith("value_string") or (is_code and item not in DTYPE_OF_CODE):
+            return node.outputs[0]
+    typed = (value for value in node.inputs if value and value.dtype is not None)
+    return next((value for value in typed if value.dtype not in CODE_OF_DTYPE), None)
+
+
+def _listing(operators: dict[str, list[Node]]) -> str:
+    lines = [
+        f"  {name}: {nodes[0]}" + (f" and {len(nodes) - 1} more" if len(nodes) > 1 else "")
+        for name, nodes in operators.items()
+    ]
+    return (
+        "\n".join(["The model uses operators that loopwise cannot compile:", *lines])
+        + "\n  Export the model without them, or cut it before and after them."
+    )
