@@ -21,3 +21,8 @@ def test_bit_cast_needs_equal_widths():
     np.testing.assert_array_equal(run("BitCast", [x], opset=26, to=12)[0], x.view(np.uint32))
     with pytest.raises(lw.LoopwiseError, match="width"):
         run("BitCast", [x], opset=26, to=7)
+
+
+def test_dropout_that_drops_nothing():
+    check("Dropout", [noise(3), np.float32(0.5), False], outputs=2)
+    check("Dropout", [noise(3), np.float32(0), True], outputs=2)

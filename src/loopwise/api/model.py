@@ -40,7 +40,7 @@ class Model:
         self._constants = options.constants
         self._lock = threading.Lock()
         self._bindings: list[Binding] = []
-        self._call: Callable[[object], Any] = lambda _: None
+        self._call: Callable[[Any], Any] = lambda _: None
         self.inputs = declared_inputs(graph)
         self.output_names: tuple[str, ...] = tuple(port.name for port in graph.ports)
         if not is_native:

@@ -14,6 +14,7 @@ from loopwise.formats.reference import Reference
 from loopwise.graph.types import DTYPE_OF_CODE
 
 TYPE_ATTRIBUTES = frozenset({"to", "dtype", "output_dtype", "stash_type", "softmax_precision"})
+_CONVERSIONS = ("Cast", "DequantizeLinear", "DequantizePacked")
 _MOST_NAMED = 6
 _Item = TypeVar("_Item")
 
@@ -66,7 +67,7 @@ def _reads(node: onnx.NodeProto) -> list[str]:
     """Its inputs, and what its subgraphs take from outside."""
     names = list(node.input)
     for body in _bodies(node):
-        own = {each.name for each in (*body.input, *_stored(body))}
+        own = {info.name for info in body.input} | {tensor.name for tensor in _stored(body)}
         own.update(name for inner in body.node for name in inner.output)
         read = [*(n for inner in body.node for n in _reads(inner)), *(o.name for o in body.output)]
         names += [name for name in read if name not in own]
@@ -126,7 +127,7 @@ class _Cutter:
         fixed = {*self.weights, *self.literals}.difference(self.inputs)
         chosen, rest = [], []
         for node in self.nodes:
-            is_conversion = node.op_type in ("Cast", "DequantizeLinear") and not node.domain
+            is_conversion = node.op_type in _CONVERSIONS and not node.domain
             is_fixed = is_conversion and fixed.issuperset(_reads(node))
             if is_fixed and not self.is_native(node) and node.output[0] not in self.outputs:
                 chosen.append(node)

@@ -46,6 +46,9 @@ class Reference:
             def _run(self, x: Any = None, **_: Any) -> tuple[Any]:
                 return (x,)
 
+            def run(self, *inputs: Any, **_: Any) -> tuple[Any]:
+                return self._run(*inputs)  # The base class would refuse None as a result.
+
         self._label, self._lock = label, threading.Lock()
         self._types = {info.name: info.type for info in model.graph.output}
         try:

@@ -120,7 +120,7 @@ class RandomNormal(RandomReal):
             first, second = (draw((half, *at), _working_type(dtype)) for half in range(2))
             radius = apply("sqrt", abs(apply("log", 1 - first)) * 2)
             normal = radius * apply("cos", second * math.tau)
-            return (normal * node.get("scale") + node.get("mean")).to(dtype)
+            return (normal * float(node.get("scale")) + float(node.get("mean"))).to(dtype)
 
         return build.compute(shape, element)
 
