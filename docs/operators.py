@@ -5,6 +5,7 @@ from pathlib import Path
 from onnx import defs
 
 from loopwise.formats.functions import has_function_body
+from loopwise.formats.own_functions import OWN_FUNCTIONS
 from loopwise.formats.reference import reference_knows
 from loopwise.formats.schemas import NEWEST_OPSET, OLDEST_OPSET, find_schema
 from loopwise.graph import Context, Graph, Node
@@ -16,7 +17,7 @@ NEEDS_SEQUENCES = {"SequenceMap"}  # In its function body.
 
 
 def support(name):
-    if name in OPERATORS:
+    if name in OPERATORS and name not in OWN_FUNCTIONS:
         return "native"
     node = Node(Graph(Context({"": NEWEST_OPSET}, find_schema)), name, [], [], {})
     if has_function_body(node) and name not in NEEDS_SEQUENCES:

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+import loopwise as lw
 from tests.ops.comparisons import check, run, standard
-from tests.support import noise
+from tests.support import noise, parse
 
 SETS = [[noise(2, 5, n, 4)] for n in (6, 19)]
 
@@ -26,3 +27,12 @@ def test_lp_normalization_of_extremes():
 def test_local_response():
     check("LRN", *SETS, size=3, alpha=0.7)
     check("LRN", SETS[0], size=4, alpha=0.7, beta=0.4, against=standard)
+
+
+def test_log_softmax_keeps_its_digits_near_zero():
+    x = np.float32([[0, -18, -40], [5, 5, -30], [-np.inf, 2, -50], [1, 2, 3]])
+    model = parse("g (float[4, 3] x) => (float[4, 3] y) { y = LogSoftmax(x) }")
+    gaps = x.astype(float) - x.max(1, keepdims=True)
+    exact = gaps - np.log1p(np.exp(np.sort(gaps)[:, :-1]).sum(1, keepdims=True))
+    np.testing.assert_allclose(lw.compile(model).run({"x": x})["y"], exact, rtol=1e-5)
+    np.testing.assert_allclose(lw.compile(model, constants={"x": x}).run({})["y"], exact, rtol=1e-5)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import onnx
 from onnx import AttributeProto
 
-from loopwise.formats.own_functions import OWN_FUNCTIONS, own_function
+from loopwise.formats.own_functions import has_own_function, own_function
 from loopwise.formats.reader import Reader, read_opsets
 from loopwise.formats.writer import declare, write_attribute
 from loopwise.graph import Graph, Node
@@ -43,7 +43,7 @@ def _outputs(node: Node, function: onnx.FunctionProto) -> list[str]:
 
 
 def has_function_body(node: Node) -> bool:
-    if _local_function(node) is not None or (node.schema and node.op_type in OWN_FUNCTIONS):
+    if _local_function(node) is not None or has_own_function(node):
         return True
     schema = node.schema and node.schema.origin.schema
     return bool(schema and (schema.has_function or schema.has_context_dependent_function))

@@ -5,6 +5,7 @@ from loopwise.ops import (  # noqa: F401
     control,
     convolution,
     delay,
+    detection,
     determinant,
     einsum,
     elements,

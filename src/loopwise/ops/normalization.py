@@ -7,7 +7,7 @@ import numpy as np
 from loopwise.graph import Array, DType, Node, TensorType
 from loopwise.graph.types import DTYPE_OF_CODE
 from loopwise.kernel.builder import Builder, view
-from loopwise.kernel.scalar import Scalar, apply
+from loopwise.kernel.scalar import Scalar, apply, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import broadcast_at, reshape
 from loopwise.ops.base import Arrays, Op, Tensors, Types, operator
@@ -130,6 +130,30 @@ class LayerNormalization(Op):
         return [result, converted(build, mean, stash), converted(build, spread, stash)]
 
 
+def _log_shares(build: Builder, x: Tensor, peak: Tensor, axes: Collection[int]) -> Tensor:
+    """LogSoftmax at the peak. Its own 1 is kept out of the sum, so small terms keep their digits.
+
+    The two sums have the same extents, and so share one loop.
+    """
+
+    def gap(at: Position) -> Scalar:
+        return x[at] - broadcast_at(peak, at)
+
+    def below_peak(at: Position) -> Scalar:
+        return select(gap(at).equals(0), 0, apply("exp", gap(at)))
+
+    rest = reduce_axes(build, "add", x.shape, axes, below_peak)
+    peaks = reduce_axes(build, "add", x.shape, axes, lambda at: gap(at).equals(0).to(x.dtype))
+
+    def element(at: Position) -> Scalar:
+        others = rest[at] + (peaks[at] - 1)
+        total = others + 1
+        # The quotient undoes the rounding of `total`, which makes this log1p.
+        return -select(total.equals(1), others, apply("log", total) * (others / (total - 1)))
+
+    return build.compute(peak.shape, element)
+
+
 @operator("Softmax", "LogSoftmax")
 class Softmax(Op):
     @staticmethod
@@ -146,17 +170,18 @@ class Softmax(Op):
     def evaluate(self, node: Node, x: Array) -> Arrays:
         axes = tuple(self.axes(node))
         shifted = precise(x) - x.max(axes, keepdims=True, initial=-np.inf)
-        logs: Array = shifted - np.log(np.exp(shifted).sum(axes, keepdims=True))
+        is_peak = shifted == 0
+        rest = np.where(is_peak, 0, np.exp(shifted)).sum(axes, keepdims=True)
+        logs: Array = shifted - np.log1p(rest + (is_peak.sum(axes, keepdims=True) - 1))
         return logs if node.op_type == "LogSoftmax" else np.exp(logs)
 
     def lower(self, node: Node, build: Builder, x: Tensor) -> Tensors:
         axes, wide = self.axes(node), widened(x)
         peak = reduce_axes(build, "max", x.shape, axes, wide.__getitem__)
+        if node.op_type == "LogSoftmax":
+            return _normalize(build, x, peak, [], _log_shares(build, wide, peak, axes))
         powers = build.compute(x.shape, lambda at: apply("exp", wide[at] - broadcast_at(peak, at)))
         sums = reduce_axes(build, "add", x.shape, axes, powers.__getitem__)
-        if node.op_type == "LogSoftmax":
-            logs = build.compute(sums.shape, lambda at: -apply("log", sums[at]))
-            return _normalize(build, x, peak, [], logs)
         scales = build.compute(sums.shape, lambda at: 1 / sums[at])
         return build.compute(
             x.shape, lambda at: (powers[at] * broadcast_at(scales, at)).to(x.dtype)

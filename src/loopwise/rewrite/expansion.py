@@ -2,6 +2,7 @@
 
 from loopwise.errors import ModelError, UnsupportedError
 from loopwise.formats.functions import function_body, has_function_body
+from loopwise.formats.own_functions import has_own_function
 from loopwise.formats.partition import TYPE_ATTRIBUTES
 from loopwise.formats.reference import reference_knows
 from loopwise.graph import Editor, Graph, Node, Value, Weights
@@ -20,13 +21,13 @@ class NeedsReference(UnsupportedError):
 
 def expand_functions(graph: Graph) -> None:
     """Replace each node that has no definition of ours, but is a function, by its body."""
-    if all(definition(node) for each in graph.walk() for node in each.members):
+    if all(_is_lowered(node) for each in graph.walk() for node in each.members):
         return
     editor = Editor(graph)
     pending = [(node, 0) for node in reversed(graph.nodes())]
     while pending:
         node, depth = pending.pop()
-        body = None if definition(node) else function_body(node)
+        body = None if _is_lowered(node) else function_body(node)
         if body is None:
             _infer_and_descend(node)
             continue
@@ -42,6 +43,10 @@ def expand_functions(graph: Graph) -> None:
         pending += [
             (inner, depth + 1) for inner in reversed(inline_node(editor, node, body, arguments))
         ]
+
+
+def _is_lowered(node: Node) -> bool:
+    return definition(node) is not None and not has_own_function(node)
 
 
 def _infer_and_descend(node: Node) -> None:
@@ -63,7 +68,7 @@ def require_supported(graph: Graph) -> None:
     lacking: dict[str, list[Node]] = {}
     for each in graph.walk():
         for node in each.members:
-            if not definition(node) and not (each.fault and has_function_body(node)):
+            if not _is_lowered(node) and not (each.fault and has_function_body(node)):
                 lacking.setdefault(f"{node.domain}.{node.op_type}".lstrip("."), []).append(node)
     unknown = {name: nodes for name, nodes in lacking.items() if not _reference_knows(nodes[0])}
     if unknown:
