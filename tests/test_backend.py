@@ -4,6 +4,7 @@ from onnx import helper
 
 import loopwise as lw
 from loopwise import backend
+from tests.node_cases import check, excuse, node_cases
 from tests.support import noise, parse
 
 X, W = noise(3), noise(3, seed=1)
@@ -38,3 +39,19 @@ def test_refusals():
         backend.prepare(MODEL, "CUDA")
     with pytest.raises(lw.FeedError, match="3 inputs"):
         backend.run_model(MODEL, [X, X, X])
+
+
+@pytest.mark.xdist_group("standard")
+def test_few_node_cases_are_excused():
+    assert sum(not excuse(case) for case in node_cases()) >= 0.96 * len(node_cases())
+
+
+@pytest.mark.xdist_group("standard")
+def test_a_sample_of_the_node_cases():
+    """benchmarks/conformance.py runs them all."""
+    for case in node_cases()[::5]:
+        try:
+            excuse(case) or check(case)
+        except Exception as error:
+            error.add_note(case.name)
+            raise

@@ -24,6 +24,7 @@ class Options:
     cycle_detection: CycleDetection = "incremental"
     threads: int | None = None  # An upper limit.
     seed: int | None = None
+    sizes_vary: bool = False  # Open sizes are run-time ones from the first compile on.
 
     @staticmethod
     def of(

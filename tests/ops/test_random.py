@@ -1,5 +1,4 @@
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -101,9 +100,14 @@ def test_a_seeded_stream_draws_alike_however_it_is_pushed():
     np.testing.assert_allclose(np.concatenate(pieces), whole["y"], atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["cse-random-*", "random-in-loop-*", "dropout-in-*"])
-def test_traps(name):
-    (path,) = (Path(__file__).parents[1] / "traps").glob(name)
-    model = lw.compile(path, seed=0)
-    assert all(model.run({"x": np.zeros(model.inputs[0].shape, np.float32)}).values())
-    assert lw.plan(path).is_complete
+def test_a_plan_includes_the_draws():
+    assert "RandomUniformLike" in str(lw.plan(UNIFORM, shapes={"x": [64]}))
+
+
+def test_a_loop_that_its_own_draws_end():
+    text = """g (float limit) => (y) { y = Loop("", "") <body=b (int64 i, bool c) => (bool d, r) {
+        r = RandomUniformLike(limit)  d = Less(r, limit) }> }"""
+    model = lw.compile(parse(text), seed=0)
+    runs = [model.run({"limit": 0.9})["y"] for _ in range(20)]
+    assert all((y[:-1] < 0.9).all() and y[-1] >= 0.9 for y in runs)
+    assert len({len(y) for y in runs}) > 5

@@ -1,16 +1,14 @@
 """The ONNX project's own node tests, for every operator that has a definition here."""
 
-import warnings
 from functools import cache
 
 import numpy as np
-import onnx
 import pytest
-from onnx.backend.test.case.node import collect_testcases
 
 import loopwise as lw
 from loopwise.graph.types import DTYPE_OF_CODE
 from loopwise.ops import OPERATORS
+from tests.node_cases import as_array, node_cases
 from tests.support import assert_close
 
 # This case divides by taps beyond the padded input. ONNX Runtime and PyTorch leave them out too.
@@ -20,9 +18,7 @@ SHARDS = 8
 
 @cache
 def standard_cases():
-    with warnings.catch_warnings(action="ignore"):
-        cases = collect_testcases()
-    return [case for case in cases if is_ours(case)]
+    return [case for case in node_cases() if is_ours(case)]
 
 
 def is_ours(case):
@@ -33,12 +29,6 @@ def is_ours(case):
     is_random = any(word in case.name for word in ("random", "bernoulli", "training_dropout"))
     return (
         is_defined and types <= DTYPE_OF_CODE.keys() and not is_random and case.name not in DISPUTED
-    )
-
-
-def as_array(item):
-    return (
-        onnx.numpy_helper.to_array(item) if isinstance(item, onnx.TensorProto) else np.asarray(item)
     )
 
 

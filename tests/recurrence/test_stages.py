@@ -172,3 +172,17 @@ def test_branches_of_different_shapes():
             else_branch = b () => (float[M] q) { q = Concat<axis = 0>(x, x) }> (up) }"""
     )
     check(model, *({"x": noise(n) * sign} for n in (2, 3, 4) for sign in (1, -1)))
+
+
+def test_later_stages_follow_the_first_to_run_time_sizes(monkeypatch):
+    model = parse("""g (float[N] x) => (float[K] y) <float low = {-1}, float high = {1}> {
+        p = Greater(x, low)  a = Compress(x, p)
+        q = Less(a, high)  b = Compress(a, q)
+        r = Less(b, high)  y = Compress(b, r)
+    }""")
+    compiled = lw.compile(model)
+    for turn, length in enumerate([40, 23, 61, 50, 99]):
+        if turn == 2:
+            monkeypatch.delattr("loopwise.pipeline.compile_graph")
+        x = noise(length)
+        np.testing.assert_array_equal(compiled.run({"x": x})["y"], x[abs(x) < 1])

@@ -55,9 +55,8 @@ class Mixed:
         for number, stage in enumerate(stages):
             # Each stage numbers its random nodes from zero, so each needs a seed of its own.
             seed = None if options.seed is None else options.seed + (number << 40)
-            own = replace(options, shapes={}, constants={}, seed=seed)
             run = (
-                compile_stage(stage.model, own)
+                compile_stage(stage.model, replace(options, seed=seed))
                 if stage.is_native
                 else Reference(stage.model, str(stage)).run
             )

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from loopwise import pipeline
 from loopwise.api.feeds import checked_feeds, declared_inputs, run_failure
 from loopwise.api.mixed import Mixed
+from loopwise.api.stages import Run
 from loopwise.api.variants import Variants
 from loopwise.errors import FeedError
 from loopwise.graph import dims
@@ -44,14 +45,13 @@ class Model:
         self.inputs = declared_inputs(graph)
         self.output_names: tuple[str, ...] = tuple(port.name for port in graph.ports)
         if not is_native:
-            self._call = Mixed(graph, options, lambda stage, own: Model(stage, own).run).run
+            self._call = Mixed(graph, options, _compile_stage).run
             return
         self._seed, self._calls = options.seed, None
         if needs_key(graph):
             add_key_input(graph)
             self._calls = count()
-        applied = replace(options, shapes={}, constants={})
-        self._variants = Variants(graph, options, lambda stage: Model(stage, applied).run)
+        self._variants = Variants(graph, options, _compile_stage)
         required = {v.name: dims.static(v.shape) for v in graph.inputs if v not in graph.defaults}
         known = {name: shape for name, shape in required.items() if shape is not None}
         if len(known) == len(required) and self._variants.deciding.isdisjoint(required):
@@ -98,6 +98,10 @@ class Model:
     def __repr__(self) -> str:
         inputs = ", ".join(f"{each.name}: {each}" for each in self.inputs)
         return f"<loopwise.Model ({inputs}) -> ({', '.join(self.output_names)})>"
+
+
+def _compile_stage(stage: ModelSource, options: Options) -> Run:
+    return Model(stage, replace(options, shapes={}, constants={})).run
 
 
 def compile(

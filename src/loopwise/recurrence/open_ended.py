@@ -14,7 +14,6 @@ from loopwise.ops.loops import PADDED, LoopParts, not_empty
 from loopwise.recurrence.counters import assume_number
 from loopwise.recurrence.emit import Emitter, elements, integers
 from loopwise.recurrence.form import drop_unused
-from loopwise.recurrence.invariants import is_pure
 from loopwise.recurrence.reading import window_of
 from loopwise.recurrence.stages import is_sized, is_sized_throughout
 
@@ -100,8 +99,7 @@ def _settled(emit: Emitter, node: Node) -> dict[Value, Value] | None:
         for value in stacks:
             results[value] = emit.op("Slice", results[value], integers([0]), count, integers([0]))
         return results
-    if not is_pure(node):
-        return None
+    # Random nodes have their keys by now, so both passes draw the same numbers.
     count = _counting(emit, node, [])[1]
     body = parts.body.clone(context)
     Emitter(body).editor.set_input(body.sink, 0, body.inputs[1])
