@@ -18,7 +18,7 @@ EXCEPTIONS = {
     r"logsoftmax_small_log_probability_.*_expanded.*": "its graph rounds 1 + tiny before the Log",
     r"image_decoder_.*": "onnx.reference needs Pillow",
     r"attention_4d_causal_fp16(_expanded)?": "a last digit of float16 differs",
-    r"dft_inverse(_opset19)?": "expects rounding noise of 2e-7 where the result is 0",
+    r"dft_inverse(_opset19)?": "expects rounding noise where the result is 0",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "divides by taps beyond the padding"
     ),
