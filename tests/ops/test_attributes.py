@@ -157,6 +157,7 @@ def test_a_branch_meant_for_other_shapes_fails_only_when_taken():
     ("shape", "kernel", "pads"),
     [
         ((1, 24, 64), (3,), [1, 1]),
+        ((1, 48, 7, 7), (3, 3), [1, 1, 1, 1]),
         ((2, 50, 11, 7), (3, 3), [0, 1, 0, 0]),
         ((1, 48, 10, 9), (3, 1), [2, 0, 0, 0]),
         ((1, 33, 13, 8), (2, 3), [1, 1, 0, 1]),
@@ -170,3 +171,12 @@ def test_wide_convolutions_by_winograd(shape, kernel, pads):
         f"g (float{list(shape)} x) => (float y) {{ y = Conv <pads = {pads}> (x, w) }}", w=weights
     )
     assert program_of(model).weight_bytes > program_of(model, skip="winograd").weight_bytes
+
+
+@pytest.mark.parametrize("length", [64, 39])
+def test_winograd_rounds_little_worse_than_the_plain_sum(length):
+    x, w = noise(1, 192, length + 2), noise(96, 192, 3)
+    model = parse("g (float[1, 192, T] x) => (float[1, 96, U] y) { y = Conv(x, w) }", w=w)
+    exact = sum(w[..., tap].astype(float) @ x[0, :, tap : tap + length] for tap in range(3))
+    tiled, plain = (lw.compile(model, skip=s).run({"x": x})["y"] - exact for s in ("", "winograd"))
+    assert tiled.std() < 1.5 * plain.std()

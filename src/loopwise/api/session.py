@@ -33,7 +33,7 @@ class InferenceSession:
     ) -> None:
         self._options = _checked(SessionOptions() if sess_options is None else sess_options)
         _warn_of_other_providers(providers)
-        graph = load_graph(path_or_bytes, snapshot=True)
+        graph = load_graph(path_or_bytes, snapshot=True, any_opset=True)
         _override_dimensions(graph, self._options.dimension_overrides)
         self._info = ModelInfo(graph)
         model = compile(graph, threads=max(self._options.intra_op_num_threads, 0) or None)

@@ -231,7 +231,9 @@ class Instructions:
             extension = "sext" if source.kind == "i" else "zext"
             return self._convert(extension if grows else "trunc", x, dtype)
         if dtype.itemsize < 4:
-            return self.cast(self.cast(x, INT32), dtype)
+            # Quantization needs this to be quick. Out of range, any value will do.
+            whole = self._convert("fptosi", x, INT32)
+            return self.cast(self.emit(f"freeze {whole}", INT32, x.lanes), dtype)
         # Saturating, since the plain instruction is undefined out of range.
         name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat"
         result = Register("", dtype, x.lanes)

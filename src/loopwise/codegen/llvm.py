@@ -94,6 +94,10 @@ class FunctionWriter:
                     code.lines.append(f"store {result}, ptr {self.slot(local)}")
                 case loops.Let(symbol, value):
                     self.define(symbol, self.value(value).text)
+                case loops.Prefetch(buffer, address):
+                    pointer = self.pointer(buffer, address, type_name(buffer.dtype))
+                    hints = [("ptr", pointer), ("i32", "0"), ("i32", "2"), ("i32", "1")]
+                    code.lines.append(code.call_text("void", "llvm.prefetch.p0", hints))
                 case loops.Store(target, value):
                     memory.store(code, self.lanes(target), self.vector(value, target.lanes))
                 case loops.For(counter, body):

@@ -15,7 +15,18 @@ from loopwise.codegen.carrying import carry_in_registers
 from loopwise.codegen.shuffles import fold_lanes, gather_columns, scatter_columns, tree
 from loopwise.graph import Dim, Symbol, dims
 from loopwise.graph.dims import Binary
-from loopwise.kernel.loops import Assign, For, Function, Let, Local, Memory, Ramp, Statement, Store
+from loopwise.kernel.loops import (
+    Assign,
+    For,
+    Function,
+    Let,
+    Local,
+    Memory,
+    Prefetch,
+    Ramp,
+    Statement,
+    Store,
+)
 from loopwise.kernel.program import Kernel
 from loopwise.kernel.scalar import (
     Apply,
@@ -29,8 +40,8 @@ from loopwise.kernel.scalar import (
     multiply_add,
     select,
 )
-from loopwise.kernel.target import NEAR_STRIDE
-from loopwise.kernel.tensors import Access, Buffer, dependencies, dims_of, extent, reductions
+from loopwise.kernel.target import ALIGNMENT, NEAR_STRIDE
+from loopwise.kernel.tensors import Access, Buffer, Role, dependencies, dims_of, extent, reductions
 
 _CHAINS = 8  # Independent sums that keep the multiply-add pipelines full.
 _MOST_CARRIED = 12  # Registers that the state of a loop may take.
@@ -173,7 +184,8 @@ class _Generator:
         sums = {key: [self.accumulator(f) for _ in range(chains)] for key, (f, _) in wanted.items()}
 
         def step(spans: Spans) -> list[Statement]:
-            inner, code = _Tile(self, spans), list[Statement]()
+            inner = _Tile(self, spans)
+            code = self.prefetches(folds, inner) if self.tiling.prefetches else []
             for turn, offset in enumerate(inner.places(axes)):
                 for key, (fold, place) in wanted.items():
                     total = sums[key][turn % chains]
@@ -188,6 +200,31 @@ class _Generator:
                 fold_lanes(fold.op, result, self.lanes) if self.vector in axes else result
             )
         return code + self.sweep(axes, tile.spans, step)
+
+    def prefetches(self, folds: list[Reduce], tile: _Tile) -> list[Statement]:
+        """While the rows pass over one panel of weights, the next arrives a little at each step."""
+        (column, *rows), axes = self.kernel.loops, folds[0].axes
+        weights = (
+            n for f in folds for n in f.args if isinstance(n, Access) and column in self.needs[n]
+        )
+        packed = next((each for each in weights if each.buffer.role is Role.CONSTANT), None)
+        if packed is None or self.needs[packed] != {column, *axes}:
+            return []
+        first = {axis: span.first for axis, span in tile.spans.items()}
+        address = self.address(packed)
+        panel = dims.substitute(address, {column: first[column], **dict.fromkeys(axes, 0)})
+        pitch = dims.stride(address, axes[-1])
+        counts = [dims.ceil_div(extent(axis), self.tiling.unroll.get(axis, 1)) for axis in rows]
+        passes, steps = dims.product(counts), dims.product(map(extent, axes))
+        if not isinstance(pitch, int) or not isinstance(passes, int) or passes < 2:
+            return []
+        places = (first[axis] // self.tiling.unroll.get(axis, 1) for axis in rows)
+        done = dims.total(a * b for a, b in zip(places, dims.row_major(tuple(counts)), strict=True))
+        done = done * steps + (dims.substitute(address, first) - panel) // pitch
+        share, line = -(-pitch // passes), ALIGNMENT // packed.dtype.itemsize
+        ahead = panel + steps * pitch + done * share
+        span = share * int(dims.bounds(dims.product(tile.spans[axis].copies for axis in axes))[0])
+        return [Prefetch(packed.buffer, ahead + offset) for offset in range(0, span, line)]
 
     def running_tile(self, spans: Spans) -> list[Statement]:
         (fold,) = self.folds

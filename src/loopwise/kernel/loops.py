@@ -90,6 +90,14 @@ class Let:
 
 
 @dataclass(slots=True)
+class Prefetch:
+    """Asks for a line to be brought into the L2 cache. Any address is harmless."""
+
+    buffer: Buffer
+    address: Dim
+
+
+@dataclass(slots=True)
 class Store:
     target: Memory
     value: Scalar
@@ -121,7 +129,7 @@ class Return:
     status: int
 
 
-Statement: TypeAlias = Assign | Let | Store | For | If | Call | Return
+Statement: TypeAlias = Assign | Let | Prefetch | Store | For | If | Call | Return
 
 
 @dataclass(slots=True)

@@ -44,6 +44,7 @@ class Tiling:
     unroll: Mapping[Symbol, int] = field(default_factory=dict)  # Vectors or rows in one tile.
     # In a loop, take the outermost tiles backwards at odd steps: the last ones are still in cache.
     alternates: bool = False
+    prefetches: bool = False  # The outermost loop walks panels of weights that are not in cache.
 
 
 class Sharing(NamedTuple):

@@ -16,11 +16,12 @@ from loopwise.kernel.builder import Builder
 from loopwise.kernel.reductions import contract
 from loopwise.kernel.scalar import Const, Scalar, apply, as_scalar, select
 from loopwise.kernel.tensors import Buffer, Position, Tensor
-from loopwise.kernel.views import replaced
+from loopwise.kernel.views import cut, replaced
 from loopwise.ops.windows import Window, WindowReader
 
 _TAPS = 3
-_POINTS = (0, 1, -1, 2, -2)  # And infinity.
+# For each size of tile; infinity is the last point. Whole numbers would double the rounding error.
+_POINTS = {2: (0, 1, -1), 3: (0, 0.75, -0.75, 1.5), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # Below these, the transforms or the larger weights cost more than the products that they save.
 _FEWEST_CHANNELS = 24
 _FEWEST_TILES = 12
@@ -39,21 +40,25 @@ def choose_tiles(weights: Tensor, windows: Sequence[Window]) -> tuple[int, int] 
     channels = min(weights.data.shape[:2])
     if channels < _WIDE and not dims.at_most(positions * channels, _CACHED_ELEMENTS):
         return None
-    for size in (4, 3, 2):
-        for axis, window in enumerate(windows):
-            is_plain = (window.taps, len(window.live_taps), window.stride, window.dilation) == (
-                _TAPS,
-                _TAPS,
-                1,
-                1,
-            )
-            if (
-                is_plain
-                and window.outputs % size == 0
-                and not dims.at_most(positions + 1, _FEWEST_TILES * size)
-            ):
-                return axis, size
-    return None
+    savings = {
+        (axis, size): _saving(window.outputs, size)
+        for size in (4, 3, 2)
+        for axis, window in enumerate(windows)
+        if (window.taps, len(window.live_taps)) == (_TAPS, _TAPS)
+        and window.stride == window.dilation == 1
+        and not dims.at_most(positions + 1, _FEWEST_TILES * size)
+    }
+    best = max(savings, key=savings.__getitem__, default=None)
+    return best if best and savings[best] > 1.3 else None
+
+
+def _saving(outputs: Dim, size: int) -> float:
+    """How many times fewer products there are. A tile that hangs over also costs a further pass."""
+    if outputs % size == 0:
+        return _TAPS * size / (size + 2)
+    if not isinstance(outputs, int):
+        return 0
+    return 0.9 * _TAPS * outputs / (-(-outputs // size) * (size + 2))
 
 
 @cache
@@ -61,11 +66,11 @@ def _transforms(size: int) -> tuple[Array, Array, Array]:
     """The matrices for inputs, for weights and for products."""
 
     def evaluation(terms: int) -> Array:
-        finite = np.vander(np.array(_POINTS[: size + 1], float), terms, increasing=True)
+        finite = np.vander(np.array(_POINTS[size], float), terms, increasing=True)
         return np.vstack([finite, np.eye(terms)[-1]])
 
     inputs = np.linalg.inv(evaluation(size + 2)).T
-    # Scaled to whole numbers, most of them 0 or 1. The weights take the factors instead.
+    # Each row gets a 1, which saves a product. The weights take the factors instead.
     scales = np.array([abs(row[abs(row) > 1e-9]).min() for row in inputs])[:, None]
     return np.round(inputs / scales, 9), evaluation(_TAPS) * scales, evaluation(size).T
 
@@ -94,9 +99,11 @@ def convolve_by_tiles(
     assert isinstance(weights, Buffer)
     assert weights.data is not None
     to_points, of_weights, from_points = _transforms(size)
+    wanted, windows = windows[axis].outputs, list(windows)
+    tiles = dims.ceil_div(wanted, size)
+    windows[axis] = windows[axis]._replace(outputs=tiles * size)
     reader = WindowReader(build, x, windows, Const(0, x.dtype))
     padded, along, points = reader.padded, axis + 2, size + 2
-    tiles = windows[axis].outputs // size
     first = reader.shifts[axis] - windows[axis].before
 
     def input_point(at: Position) -> Scalar:
@@ -129,4 +136,4 @@ def convolve_by_tiles(
         ]
         return _row_of(from_points, at[along] % size, terms)
 
-    return build.compute(shape, output)
+    return cut(build, build.compute(shape, output), along, 0, wanted)

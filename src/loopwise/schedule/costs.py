@@ -12,6 +12,7 @@ from loopwise.kernel.target import NEAR_STRIDE
 ISSUE = 0.5  # Two loads and two arithmetic instructions start in each cycle.
 LATENCY = 4.0  # Of a multiply-add.
 _HORIZONTAL = 6.0  # Folding the lanes of one vector.
+_CACHED_ELEMENTS = 1 << 17
 _TYPICAL_REUSE = 4  # How often a tile uses an operand that it has loaded.
 
 
@@ -117,7 +118,9 @@ def vector_cost(profile: Profile, axis: int | None) -> float:
                 )
                 loading += access_cost(stream, axis, lanes) / max(min(reuse, _TYPICAL_REUSE), 1)
                 # An operand that jumps at every step uses little of each cache line.
-                loading += 0.02 * all(stream.strides[i] != 1 for i in group.axes)
+                if all(stream.strides[i] != 1 for i in group.axes):
+                    reach = max(abs(stream.strides[i] or 0) * extents[i] for i in group.axes)
+                    loading += 0.02 if reach < _CACHED_ELEMENTS else 0.3
         cost += steps * (max(group.operations * ISSUE, loading) + 0.2 * loading)
     return positions * cost
 

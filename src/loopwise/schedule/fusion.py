@@ -174,6 +174,8 @@ class Fusion:
         work = sum(read.site.positions * volume(map(extent, read.summed)) for read in reads)
         if tensor not in self._heavy:
             return work <= volume(tensor.shape) or (len(reads) <= 3 and self._is_cheap(tensor))
+        if choices([tensor.body]) and work != volume(tensor.shape):
+            return False  # Only whole tiles unroll.
         own = reductions([tensor.body])
         added: defaultdict[_Site, int] = defaultdict(int)
         for read in reads:
@@ -259,7 +261,7 @@ def _covers(position: Position, tensor: Tensor, axes: Position) -> bool:
 
 def _needed_region(tensor: Computed, reads: dict[_Read, int]) -> tuple[Position, Position]:
     """Loops over the smallest box that holds every element that is read."""
-    if any(reduction.running for reduction in reductions([tensor.body])):
+    if choices([tensor.body]) or any(fold.running for fold in reductions([tensor.body])):
         return tensor.axes, tensor.axes
     axes, position = list(tensor.axes), list(tensor.axes)
     for axis, size in enumerate(tensor.shape):

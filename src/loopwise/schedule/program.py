@@ -1,14 +1,14 @@
 """Schedules a graph whose shapes are known, in terms of run-time sizes if not as numbers."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from loopwise.graph import Graph, Value
 from loopwise.kernel.builder import Builder, Item
-from loopwise.kernel.program import Program, kernels
+from loopwise.kernel.program import Kernel, Program, kernels
 from loopwise.kernel.target import Target
-from loopwise.kernel.tensors import Buffer, Role
+from loopwise.kernel.tensors import Buffer, Role, loads
 from loopwise.ops.lowering import lower_graph, require_native_type
 from loopwise.options import Options
 from loopwise.rewrite.quantized import use_integer_products
@@ -27,6 +27,7 @@ from loopwise.schedule.tiling import tile_kernel
 from loopwise.schedule.updates import drop_unread_fills, update_in_place
 
 PASSES = ("fuse", "layout", "inplace", "order", "winograd", "block", "integer_products")
+_CACHED_WEIGHTS = 4 << 20  # More than this, and each run fetches them from afar.
 
 
 def schedule(graph: Graph, options: Options, target: Target) -> Program:
@@ -47,6 +48,11 @@ def schedule(graph: Graph, options: Options, target: Target) -> Program:
     )
     program.sizes = list(example)
     return program
+
+
+def _weight_bytes(commands: Iterable[Kernel]) -> int:
+    tables = {id(load.data): load.data for kernel in commands for load, _ in loads(kernel.values)}
+    return sum(table.nbytes for table in tables.values() if table is not None)
 
 
 def input_buffer(value: Value) -> Buffer:
@@ -89,10 +95,11 @@ def schedule_items(
         loop_nest.share_reduction_loops(kernel)
     layouts = choose_layouts(trips, estimate, target) if options.runs("layout") else {}
     cycles = {}
+    is_cold = _weight_bytes(trips) > _CACHED_WEIGHTS
     for kernel, count in trips.items():
         apply_layouts(kernel, layouts, loop_nest.all_axes(kernel))
         loop_nest.collapse_loops(kernel)
-        cycles[kernel] = count * tile_kernel(kernel, estimate, target, repeats=count > 1)
+        cycles[kernel] = count * tile_kernel(kernel, estimate, target, count > 1, is_cold)
         pack_constants(kernel)  # After tiling, whose order of reads it follows.
     cores = available_cores()
     share_among_threads(cycles, trips, estimate, min(options.threads or cores, cores))

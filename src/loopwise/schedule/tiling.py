@@ -8,7 +8,15 @@ from loopwise.graph import Symbol, dims
 from loopwise.kernel.program import Kernel, Tiling
 from loopwise.kernel.target import NEAR_STRIDE, Target
 from loopwise.kernel.tensors import extent
-from loopwise.schedule.costs import ISSUE, LATENCY, Profile, best_vector_axis, lanes_for, row_axis
+from loopwise.schedule.costs import (
+    ISSUE,
+    LATENCY,
+    Profile,
+    access_cost,
+    best_vector_axis,
+    lanes_for,
+    row_axis,
+)
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.loop_nest import reorder_reductions, running_axis
 from loopwise.schedule.profiles import Profiler
@@ -22,7 +30,9 @@ _MOST_ROWS = 14  # Each row of a tile may need a pointer.
 Tile = dict[int, int]  # By axis, how many vectors or rows.
 
 
-def tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, repeats: bool = False) -> float:
+def tile_kernel(
+    kernel: Kernel, estimate: Estimate, target: Target, repeats: bool = False, is_cold: bool = False
+) -> float:
     """Set the kernel's tiling, and return its estimated cost."""
     profiler = Profiler(kernel, estimate, target)
     streams = [
@@ -56,7 +66,14 @@ def tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, repeats: boo
         kernel.loops = tuple(sorted((axes[i] for i in order), key=lambda axis: axis is running))
     reorder_reductions(kernel, {axes[i]: search.jump(i) for i in range(profile.loops, len(axes))})
     unroll: dict[Symbol, int] = {axes[i]: factor for i, factor in tile.items() if factor > 1}
-    kernel.tiling = Tiling(None if vector is None else axes[vector], lanes, unroll, alternates)
+    walks_panels = vector is not None and kernel.loops[:1] == (axes[vector],) and not repeats
+    kernel.tiling = Tiling(
+        None if vector is None else axes[vector],
+        lanes,
+        unroll,
+        alternates,
+        walks_panels and is_cold,
+    )
     return cost
 
 
@@ -138,6 +155,12 @@ class _Search:
 
     def _tile_cost(self, tile: Tile) -> float:
         size, cost = math.prod(tile.values()), 10.0
+        for stream in self.profile.streams:
+            if stream.group < 0:
+                # Accesses across the lanes are cheap only if the tile has rows to transpose.
+                rows = row_axis(self.profile, stream)
+                has_rows = rows is not None and tile.get(rows, 1) >= 4
+                cost += size * access_cost(stream, self.vector, self.lanes, has_rows)
         for index, group in enumerate(self.profile.groups):
             loads = self._loads(tile, index)
             every = sum(count for count, _ in loads)
