@@ -105,13 +105,18 @@ def against_peers(title, push, path, feeds, seconds):
 
 def window_model(seconds):
     path = DATA / "models/oww_embedding.onnx"
-    push = warmed(lw.stream(path, time={"input_1": 1}, hop=8), {"input_1": noise([1, 8, 32, 1])})
+    push = warmed(
+        lw.stream(path, time={"input_1": 1}, hop=8, threads=1), {"input_1": noise([1, 8, 32, 1])}
+    )
     against_peers("oww_embedding, hop 8", push, path, {"input_1": noise([1, 76, 32, 1])}, seconds)
 
 
 def step_model(sequence, seconds, steps=300):
     stream = lw.stream(
-        DATA / "models/silero_vad.onnx", state={"state": "stateN"}, constants={"sr": 16000}
+        DATA / "models/silero_vad.onnx",
+        state={"state": "stateN"},
+        constants={"sr": 16000},
+        threads=1,
     )
     audio, zeros = noise([steps, 576]), np.zeros([1, 1, 128], np.float32)
     push = warmed(stream, {"input": audio[:, None]})
