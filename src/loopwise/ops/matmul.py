@@ -7,8 +7,8 @@ from loopwise.graph.types import FLOAT64
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder
 from loopwise.kernel.reductions import contract
-from loopwise.kernel.scalar import Scalar
-from loopwise.kernel.tensors import Position, Tensor
+from loopwise.kernel.scalar import Apply, Scalar
+from loopwise.kernel.tensors import Computed, Load, Position, Tensor
 from loopwise.kernel.views import broadcast_at
 from loopwise.ops.base import Arrays, Op, Tensors, Types, operator
 from loopwise.ops.operands import agree, broadcast, require_broadcast_to, shape_of, unknown_shape
@@ -39,6 +39,24 @@ def matrix_product(node: Node, build: Builder, left: Tensor, right: Tensor) -> T
     return build.compute((*batch, left.shape[-2], right.shape[-1]), element)
 
 
+def _unnormalised(node: Node, left: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A Softmax as its powers and the scale of each row, which the product can take instead."""
+    source = node.input(0).producer
+    if (
+        source
+        and source.op_type == "Softmax"
+        and type(left) is Computed
+        and isinstance(left.body, Apply)
+    ):
+        factors = [arg.tensor for arg in left.body.args if isinstance(arg, Load)]
+        if left.body.op == "mul" and [each.shape for each in factors] == [
+            left.shape,
+            (*left.shape[:-1], 1),
+        ]:
+            return factors[0], factors[1]
+    return left, None
+
+
 @operator()
 class MatMul(Op):
     def infer(self, node: Node) -> Types:
@@ -54,7 +72,10 @@ class MatMul(Op):
     def lower(self, node: Node, build: Builder, left: Tensor, right: Tensor) -> Tensors:
         rows = views.reshape(build, left, (1, *left.shape)) if left.rank == 1 else left
         columns = views.reshape(build, right, (*right.shape, 1)) if right.rank == 1 else right
-        product = matrix_product(node, build, operand(build, rows), operand(build, columns))
+        rows, scales = _unnormalised(node, rows)
+        sums = product = matrix_product(node, build, operand(build, rows), operand(build, columns))
+        if scales:
+            product = build.compute(sums.shape, lambda at: sums[at] * broadcast_at(scales, at))
         return views.reshape(
             build, converted(build, product, left.dtype), shape_of(node.outputs[0])
         )

@@ -28,6 +28,7 @@ _FEWEST_TILES = 12
 # A narrower layer gains only while its transformed tensors stay in the L2 cache.
 _WIDE = 48
 _CACHED_ELEMENTS = 1 << 16
+_CACHED_WEIGHTS = 1 << 20
 
 
 def choose_tiles(weights: Tensor, windows: Sequence[Window]) -> tuple[int, int] | None:
@@ -40,13 +41,15 @@ def choose_tiles(weights: Tensor, windows: Sequence[Window]) -> tuple[int, int] 
     channels = min(weights.data.shape[:2])
     if channels < _WIDE and not dims.at_most(positions * channels, _CACHED_ELEMENTS):
         return None
+    # Weights that come from memory for each run need more tiles to repay their growth.
+    fewest = _FEWEST_TILES * (1 if weights.data.nbytes <= _CACHED_WEIGHTS else 3)
     savings = {
         (axis, size): _saving(window.outputs, size)
         for size in (4, 3, 2)
         for axis, window in enumerate(windows)
         if (window.taps, len(window.live_taps)) == (_TAPS, _TAPS)
         and window.stride == window.dilation == 1
-        and not dims.at_most(positions + 1, _FEWEST_TILES * size)
+        and not dims.at_most(positions + 1, fewest * size)
     }
     best = max(savings, key=savings.__getitem__, default=None)
     return best if best and savings[best] > 1.3 else None
@@ -112,7 +115,8 @@ def convolve_by_tiles(
         return _row_of(to_points, at[0], terms)
 
     inputs = build.compute((points, *replaced(padded.shape, along, tiles)), input_point)
-    filters = Buffer.constant(np.tensordot(of_weights, weights.data, (1, along)).astype(FLOAT32))
+    taps = np.moveaxis(weights.data, along, 0)
+    filters = Buffer.constant(np.einsum("pt,t...->p...", of_weights.astype(FLOAT32), taps))
     shape = (x.shape[0], weights.shape[0], *(window.outputs for window in windows))
 
     def factors(at: Position, k: Position) -> tuple[Scalar, Scalar]:
