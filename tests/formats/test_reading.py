@@ -123,6 +123,7 @@ def test_files_that_are_no_model(tmp_path, content, message):
         lw.compile(tmp_path / "model.onnx")
 
 
+@pytest.mark.filterwarnings("ignore::loopwise.ReferenceWarning")
 def test_a_damaged_file_gives_an_error_or_a_run():
     rng = random.Random(0)
     body = "a = Conv <pads = [1, 1]> (x, w)  b = Reshape(a, s)  y = Softmax <axis = 0> (b)"

@@ -119,7 +119,7 @@ def compile(
 
     `shapes` fixes or names input dimensions, `constants` fixes the values of inputs, `skip` turns
     off passes by name, and `preserve` keeps nodes and values from being rewritten. `threads` is an
-    upper limit; a run uses one. `cycle_detection` is how in-place choices are proved safe.
+    upper limit. `cycle_detection` is how in-place choices are proved safe.
     `seed` makes the sequence of random draws the same in each model that is compiled with it.
     """
     return Model(
