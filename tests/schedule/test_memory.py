@@ -6,6 +6,7 @@ import pytest
 import loopwise as lw
 from loopwise import pipeline, recurrence
 from loopwise.kernel.program import Loop, kernels
+from loopwise.schedule.aliases import AliasTracker
 from loopwise.schedule.effects import positions
 from tests.schedule.graphs import random_model
 from tests.support import DATA, assert_close, needs_data, noise, parse, reference
@@ -231,3 +232,12 @@ def test_buffers_of_nearly_equal_sizes_are_packed_closely():
     shape = [length if size == "T" else size for size in facts["inputs"]["x"]]
     plan = lw.plan(DATA / "streams" / "hifigan.onnx", shapes={"x": shape})
     assert plan.arena_bytes <= 1.1 * plan.live_bytes
+
+
+def test_a_run_of_refusals_costs_linear_work(monkeypatch):
+    proofs, prove = [], AliasTracker._prove
+    monkeypatch.setattr(AliasTracker, "_prove", lambda *args: proofs.append(prove(*args)))
+    steps = "".join(f"v{i + 2} = Sub(v{i + 1}, v{i})\n" for i in range(300))
+    model = parse(f"g (float[16] v0, float[16] v1) => (float[16] v301) {{ {steps} }}")
+    lw.plan(model, skip="fuse", cycle_detection="fast")
+    assert 0 < len(proofs) < 20 * 300

@@ -110,8 +110,11 @@ class AliasTracker(Listener):
             # Their edges may now go against the ranks, so they come back one root at a time.
             for value in self._touched:
                 self._overwriters.pop(value, None)
+            # After a veto only the unproved stay, or a run of refusals would pile them up.
+            self._touched = dict(roots)
             for root in roots:
                 self._prove(root)
+                del self._touched[root]
         self._touched = {}
 
     def _record(self, node: Node, slot: int, value: Value) -> bool:
