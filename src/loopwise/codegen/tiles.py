@@ -219,7 +219,7 @@ class _Generator:
         if not isinstance(pitch, int) or not isinstance(passes, int) or passes < 2:
             return []
         places = (first[axis] // self.tiling.unroll.get(axis, 1) for axis in rows)
-        done = dims.total(a * b for a, b in zip(places, dims.row_major(tuple(counts)), strict=True))
+        done = dims.flat_index(places, tuple(counts))
         done = done * steps + (dims.substitute(address, first) - panel) // pitch
         share, line = -(-pitch // passes), ALIGNMENT // packed.dtype.itemsize
         ahead = panel + steps * pitch + done * share

@@ -406,6 +406,11 @@ def row_major(shape: Shape) -> Shape:
     return tuple(strides)
 
 
+def flat_index(position: Iterable[Dim], shape: Shape) -> Dim:
+    """Where an element of a dense array lies."""
+    return total(at * stride for at, stride in zip(position, row_major(shape), strict=True))
+
+
 def static(shape: Iterable[Dim] | None) -> tuple[int, ...] | None:
     """The shape as plain integers, or None if any of it is unknown."""
     if shape is None:

@@ -127,8 +127,7 @@ def _unflatten(position: Position, shape: Shape, other: Shape) -> Position:
         end = len(shape) if other_end == len(other) else ends.get(dims.product(other[:other_end]))
         if end is None:
             continue
-        strides = dims.row_major(shape[begin:end])
-        flat = dims.total(a * b for a, b in zip(position[begin:end], strides, strict=True))
+        flat = dims.flat_index(position[begin:end], shape[begin:end])
         group = other[len(index) : other_end]
         above: Dim = 0
         for size, stride in zip(group, dims.row_major(group), strict=True):

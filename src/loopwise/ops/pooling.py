@@ -38,7 +38,6 @@ class MaxPool(Pool):
         peaks = build.compute(shape, lambda at: fold_window(reader, "max", at))
         if len(node.outputs) == 1:
             return peaks
-        row_major = dims.row_major(x.shape)
 
         def candidate(at: Position, steps: Position) -> Scalar:
             sources = reader.sources(at[2:], steps)
@@ -46,7 +45,7 @@ class MaxPool(Pool):
             wins = value.equals(peaks[at]) | value.is_nan()
             for source, size in zip(sources, x.shape[2:], strict=True):
                 wins &= (as_scalar(source) >= 0) & (as_scalar(source) < as_scalar(size))
-            flat = dims.total(a * b for a, b in zip((*at[:2], *sources), row_major, strict=True))
+            flat = dims.flat_index((*at[:2], *sources), x.shape)
             return select(wins, as_scalar(flat), identity("min", INT64))
 
         def index(at: Position) -> Scalar:

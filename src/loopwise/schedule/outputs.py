@@ -45,10 +45,6 @@ def write_through(commands: list[Command]) -> None:
         kernel.set_roots(transform(kernel.roots, moved))
 
 
-def _row_major(tensor: Tensor, position: Position) -> Dim:
-    return dims.total(a * b for a, b in zip(position, dims.row_major(tensor.shape), strict=True))
-
-
 def _has_role(tensor: Tensor, role: Role) -> bool:
     return isinstance(tensor, Buffer) and tensor.role is role
 
@@ -60,10 +56,10 @@ def _placement(copy: Kernel, target: Load, source: Load) -> Placement | None:
         return None
     if dims.product(map(extent, loops)) != dims.product(scratch.shape):
         return None
-    address = _row_major(target.tensor, target.position)
-    shift = address - _row_major(scratch, source.position)
+    address = dims.flat_index(target.position, target.tensor.shape)
+    shift = address - dims.flat_index(source.position, scratch.shape)
     if loops.isdisjoint(dims.symbols(shift)):
-        return lambda position: _row_major(scratch, position) + shift
+        return lambda position: dims.flat_index(position, scratch.shape) + shift
     inverse: dict[Symbol, tuple[int, int, Dim]] = {}  # For each loop: its axis, sign and start.
     for axis, at in enumerate(source.position):
         moving = list(dims.symbols(at) & loops)

@@ -90,5 +90,5 @@ def _pack(kernel: Kernel, axes: tuple[Symbol, ...], bundle: list[Load]) -> tuple
 
     position = [axis // widths.get(axis, 1) for axis in axes]
     position += [0, *(axis % width for axis, width in widths.items())]
-    address = dims.total(a * b for a, b in zip(position, dims.row_major(shape), strict=True))
+    address = dims.flat_index(position, shape)
     return table.reshape(-1), address, math.prod(widths.values())
