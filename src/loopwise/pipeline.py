@@ -95,11 +95,15 @@ def compile_graph(graph: Graph, options: Options) -> Executable:
     return generate(program, conditions, target, options.flushes_denormals)
 
 
-def compile_stream(model: ChunkModel, options: Options) -> Executable:
+def schedule_chunks(model: ChunkModel, options: Options, target: Target) -> Program:
     """Both graphs of `model` are simplified in place."""
     for graph in (model.steady, model.general):
         graph.context.assumptions = Assumptions({})
         _simplify(graph, options)
         recurrence.optimize_loops(graph, options, native=True)
+    return schedule_stream(model, options, target)
+
+
+def compile_stream(model: ChunkModel, options: Options) -> Executable:
     target = native_target()
-    return generate(schedule_stream(model, options, target), [], target, flushes_denormals=True)
+    return generate(schedule_chunks(model, options, target), [], target, flushes_denormals=True)

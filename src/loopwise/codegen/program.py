@@ -33,7 +33,7 @@ def generate(
 
     return Executable(
         code=code,
-        weights=_take_weights(program),
+        weights=take_weights(program),
         inputs=tuple(map(slot, program.inputs)),
         outputs=tuple(Slot(b.origin, b.dtype, (0,) * b.rank) for b in program.outputs),
         messages=tuple(generator.messages),
@@ -43,7 +43,7 @@ def generate(
     )
 
 
-def _take_weights(program: Program) -> Array:
+def take_weights(program: Program) -> Array:
     """Each table is let go as it is copied, so that large models are not held twice."""
     block = aligned_bytes(program.weight_bytes)
     for buffer, offset in program.offsets.items():
