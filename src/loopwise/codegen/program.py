@@ -40,6 +40,7 @@ def generate(
         state_bytes=program.state_bytes,
         work=program.work,
         uses_threads=any(kernel.sharing for kernel in kernels(program.commands)),
+        states=program.states,
     )
 
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
-from loopwise.graph.dims import Dim, Symbol
+from loopwise.graph.dims import Dim, Shape, Symbol
 from loopwise.kernel.scalar import Scalar
 from loopwise.kernel.tensors import Buffer, Load
+from loopwise.runtime.state import StatePlace
 
 Step = TypeVar("Step")
 
@@ -125,3 +126,5 @@ class Program:
     live_bytes: int = 0  # The most that is live in the arena at once, at typical sizes.
     # The accesses to an output that stand for a scratch buffer, which lies there until then.
     guests: dict[Load, Buffer] = field(default_factory=dict)
+    state_strides: dict[Buffer, Shape] = field(default_factory=dict)  # In elements.
+    states: tuple[StatePlace, ...] = ()  # Of a stream, in the order of its chunk model.

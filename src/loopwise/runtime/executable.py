@@ -15,6 +15,7 @@ from loopwise.runtime.bridge import Argument, native_call
 from loopwise.runtime.machine import Library
 from loopwise.runtime.memory import Array, aligned_bytes
 from loopwise.runtime.pool import PARALLEL, parallel_address
+from loopwise.runtime.state import StatePlace
 
 # Both take one array of 64-bit words, and return 0 on success.
 RUN = "loopwise_run"  # Arena, weights, state, inputs, outputs, sizes. Else a message's number.
@@ -48,6 +49,7 @@ class Executable:
     work: int  # Estimated cycles of one run.
     uses_threads: bool
     fixed: Mapping[str, Array] = field(default_factory=dict)  # Feeds whose values are compiled in.
+    states: tuple[StatePlace, ...] = ()  # Of a stream: where each lies in its block of state.
 
     @cached_property
     def _library(self) -> Library:

@@ -19,7 +19,7 @@ from loopwise.schedule.blocking import run_in_blocks
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.fusion import Fusion
 from loopwise.schedule.kernels import build_kernels
-from loopwise.schedule.layout import apply_layouts, choose_layouts, trip_counts
+from loopwise.schedule.layout import apply_layouts, choose_layouts, strides_of, trip_counts
 from loopwise.schedule.memory import plan_memory, preserved_buffers
 from loopwise.schedule.packing import pack_constants
 from loopwise.schedule.sharing import share_among_threads
@@ -118,4 +118,5 @@ def schedule_items(
         work=int(sum(cycles[kernel] for kernel in kernels(commands))),
         live_bytes=memory.live_bytes,
         guests=memory.guests,
+        state_strides={buffer: strides_of(buffer.shape, layouts.get(buffer)) for buffer in state},
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from loopwise.graph import Graph, Symbol
+from loopwise.graph import Graph, Symbol, dims
 from loopwise.kernel.builder import Builder, Item, view
 from loopwise.kernel.program import Loop, Program
 from loopwise.kernel.scalar import as_scalar
@@ -11,18 +11,22 @@ from loopwise.kernel.target import Target
 from loopwise.kernel.tensors import Buffer, Role, Tensor
 from loopwise.ops.lowering import lower_graph
 from loopwise.options import Options
+from loopwise.runtime.state import StatePlace
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.program import input_buffer, schedule_items
 from loopwise.streaming import ChunkModel
+from loopwise.streaming.chunks import State
 
 
 def schedule_stream(model: ChunkModel, options: Options, target: Target) -> Program:
     chunks, is_steady, real_frames = controls = [Symbol(n) for n in ("chunks", "steady", "frames")]
+    # Passes replace buffers but keep their origins, so each state is found again by its name.
+    names = [f"{each.source} (state {index})" for index, each in enumerate(model.states)]
     states = [
-        Carry(each.dtype, each.shape, chunks, each.source)
+        Carry(each.dtype, each.shape, chunks, name)
         if each.axis is None
-        else Past(each.dtype, each.shape, each.axis, chunks, each.source)
-        for each in model.states
+        else Past(each.dtype, each.shape, each.axis, chunks, name)
+        for each, name in zip(model.states, names, strict=True)
     ]
     inputs = [input_buffer(v) for v in model.general.inputs if not v.name.startswith("stream.")]
     given: dict[str, Tensor] = {buffer.origin: buffer for buffer in inputs}
@@ -44,9 +48,9 @@ def schedule_stream(model: ChunkModel, options: Options, target: Target) -> Prog
                     build.origin = f'state of "{model.states[index].source}"'
                     state.replace(build, results[f"stream.next.{index}"])
         build.items.append(path)
-    for state in states:
+    for state, each in zip(states, model.states, strict=True):
         if isinstance(state, Past):
-            build.origin = f'history of "{state.origin}"'
+            build.origin = f'history of "{each.source}"'
             state.slide(build)
 
     # Layouts are shared, and should suit the path that runs nearly always.
@@ -54,7 +58,26 @@ def schedule_stream(model: ChunkModel, options: Options, target: Target) -> Prog
     graphs, buffers = [model.steady, model.general], list(outputs.values())
     program = schedule_items(graphs, build.items, inputs, buffers, estimate, options, target)
     program.controls = controls
+    stored = {buffer.origin: buffer for buffer in program.state_strides}
+    program.states = tuple(
+        _place(each, state, stored.get(name), program)
+        for each, state, name in zip(model.states, states, names, strict=True)
+    )
     return program
+
+
+def _place(each: State, state: Carry | Past, buffer: Buffer | None, program: Program) -> StatePlace:
+    if buffer is None:
+        return StatePlace(each.dtype, each.shape)
+    offset, steps = program.offsets[buffer], dims.static(program.state_strides[buffer])
+    assert isinstance(offset, int) and steps is not None
+    strides = tuple(step * each.dtype.itemsize for step in steps)
+    advance, period = 0, 1
+    if isinstance(state, Past):
+        advance, period = strides[state.axis] * state.step, state.period
+    elif buffer is state.slots:  # Otherwise it is updated in place.
+        advance, period, strides = strides[0], 2, strides[1:]
+    return StatePlace(each.dtype, each.shape, offset, strides, advance, period)
 
 
 def _lower(graph: Graph, build: Builder, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
