@@ -1,13 +1,15 @@
 """The passes in order: from what a user gives to native code."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from loopwise import recurrence
 from loopwise.codegen.program import generate
 from loopwise.codegen.targets import native_target
 from loopwise.formats.sources import ModelSource, load_graph
-from loopwise.graph import Array, Assumptions, Graph, Symbol, dims
+from loopwise.graph import Array, Assumptions, Dim, Graph, Symbol, dims
 from loopwise.kernel.program import Program
 from loopwise.kernel.target import Target
 from loopwise.options import Options
@@ -26,13 +28,51 @@ PASSES = (*simplification.PASS_NAMES, *recurrence.PASS_NAMES, *scheduling.PASSES
 _FOLDING_GROWTH = 1 << 20
 
 
+class Observer:
+    """Hears of each pass, and has the last step to itself. This one is deaf."""
+
+    def loaded(self, name: str, graph: Graph) -> None:
+        """After each step that does not depend on the shapes of a run."""
+
+    def began(self, graph: Graph) -> None:
+        """Before the passes that end in one executable."""
+
+    def passed(self, name: str, graph: Graph, rules: Mapping[str, int] | None = None) -> None:
+        """After each of them, with how often each rule applied."""
+
+    def moved(self, graph: Graph, loops: Sequence[recurrence.LoopChange]) -> None:
+        """After work has been moved out of loops."""
+
+    def generate(
+        self, program: Program, conditions: Sequence[Dim], target: Target, flushes_denormals: bool
+    ) -> Executable:
+        return generate(program, conditions, target, flushes_denormals)
+
+
+_DEAF = Observer()
+# Stages compile in the middle of a run, so no argument could carry this to all of them.
+_observer = ContextVar("observer", default=_DEAF)
+
+
+@contextmanager
+def observed(observer: Observer) -> Iterator[None]:
+    """`observer` hears of all that this thread compiles meanwhile."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
+
+
 def load(model: ModelSource, options: Options) -> Graph:
     """The model with the options applied, still in standard ONNX."""
     options.require_known_passes(PASSES)
     graph = load_graph(model, snapshot=True, any_opset=True)
+    _observer.get().loaded("read", graph)
     apply_options(graph, options)
     recurrence.standardize_loops(graph)
     remove_dead_code(graph)
+    _observer.get().loaded("standardize", graph)
     return graph
 
 
@@ -41,6 +81,7 @@ def prepare(model: ModelSource, options: Options) -> Graph:
     graph = load(model, options)
     expand_functions(graph)
     require_supported(graph)
+    _observer.get().loaded("expand functions", graph)
     return graph
 
 
@@ -65,21 +106,36 @@ def specialize(
     fix_constants(graph, values)
     for value in graph.inputs:
         value.shape = shapes[value.name]
+    _observer.get().began(graph)
     _simplify(graph, options)
     if recurrence.has_loops(graph):
         recurrence.convert_to_scans(graph)
         recurrence.settle_loops(graph)
+        _observer.get().passed("settle loops", graph)
         _simplify(graph, options)
     return graph
 
 
 def _simplify(graph: Graph, options: Options) -> None:
-    simplification.simplify(graph, options, native=True, growth=_FOLDING_GROWTH)
+    passed = _observer.get().passed
+    rules = simplification.simplify(
+        graph,
+        options,
+        native=True,
+        growth=_FOLDING_GROWTH,
+        progress=lambda _: passed("fold", graph),
+    )
+    passed("merge and rewrite", graph, rules)
+
+
+def _optimize_loops(graph: Graph, options: Options) -> None:
+    _observer.get().passed("end stage", graph)
+    _observer.get().moved(graph, recurrence.optimize_loops(graph, options, native=True))
 
 
 def schedule(graph: Graph, options: Options, target: Target) -> Program:
     """Of one stage: `recurrence.end_stage` has taken away all that is sized from its results."""
-    recurrence.optimize_loops(graph, options, native=True)
+    _optimize_loops(graph, options)
     for node in graph.members:
         for value in node.outputs:
             if (shape := dims.static(value.shape)) is not None and math.prod(shape) >> 48:
@@ -92,18 +148,21 @@ def compile_graph(graph: Graph, options: Options) -> Executable:
     program = schedule(graph, options, target)
     assert graph.context.assumptions is not None
     conditions = list(graph.context.assumptions.nonnegative)
-    return generate(program, conditions, target, options.flushes_denormals)
+    return _observer.get().generate(program, conditions, target, options.flushes_denormals)
 
 
 def schedule_chunks(model: ChunkModel, options: Options, target: Target) -> Program:
     """Both graphs of `model` are simplified in place."""
+    _observer.get().began(model.steady)
     for graph in (model.steady, model.general):
         graph.context.assumptions = Assumptions({})
         _simplify(graph, options)
-        recurrence.optimize_loops(graph, options, native=True)
+        _optimize_loops(graph, options)
     return schedule_stream(model, options, target)
 
 
 def compile_stream(model: ChunkModel, options: Options) -> Executable:
     target = native_target()
-    return generate(schedule_chunks(model, options, target), [], target, flushes_denormals=True)
+    return _observer.get().generate(
+        schedule_chunks(model, options, target), [], target, flushes_denormals=True
+    )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loopwise.codegen import memory
+from loopwise.codegen.clock import read_clock
 from loopwise.codegen.dot_products import dot
 from loopwise.codegen.instructions import Instructions, Register, literal, literals, type_name
 from loopwise.codegen.vector_math import FORMULAS
@@ -98,6 +99,9 @@ class FunctionWriter:
                     pointer = self.pointer(buffer, address, type_name(buffer.dtype))
                     hints = [("ptr", pointer), ("i32", "0"), ("i32", "2"), ("i32", "1")]
                     code.lines.append(code.call_text("void", "llvm.prefetch.p0", hints))
+                case loops.ReadClock(local):
+                    ticks = read_clock(code, self.target)
+                    code.lines.append(f"store {ticks}, ptr {self.slot(local)}")
                 case loops.Store(target, value):
                     memory.store(code, self.lanes(target), self.vector(value, target.lanes))
                 case loops.For(counter, body):

@@ -22,7 +22,11 @@ def generate(
     program: Program, conditions: Sequence[Dim], target: Target, flushes_denormals: bool = False
 ) -> Executable:
     """The code is valid for the run-time sizes for which none of `conditions` is negative."""
-    generator = ModuleGenerator(program, conditions, target, flushes_denormals)
+    return executable_of(ModuleGenerator(program, conditions, target, flushes_denormals))
+
+
+def executable_of(generator: "ModuleGenerator") -> Executable:
+    program, target = generator.program, generator.module.target
     code = assemble(generator.module.text(), target.triple, target.cpu, target.features)
 
     sizes: list[Dim] = list(program.sizes)

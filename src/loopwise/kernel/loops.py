@@ -98,6 +98,13 @@ class Prefetch:
 
 
 @dataclass(slots=True)
+class ReadClock:
+    """Sets an int64 to the ticks of a counter that runs at a steady rate."""
+
+    local: Local
+
+
+@dataclass(slots=True)
 class Store:
     target: Memory
     value: Scalar
@@ -129,7 +136,7 @@ class Return:
     status: int
 
 
-Statement: TypeAlias = Assign | Let | Prefetch | Store | For | If | Call | Return
+Statement: TypeAlias = Assign | Let | Prefetch | ReadClock | Store | For | If | Call | Return
 
 
 @dataclass(slots=True)

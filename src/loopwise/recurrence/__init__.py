@@ -4,6 +4,7 @@ from loopwise.recurrence.delays import find_loops, resolve_delays
 from loopwise.recurrence.open_ended import settle_loops
 from loopwise.recurrence.passes import (
     PASS_NAMES,
+    LoopChange,
     convert_to_scans,
     has_loops,
     optimize_loops,
@@ -13,6 +14,7 @@ from loopwise.recurrence.stages import NextStage, end_stage
 
 __all__ = [
     "PASS_NAMES",
+    "LoopChange",
     "NextStage",
     "convert_to_scans",
     "end_stage",

@@ -1,9 +1,9 @@
 """The loop passes in order, applied to every loop from the innermost out."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from loopwise.graph import Graph, Node, Value
+from loopwise.graph import Dim, Graph, Node, Value
 from loopwise.ops import definition, infer_graph
 from loopwise.ops.loops import LoopParts, Track
 from loopwise.ops.recurrent import Recurrent
@@ -33,21 +33,34 @@ PASS_NAMES = ("hoist_invariants", "split_projections", "hoist", "widen_steps", "
 _OLDEST_OPSET = {"Scan": 10, "Loop": 11}
 
 
+@dataclass(slots=True)
+class LoopChange:
+    """Where the work of one loop went. Nodes are given as in messages."""
+
+    loop: str
+    steps: Dim | None = None
+    invariant: list[str] = field(default_factory=list)  # Now computed once, before the loop.
+    batched: list[str] = field(default_factory=list)  # Now computed for many steps at once.
+    sequential: list[str] = field(default_factory=list)
+
+
 def standardize_loops(graph: Graph) -> None:
     """Replace what no later pass understands: delays, and lists of frames."""
     resolve_delays(graph)
     replace_lists(graph)
 
 
-def optimize_loops(graph: Graph, options: Options, *, native: bool = False) -> None:
+def optimize_loops(graph: Graph, options: Options, *, native: bool = False) -> list[LoopChange]:
     """Leave in each loop only what is sequential. With `native`, the result is not for export."""
     standardize_loops(graph)
-    _Rewriter(options, native=native, scans_only=native).run(graph)
+    rewriter = _Rewriter(options, native=native, scans_only=native)
+    rewriter.run(graph)
     if native and options.runs("block_loops"):
         for node in graph.nodes():
             if isinstance(definition(node), Recurrent) and not is_preserved(node):
                 emit = Emitter(graph, node.inputs)
                 _replace(emit, node, layer_in_blocks(emit, node))
+    return rewriter.changes
 
 
 def convert_to_scans(graph: Graph) -> None:
@@ -69,6 +82,7 @@ class _Rewriter:
     options: Options
     native: bool
     scans_only: bool
+    changes: list[LoopChange] = field(default_factory=list)
 
     def run(self, root: Graph) -> None:
         graphs = [graph for graph in root.walk() if any(map(_is_loop, graph.members))]
@@ -87,12 +101,14 @@ class _Rewriter:
         if node.op_type == "Loop" and LoopParts.of(node).steps == 0:
             return
         emit = Emitter(node.graph, node.inputs)
-        results = self._restructure(emit, node)
+        change = LoopChange(str(node), sequential=list(map(str, node.get("body").members)))
+        self.changes.append(change)
+        results = self._restructure(emit, node, change)
         if results is None and self.options.runs("hoist_invariants"):
-            results = _without_invariants(emit, node)
+            results = _without_invariants(emit, node, change)
         _replace(emit, node, results)
 
-    def _restructure(self, emit: Emitter, node: Node) -> list[Value] | None:
+    def _restructure(self, emit: Emitter, node: Node, change: LoopChange) -> list[Value] | None:
         is_scan = node.op_type == "Scan"
         found = read_scan(emit, node) if is_scan else read_counted(emit, node)
         if found is None:
@@ -107,8 +123,13 @@ class _Rewriter:
         if self.native and loop.is_backward:
             loop = replace(loop, sequences=list(map(emit.flip, loop.sequences)), is_backward=False)
             writes = [Track(axis, not flag) for axis, flag in writes]
+        earlier = len(emit.added)
         has_moved = self._prepare(emit, loop)
+        change.steps, change.invariant = loop.steps, list(map(str, emit.added[earlier:]))
         phases = Phases(emit, loop, native=self.native) if self.options.runs("hoist") else None
+        batched = phases.batched if phases else {}
+        change.batched = list(map(str, batched))
+        change.sequential = [str(each) for each in loop.body.nodes() if each not in batched]
         if phases and phases.moves_anything:
             outputs = self._write_hoisted(emit, loop, phases)
         elif has_moved or self.native or (not is_scan and loop.limit is None):
@@ -147,12 +168,15 @@ class _Rewriter:
         return write_loop(emit, loop)
 
 
-def _without_invariants(emit: Emitter, node: Node) -> list[Value] | None:
+def _without_invariants(emit: Emitter, node: Node, change: LoopChange) -> list[Value] | None:
     """For the loops that have no other form, such as those that end early."""
     body, captures = node.get("body").clone(emit.context), node.captures
     steps = LoopParts.of(node).steps if node.op_type == "Loop" else None
+    earlier = len(emit.added)
     if not hoist_invariants(emit, body, captures, steps):
         return None
+    change.invariant = list(map(str, emit.added[earlier:]))
+    change.sequential = list(map(str, body.nodes()))
     inputs, attributes = [*node.operands, *captures], {**node.attributes, "body": body}
     return emit.node(node.op_type, inputs, attributes, len(node.outputs), node.name, len(captures))
 
