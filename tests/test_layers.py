@@ -6,7 +6,17 @@ import loopwise
 ROOT = Path(loopwise.__file__).parent
 LAYERS = [
     *("errors", "options", "runtime", "graph", "kernel", "ops", "formats", "rewrite"),
-    *("recurrence", "streaming", "schedule", "codegen", "pipeline", "api", "backend", "cli"),
+    *(
+        "recurrence",
+        "streaming",
+        "schedule",
+        "codegen",
+        "exporting",
+        "pipeline",
+        "api",
+        "backend",
+        "cli",
+    ),
 ]
 
 

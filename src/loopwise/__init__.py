@@ -11,6 +11,8 @@ from loopwise.errors import UnsupportedError as UnsupportedError
 
 if TYPE_CHECKING:
     from loopwise.api.builder import Builder as Builder
+    from loopwise.api.export import Export as Export
+    from loopwise.api.export import export as export
     from loopwise.api.faster import apply_if_faster as apply_if_faster
     from loopwise.api.kaldi import load_kaldi as load_kaldi
     from loopwise.api.mixed import ReferenceWarning as ReferenceWarning
@@ -54,6 +56,8 @@ if TYPE_CHECKING:
 # Names are imported on first use, so that a program pays only for the parts that it calls.
 _HOMES = {
     "Builder": "loopwise.api.builder",
+    "Export": "loopwise.api.export",
+    "export": "loopwise.api.export",
     "Graph": "loopwise.graph",
     "Model": "loopwise.api.model",
     "compile": "loopwise.api.model",

@@ -6,6 +6,7 @@ import typer
 
 from loopwise.cli.bench import bench
 from loopwise.cli.demo import demo
+from loopwise.cli.export import export
 from loopwise.cli.optimize import optimize
 from loopwise.cli.options import error_console
 from loopwise.cli.run import run
@@ -18,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (optimize, stream, run, bench, demo):
+for command in (optimize, stream, run, bench, export, demo):
     app.command()(command)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.filesize import decimal
@@ -52,9 +52,7 @@ def stream(
     from loopwise.formats.sources import load_graph
     from loopwise.streaming import Request, streaming_graph, to_chunks
 
-    axes = dict(map(_time_axis, time or ()))
-    pairs = dict(split_pair(text, "--state", "h=h_out") for text in state or ())
-    request = Request(axes or None, chunk, hop, pairs or None)
+    request = Request(**stream_keywords(time, chunk, hop, state))
     chosen = Options.of(**options.keyword_options(shapes, constants, skip, preserve))
     chunks = to_chunks(load_graph(model), request, chosen)
     graph, verdict = streaming_graph(chunks, chosen), "not checked"
@@ -67,6 +65,14 @@ def stream(
     save_graph(graph, out)
     console.print(_report(chunks, verdict))
     console.print(f'Wrote "{out}".')
+
+
+def stream_keywords(
+    time: list[str] | None, chunk: int | None, hop: int | None, state: list[str] | None
+) -> dict[str, Any]:
+    axes = dict(map(_time_axis, time or ()))
+    pairs = dict(split_pair(text, "--state", "h=h_out") for text in state or ())
+    return {"time": axes or None, "chunk": chunk, "hop": hop, "state": pairs or None}
 
 
 def _time_axis(text: str) -> tuple[str, int]:

@@ -38,6 +38,7 @@ class Module:
         self.declarations: dict[str, None] = {}
         self.names: dict[str, str] = {}  # By the text of a function, so that twins share code.
         self.definitions: list[str] = []
+        self.entries: dict[str, str] = {}  # The text of each, by its name.
 
     def add_kernel(self, function: Function) -> str:
         """Returns the name to call it by. One that takes a share is an entry for other threads."""
@@ -46,16 +47,16 @@ class Module:
         if text not in self.names:
             name = self.names[text] = f"kernel{len(self.names)}"
             if is_entry:
-                self._define_entry("internal i32", name, text)
+                self.definitions.append(f"define internal i32 @{name}{self._entry(name, text)}")
             else:
                 self.definitions.append(f"define internal void @{name}{text}")
         return self.names[text]
 
     def add_entry(self, name: str, function: Function) -> None:
         text = FunctionWriter(function, self.target, self.declarations, is_entry=True).text()
-        self._define_entry("i32", name, text)
+        self.entries[name] = self._entry(name, text)
 
-    def _define_entry(self, kind: str, name: str, text: str) -> None:
+    def _entry(self, name: str, text: str) -> str:
         if self.flushes_denormals:
             declaration, wrapper = _FLUSHING[
                 "x86" if self.target.triple.startswith("x86") else "arm"
@@ -64,10 +65,13 @@ class Module:
             self.definitions.append(f"define internal i32 @{name}.body{text}")
             body = wrapper.substitute(call=f"%status = call i32 @{name}.body({ENTRY_PARAMETERS})")
             text = f"({ENTRY_PARAMETERS}) #0 {{\n{body}\nret i32 %status\n}}"
-        self.definitions.append(f"define {kind} @{name}{text}")
+        return text
 
-    def text(self) -> str:
+    def text(self, is_private: bool = False) -> str:
+        """A private module calls its entries `<name>.private`, and shows them to no linker."""
+        head = "define internal i32 @{}.private" if is_private else "define i32 @{}"
+        entries = [head.format(name) + text for name, text in self.entries.items()]
         bits = self.target.vector_bytes * 8
         widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
         parts = [f'target triple = "{self.target.triple}"', *self.declarations, *self.definitions]
-        return "\n".join([*parts, f"attributes #0 = {{ nounwind noinline {widths} }}"])
+        return "\n".join([*parts, *entries, f"attributes #0 = {{ nounwind noinline {widths} }}"])

@@ -1,10 +1,11 @@
 """The processors that code can be generated for."""
 
 import os
+import re
 from dataclasses import replace
 from functools import cache
 
-from loopwise.errors import OptionError, quoted
+from loopwise.errors import OptionError, quoted, suggestion
 from loopwise.kernel.target import Target
 from loopwise.runtime.machine import host_processor
 
@@ -21,6 +22,11 @@ _REQUIRED = {
     "avx512": {"+avx512f", "+avx512bw", "+avx512dq", "+avx512vl"},
     "avx2": {"+avx2", "+fma"},
     "sse": {"+sse4.2"},
+}
+_EXPORTED = {
+    "avx2": ("avx2", "x8664", "x8664avx2", "x8664v3", "amd64", "x64"),
+    "avx512": ("avx512", "x8664avx512", "x8664v4"),
+    "neon": ("neon", "aarch64", "aarch64neon", "arm64"),
 }
 
 
@@ -45,3 +51,17 @@ def native_target() -> Target:
             f"  Unset it, or choose from {quoted(targets)}."
         )
     return targets[name]
+
+
+def export_target(name: str | None) -> Target:
+    """Tuned to no one processor. For this machine's architecture, it is for its system too."""
+    triple = host_processor()[0]
+    is_x86 = triple.startswith("x86")
+    wanted = ("avx2" if is_x86 else "neon") if name is None else re.sub(r"[-_]", "", str(name))
+    for target in (TARGETS[key] for key, names in _EXPORTED.items() if wanted.lower() in names):
+        is_local = target.triple.startswith("x86") == is_x86
+        return replace(target, triple=triple) if is_local else target
+    raise OptionError(
+        f'Cannot export for the target "{name}".{suggestion(name, _EXPORTED)}\n'
+        '  Choose "avx2" or "avx512" for x86-64, or "neon" for AArch64.'
+    )

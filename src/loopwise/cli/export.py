@@ -1,0 +1,52 @@
+"""`loopwise export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+import loopwise
+from loopwise.cli import options
+from loopwise.cli.options import console
+from loopwise.cli.stream import ChunkFlag, HopFlag, StateFlag, TimeFlag, stream_keywords
+
+
+def export(
+    model: options.ModelPath,
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="The folder to fill.")],
+    name: Annotated[
+        str | None, typer.Option(help="The prefix of all C names. By default, from MODEL.")
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(help="avx2, avx512 or neon. By default avx2, or neon on Arm.")
+    ] = None,
+    time: TimeFlag = None,
+    chunk: ChunkFlag = None,
+    hop: HopFlag = None,
+    state: StateFlag = None,
+    shapes: options.ShapesFlag = None,
+    constants: options.ConstantsFlag = None,
+    skip: options.SkipFlag = None,
+    preserve: options.PreserveFlag = None,
+    seed: options.SeedFlag = None,
+    cycle_detection: options.CycleDetectionFlag = "incremental",
+) -> None:
+    """Write a model, or a stream, as an object file with a C header and an example."""
+    written = loopwise.export(
+        model,
+        out,
+        name=name,
+        target=target,
+        seed=seed,
+        cycle_detection=cycle_detection,
+        **stream_keywords(time, chunk, hop, state),
+        **options.keyword_options(shapes, constants, skip, preserve),
+    )
+    console.print(
+        f'Wrote {written.object.name}, {written.header.name} and example.c to "{out}".\n'
+        f"The code is for {written.target}, with {decimal(written.weight_bytes)} of weights. "
+        f"An instance takes {decimal(written.memory_bytes)} of memory.\n"
+        "To check it, run this there: cc example.c *.o -lm -o example && ./example",
+        soft_wrap=True,
+    )
