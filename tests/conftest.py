@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from loopwise import pipeline
@@ -27,6 +29,11 @@ def every_program_is_checked():
         patch.setattr(scheduling, "schedule", checked(scheduling.schedule))
         patch.setattr(pipeline, "schedule_stream", checked(pipeline.schedule_stream))
         yield
+
+
+def pytest_configure():
+    """The checker must see every compile, and the user's own cache must stay as it is."""
+    os.environ["LOOPWISE_CACHE"] = "off"
 
 
 @pytest.fixture(autouse=True)

@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from loopwise.api.plan import Plan as Plan
     from loopwise.api.plan import plan as plan
     from loopwise.api.session import InferenceSession as InferenceSession
-    from loopwise.api.session_info import ModelMetadata as ModelMetadata
-    from loopwise.api.session_info import NodeArg as NodeArg
     from loopwise.api.session_options import ExecutionMode as ExecutionMode
     from loopwise.api.session_options import ExecutionOrder as ExecutionOrder
     from loopwise.api.session_options import GraphOptimizationLevel as GraphOptimizationLevel
@@ -42,6 +40,9 @@ if TYPE_CHECKING:
     from loopwise.api.session_options import (
         set_default_logger_verbosity as set_default_logger_verbosity,
     )
+    from loopwise.api.session_options import set_seed as set_seed
+    from loopwise.api.session_types import ModelMetadata as ModelMetadata
+    from loopwise.api.session_types import NodeArg as NodeArg
     from loopwise.api.stream import Stream as Stream
     from loopwise.api.streaming import stream as stream
     from loopwise.api.streaming import to_streaming as to_streaming
@@ -80,8 +81,8 @@ _HOMES = {
     "__version__": "loopwise.api.version",
     # ONNX Runtime's names.
     "InferenceSession": "loopwise.api.session",
-    "ModelMetadata": "loopwise.api.session_info",
-    "NodeArg": "loopwise.api.session_info",
+    "ModelMetadata": "loopwise.api.session_types",
+    "NodeArg": "loopwise.api.session_types",
     "ExecutionMode": "loopwise.api.session_options",
     "ExecutionOrder": "loopwise.api.session_options",
     "GraphOptimizationLevel": "loopwise.api.session_options",
@@ -94,6 +95,7 @@ _HOMES = {
     "get_device": "loopwise.api.session_options",
     "set_default_logger_severity": "loopwise.api.session_options",
     "set_default_logger_verbosity": "loopwise.api.session_options",
+    "set_seed": "loopwise.api.session_options",
 }
 
 

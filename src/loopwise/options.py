@@ -1,6 +1,7 @@
 """The keyword options, which mean the same wherever they apply."""
 
 import os
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, get_args
@@ -12,6 +13,9 @@ from loopwise.errors import OptionError, quoted, suggestion
 Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
 Names: TypeAlias = Iterable[str] | str | None
 CycleDetection: TypeAlias = Literal["incremental", "fast", "full"]
+CacheOption: TypeAlias = bool | str | os.PathLike[str]
+
+IMPORTED_AT = time.time_ns()  # Before any pass. The cache distrusts source that is newer.
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +29,7 @@ class Options:
     threads: int | None = None  # An upper limit.
     seed: int | None = None
     sizes_vary: bool = False  # Open sizes are run-time ones from the first compile on.
+    cache: bool | str = False  # Whether to use the disk cache, or its folder.
 
     @staticmethod
     def of(
@@ -35,12 +40,15 @@ class Options:
         threads: int | None = None,
         cycle_detection: CycleDetection = "incremental",
         seed: int | None = None,
+        cache: CacheOption = False,
     ) -> "Options":
         """Copies what the caller gave, and adds what the environment says."""
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise OptionError(f"`threads` must be 1 or more, or None; it is {threads!r}.")
         if seed is not None and not isinstance(seed, int | np.integer):
             raise OptionError(f"`seed` must be an integer or None; it is {seed!r}.")
+        if not isinstance(cache, bool | str | os.PathLike):
+            raise OptionError(f"`cache` must be True, False or a folder; it is {cache!r}.")
         if cycle_detection not in (modes := get_args(CycleDetection)):
             raise OptionError(
                 f"`cycle_detection` must be one of {quoted(modes)}; it is {cycle_detection!r}."
@@ -55,6 +63,7 @@ class Options:
                 cycle_detection=cycle_detection,
                 threads=threads,
                 seed=None if seed is None else int(seed),
+                cache=cache if isinstance(cache, bool) else os.fsdecode(cache),
             )
         except (AttributeError, TypeError, ValueError) as error:
             raise OptionError(

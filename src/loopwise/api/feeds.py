@@ -1,13 +1,17 @@
 """Checks the feeds of a run against a model's inputs, and brings them into a dense form."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from loopwise.errors import FeedError, quoted, suggestion
-from loopwise.graph import Graph, Shape
 from loopwise.runtime.memory import Array
+
+if TYPE_CHECKING:
+    from loopwise.graph import Graph, Shape
 
 CONTAINER = np.dtype("V")  # Stands for the type of a sequence, an optional or a map.
 

@@ -2,106 +2,47 @@
 
 from __future__ import annotations
 
-import secrets
-import threading
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from itertools import count
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from loopwise import pipeline
-from loopwise.api.feeds import checked_feeds, declared_inputs, run_failure
-from loopwise.api.mixed import Mixed
-from loopwise.api.stages import Run
-from loopwise.api.variants import Variants
-from loopwise.errors import FeedError
-from loopwise.graph import dims
-from loopwise.options import CycleDetection, Names, Options, Shapes
-from loopwise.recurrence.draws import KEY, add_key_input, key_of, needs_key
-from loopwise.rewrite.expansion import NeedsReference
-from loopwise.runtime.executable import Binding
-from loopwise.runtime.memory import Array
+from loopwise.api import pickles
+from loopwise.api.recipe import Recipe
+from loopwise.api.runner import Runner
+from loopwise.options import CacheOption, CycleDetection, Names, Options, Shapes
 
 if TYPE_CHECKING:
     from loopwise.formats.sources import ModelSource
 
-# Bindings for recent shapes are kept, each with its arena, up to these limits.
-_MOST_BINDINGS = 8
-_MOST_IDLE_BYTES = 64 << 20
 
-
-class Model:
+class Model(Runner):
     """A compiled model. It never changes what it computes, and threads may share it."""
 
-    def __init__(self, model: ModelSource, options: Options) -> None:
-        try:
-            graph, is_native = pipeline.prepare(model, options), True
-        except NeedsReference:
-            graph, is_native = pipeline.load(model, options), False
-        self._constants = options.constants
-        self._lock = threading.Lock()
-        self._bindings: list[Binding] = []
-        self._call: Callable[[Any], Any] = lambda _: None
-        self.inputs = declared_inputs(graph)
-        self.output_names: tuple[str, ...] = tuple(port.name for port in graph.ports)
-        if not is_native:
-            self._call = Mixed(graph, options, _compile_stage).run
-            return
-        self._seed, self._calls = options.seed, None
-        if needs_key(graph):
-            add_key_input(graph)
-            self._calls = count()
-        self._variants = Variants(graph, options, _compile_stage)
-        required = {v.name: dims.static(v.shape) for v in graph.inputs if v not in graph.defaults}
-        known = {name: shape for name, shape in required.items() if shape is not None}
-        if len(known) == len(required) and self._variants.deciding.isdisjoint(required):
-            self._variants.compile(known, {})
+    def __init__(self, model: ModelSource | Recipe, options: Options) -> None:
+        super().__init__(model if isinstance(model, Recipe) else Recipe.of(model, options))
 
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
-        """The outputs by name, in the model's order. They belong to the caller."""
-        results: dict[str, Array] = self._call(feeds)
-        return results if type(results) is dict else self._run_checked(feeds)
+    def __reduce__(self) -> pickles.Reduced:
+        return pickles.reduced("model", self._recipe, calls=self._counts())
 
-    def _run_checked(self, given: Mapping[str, Any]) -> dict[str, Array]:
-        """The way for new shapes, unusual arrays, busy arenas, random draws and errors."""
-        feeds = checked_feeds(given, self.inputs, self._constants)
-        if self._calls is not None:
-            # A fresh seed for each call keeps forked processes from drawing alike.
-            seed = secrets.randbits(64) if self._seed is None else self._seed
-            feeds[KEY] = key_of(seed, next(self._calls))
-        try:
-            for binding in tuple(self._bindings):
-                if (results := binding.call(feeds)) is not None:
-                    break
-            else:
-                with self._lock:
-                    binding = self._variants.bind(feeds)
-                results = binding.call(feeds)
-        except MemoryError:
-            raise FeedError(
-                "There is not enough free memory for a run on these shapes.\n"
-                "  Feed a shorter input or a smaller batch."
-            ) from None
-        self._remember(binding)
-        if not isinstance(results, dict):
-            raise run_failure(binding.messages, results)
-        return results
+    @staticmethod
+    def _restored(recipe: Recipe, calls: list[int]) -> Model:
+        model = Model(recipe, recipe.options)
+        model._resume(calls)
+        return model
 
-    def _remember(self, binding: Binding) -> None:
-        kept, idle_bytes = [binding], 0
-        for other in self._bindings:
-            idle_bytes += other.arena_bytes * (other is not binding)
-            if other is not binding and idle_bytes <= _MOST_IDLE_BYTES:
-                kept.append(other)
-        self._bindings, self._call = kept[:_MOST_BINDINGS], binding.call
+    def _counts(self) -> list[int]:
+        """Without a seed, draws do not depend on earlier ones."""
+        is_seeded = self._recipe.options.seed is not None
+        return [runner._calls for runner in self._drawing()] if is_seeded else []
+
+    def _resume(self, calls: list[int]) -> None:
+        if any(calls) and len(calls) != len(self._drawing()):
+            raise pickles.misfit("its random operators now fall into other stages")
+        for runner, count in zip(self._drawing(), calls, strict=False):
+            runner._calls = count
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{each.name}: {each}" for each in self.inputs)
         return f"<loopwise.Model ({inputs}) -> ({', '.join(self.output_names)})>"
-
-
-def _compile_stage(stage: ModelSource, options: Options) -> Run:
-    return Model(stage, replace(options, shapes={}, constants={})).run
 
 
 def compile(
@@ -114,6 +55,7 @@ def compile(
     threads: int | None = None,
     seed: int | None = None,
     cycle_detection: CycleDetection = "incremental",
+    cache: CacheOption = True,
 ) -> Model:
     """Compile `model` to native code: at once if all shapes are known, else on the first run.
 
@@ -121,7 +63,7 @@ def compile(
     off passes by name, and `preserve` keeps nodes and values from being rewritten. `threads` is an
     upper limit. `cycle_detection` is how in-place choices are proved safe.
     `seed` makes the sequence of random draws the same in each model that is compiled with it.
+    `cache` says whether compiled code is kept on disk for later processes, or names the folder.
     """
-    return Model(
-        model, Options.of(shapes, constants, skip, preserve, threads, cycle_detection, seed)
-    )
+    options = Options.of(shapes, constants, skip, preserve, threads, cycle_detection, seed, cache)
+    return Model(model, options)

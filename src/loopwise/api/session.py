@@ -1,16 +1,33 @@
 """`InferenceSession`, which stands in for ONNX Runtime's."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from copy import deepcopy
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from loopwise.api.model import compile
-from loopwise.api.session_info import ModelInfo, ModelMetadata, NodeArg
-from loopwise.api.session_options import CPU_PROVIDER, USE_RUN, Refused, RunOptions, SessionOptions
+from loopwise.api import pickles
+from loopwise.api.model import Model
+from loopwise.api.recipe import Recipe
+from loopwise.api.session_options import (
+    CPU_PROVIDER,
+    USE_RUN,
+    Refused,
+    RunOptions,
+    SessionOptions,
+    session_seed,
+)
+from loopwise.api.session_types import ModelMetadata, NodeArg
 from loopwise.errors import FeedError, OptionError, UnsupportedError, quoted, suggestion
-from loopwise.formats.sources import ModelSource, load_graph
-from loopwise.graph import Graph, Symbol
-from loopwise.rewrite.specialize import fix_shapes
+from loopwise.options import CacheOption, Options, Shapes
+
+if TYPE_CHECKING:
+    from loopwise.api.session_info import ModelInfo
+    from loopwise.formats.sources import ModelSource
+    from loopwise.graph import Graph
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]] | None
 
@@ -29,15 +46,54 @@ class InferenceSession:
         sess_options: SessionOptions | None = None,
         providers: Providers = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        cache: CacheOption = True,
         **hints: object,  # Such as `disabled_optimizers`, which name parts of ONNX Runtime.
     ) -> None:
         self._options = _checked(SessionOptions() if sess_options is None else sess_options)
         _warn_of_other_providers(providers)
-        graph = load_graph(path_or_bytes, snapshot=True, any_opset=True)
-        _override_dimensions(graph, self._options.dimension_overrides)
-        self._info = ModelInfo(graph)
-        model = compile(graph, threads=max(self._options.intra_op_num_threads, 0) or None)
-        self._run, self._output_names = model.run, model.output_names
+        threads = max(self._options.intra_op_num_threads, 0) or None
+        options = Options.of(threads=threads, seed=session_seed(), cache=cache)
+        recipe = Recipe.of(path_or_bytes, options)
+        if sizes := self._options.dimension_overrides:
+            shapes = recipe.recall(("overrides", sizes), lambda: _overridden(recipe.read(), sizes))
+            recipe = replace(recipe, options=replace(options, shapes=shapes))
+        self._adopt(Model(recipe, recipe.options))
+
+    def _adopt(self, model: Model) -> None:
+        self._model, self._run, self._output_names = model, model.run, model.output_names
+
+    def __reduce__(self) -> pickles.Reduced:
+        model, settings = self._model, asdict(self._options)
+        return pickles.reduced("session", model._recipe, calls=model._counts(), settings=settings)
+
+    @staticmethod
+    def _restored(recipe: Recipe, calls: list[int], settings: pickles.Record) -> InferenceSession:
+        session = object.__new__(InferenceSession)
+        session._options = SessionOptions.of(settings)
+        session._adopt(Model._restored(recipe, calls))
+        return session
+
+    @cached_property
+    def _info(self) -> ModelInfo:
+        from loopwise.api.session_info import ModelInfo
+        from loopwise.rewrite.specialize import fix_shapes
+
+        recipe = self._model._recipe
+        fix_shapes(graph := recipe.read(), recipe.options.shapes)
+        return ModelInfo(graph)
+
+    @cached_property
+    def _declared(self) -> tuple[list[NodeArg], list[NodeArg], ModelMetadata]:
+        def describe() -> tuple[list[NodeArg], list[NodeArg], ModelMetadata]:
+            info = self._info
+            return info.inputs(optional=False), info.inputs(optional=True), info.metadata()
+
+        return self._model._recipe.recall("session", describe)
+
+    @cached_property
+    def _outputs(self) -> list[NodeArg]:
+        return self._model._recipe.recall("session outputs", lambda: self._info.outputs())
 
     def run(
         self,
@@ -55,16 +111,16 @@ class InferenceSession:
             raise _bad_output_names(output_names, self._output_names) from None
 
     def get_inputs(self) -> list[NodeArg]:
-        return self._info.inputs(optional=False)
+        return deepcopy(self._declared[0])
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return self._info.inputs(optional=True)
+        return deepcopy(self._declared[1])
 
     def get_outputs(self) -> list[NodeArg]:
-        return self._info.outputs()
+        return deepcopy(self._outputs)
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._info.metadata()
+        return deepcopy(self._declared[2])
 
     def get_session_options(self) -> SessionOptions:
         return self._options
@@ -128,13 +184,14 @@ def _warn_of_other_providers(providers: Providers) -> None:
         warnings.warn(f"loopwise runs on the CPU, and ignores {quoted(others)}.", stacklevel=3)
 
 
-def _override_dimensions(graph: Graph, sizes: Mapping[str, int]) -> None:
-    shapes = {
+def _overridden(graph: Graph, sizes: Mapping[str, int]) -> Shapes:
+    from loopwise.graph import Symbol
+
+    return {
         value.name: [sizes.get(d.name) if isinstance(d, Symbol) else None for d in value.shape]
         for value in graph.inputs
         if value.shape
     }
-    fix_shapes(graph, shapes)
 
 
 def _bad_output_names(given: object, known: Sequence[str]) -> FeedError:

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Container, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 
 import onnx
 from onnx import helper, shape_inference
 
 from loopwise.api.optimize import optimize
+from loopwise.api.session_types import ModelMetadata, NodeArg
 from loopwise.errors import LoopwiseError
 from loopwise.formats.tensors import describe_weights, write_weights
 from loopwise.formats.writer import write_model
@@ -18,26 +18,6 @@ from loopwise.graph import Graph, Weights
 # Shape inference reads the values of small constants only, so larger ones are not copied for it.
 _MOST_ELEMENTS_READ = 1024
 _NO_VERSION = 2**63 - 1
-
-
-@dataclass(frozen=True, slots=True)
-class NodeArg:
-    """An input or output. A dimension is a size, a name or None; an unknown rank gives []."""
-
-    name: str
-    type: str
-    shape: list[int | str | None]
-
-
-@dataclass(frozen=True, slots=True)
-class ModelMetadata:
-    producer_name: str
-    graph_name: str
-    domain: str
-    description: str
-    graph_description: str
-    version: int
-    custom_metadata_map: dict[str, str]
 
 
 class ModelInfo:

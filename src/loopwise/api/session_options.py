@@ -1,13 +1,15 @@
 """ONNX Runtime's settings and module-level functions, for programs that were written for it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import IntEnum
-from typing import NoReturn
+from typing import Any, NoReturn, SupportsIndex
 
 from loopwise.errors import OptionError, UnsupportedError
 
 CPU_PROVIDER = "CPUExecutionProvider"
 USE_RUN = "Call `run` with NumPy arrays; dense ones are not copied."
+
+_seed: int | None = None
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -70,6 +72,16 @@ class SessionOptions:
     add_free_dimension_override_by_denotation = Refused("Use add_free_dimension_override_by_name.")
     register_custom_ops_library = Refused("Export the model with standard operators or functions.")
 
+    @staticmethod
+    def of(settings: dict[str, Any]) -> "SessionOptions":
+        """From those of a pickle, in which each enumeration is a number."""
+        options = SessionOptions()
+        for name in settings.keys() & {each.name for each in fields(options)}:
+            default, setting = getattr(options, name), settings[name]
+            is_listed = isinstance(default, IntEnum) and setting in list(type(default))
+            setattr(options, name, type(default)(setting) if is_listed else setting)
+        return options
+
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         self.dimension_overrides[name] = size
 
@@ -121,6 +133,18 @@ def get_all_providers() -> list[str]:
 
 def get_device() -> str:
     return "CPU"
+
+
+def set_seed(seed: SupportsIndex) -> None:
+    """Makes the random operators of all sessions that are opened from now on repeatable."""
+    global _seed
+    if not isinstance(seed, SupportsIndex):
+        raise OptionError(f"The seed must be an integer; it is {seed!r}.")
+    _seed = seed.__index__()
+
+
+def session_seed() -> int | None:
+    return _seed
 
 
 def set_default_logger_severity(level: int) -> None:

@@ -2,38 +2,63 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from loopwise.recurrence.stages import NextStage, as_shape
+import numpy as np
+
 from loopwise.runtime.executable import Binding, Executable
 from loopwise.runtime.memory import Array
 
 Run = Callable[[Mapping[str, Any]], dict[str, Array]]
 
 
-@dataclass(frozen=True, slots=True)
+class Handover(NamedTuple):
+    """What a later stage takes from the one before."""
+
+    passed: list[str]  # Inputs and outputs of that stage.
+    sizes: dict[str, list[str]]  # For a deciding value, the inputs that carry its elements.
+    outputs: list[str]  # Of the whole. Each comes from the later stage if it has one of that name.
+
+
+class Outdated(Exception):
+    """A stage from the cache is not what the compiler gives now, so no new stage can follow it."""
+
+
+@dataclass(eq=False)
 class Staged:
     first: Executable
-    stage: NextStage
+    handover: Handover
     run_rest: Run
+    successor: "Executable | Staged | None" = None  # Set before `Outdated` is raised for this.
 
     def bind(self, feeds: Mapping[str, Array]) -> Binding | None:
+        if self.successor:
+            return self.successor.bind(feeds)
         binding = self.first.bind(feeds)
         if binding is None:
             return None
-        run_first, stage = binding.call, self.stage
-        carriers = {name for names in stage.sizes.values() for name in names}
-        passed = [value.name for value in stage.graph.inputs if value.name not in carriers]
+        run_first, (passed, sizes, outputs) = binding.call, self.handover
 
         def call(feeds: Any) -> dict[str, Array] | int | None:
-            results = run_first(feeds)
+            results = None if self.successor else run_first(feeds)
             if not isinstance(results, dict):
                 return results
             at_hand = {**feeds, **results}
             given = {name: at_hand[name] for name in passed}
-            for name, names in stage.sizes.items():
+            for name, names in sizes.items():
                 given.update(zip(names, map(as_shape, map(int, at_hand[name].flat)), strict=True))
-            results |= self.run_rest(given)
-            return {name: results[name] for name in stage.outputs}
+            try:
+                results |= self.run_rest(given)
+            except Outdated:
+                if not self.successor:
+                    raise  # It is about an earlier stage.
+                return None
+            return {name: results[name] for name in outputs}
 
         return binding._replace(call=call)
+
+
+def as_shape(number: int) -> Array:
+    """An array of no bytes, whose first size less its second is `number`."""
+    reach = np.iinfo(np.int64).max >> 1
+    return np.empty((min(max(number, 0), reach), min(max(-number, 0), reach), 0), np.bool_)

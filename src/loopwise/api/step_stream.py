@@ -3,25 +3,27 @@
 Its steps become a Scan, so in a push of many steps all that is not recurrent runs as a batch.
 """
 
-import copy
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any, NamedTuple, Self
+from functools import cache, cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from loopwise import pipeline
+from loopwise.api import pickles
 from loopwise.api.feeds import Input, checked_feeds, declared_inputs
-from loopwise.api.model import Model
+from loopwise.api.recipe import Recipe
+from loopwise.api.runner import Runner
 from loopwise.api.stream import Stream
 from loopwise.errors import FeedError, LoopwiseError
-from loopwise.graph import Graph, Symbol, dims
 from loopwise.options import Options
-from loopwise.rewrite.specialize import fix_constants
+from loopwise.runtime.executable import Stepper
 from loopwise.runtime.memory import Array
-from loopwise.streaming.preparation import in_recent_opset
-from loopwise.streaming.steps import require_state_pairs, scan_over_steps
+
+if TYPE_CHECKING:
+    from loopwise.graph import Graph
 
 Feeds = dict[str, Array]
 
@@ -35,47 +37,102 @@ class _Feed(NamedTuple):
     value: int | None  # Of a whole number for all steps, such as a sample rate.
 
 
-class _Compiled:
-    def __init__(self, graph: Graph, pairs: Mapping[str, str], options: Options) -> None:
-        self.zeros = {
-            value.name: np.zeros(dims.static(value.shape) or (), value.dtype)
-            for value in graph.inputs
-            if value.name in pairs
+class _Compiled(NamedTuple):
+    zeros: Feeds
+    single: Runner  # Apart, so that single steps keep code of their own, which has no loop.
+    many: Runner
+
+
+class _Outline(NamedTuple):
+    pairs: dict[str, str]  # The user's, and that of the random key.
+    declared: dict[str, Input]  # Of one step.
+    blank: Feeds  # No steps of each output.
+
+
+class StepSource:
+    """The compiler's side of a stream and its forks. A warm start reads none of it."""
+
+    def __init__(self, recipe: Recipe, request: Mapping[str, Any]) -> None:
+        """`request` holds the keywords of a `Request`."""
+        self.recipe, self.request = recipe, request
+        self.options = replace(recipe.options, shapes={}, constants={}, flushes_denormals=True)
+        self.label = "steps", request, recipe.options.seed
+
+    @cached_property
+    def step(self) -> tuple[Graph, dict[str, str]]:
+        """The graph, with the options' shapes and constants applied, and its pairs of state."""
+        from loopwise.recurrence.draws import add_key_state, needs_key
+        from loopwise.streaming import Request
+        from loopwise.streaming.preparation import in_recent_opset
+        from loopwise.streaming.steps import require_state_pairs
+
+        pairs = dict(Request(**self.request).state or {})
+        graph = self.recipe.prepared()
+        require_state_pairs(graph, pairs)
+        graph = in_recent_opset(graph)
+        if self.options.seed is not None and needs_key(graph):
+            # Draws then follow the step's number, however the steps are divided among pushes.
+            pairs |= add_key_state(graph, self.options.seed)
+        return graph, pairs
+
+    def outline(self) -> _Outline:
+        from loopwise.graph import dims
+
+        graph, pairs = self.step
+        declared = {each.name: each for each in declared_inputs(graph) if each.name not in pairs}
+        blank = {
+            port.name: np.empty((0, *(dims.static(value.shape) or ())), value.dtype)
+            for port, value in zip(graph.ports, graph.outputs, strict=True)
+            if port.name not in pairs.values()
         }
-        # Apart, so that single steps keep code of their own, which has no loop.
-        self.single, self.many = (Model(graph, options) for _ in range(2))
+        return _Outline(pairs, declared, blank)
+
+    def compiled(self, feeds: tuple[_Feed, ...]) -> _Compiled:
+        graph = cache(partial(self._scanned, feeds))
+        recipe = self.recipe.part((self.label, feeds), graph, flushes_denormals=True)
+        zeros = recipe.recall("zeros", lambda: self._zeros(graph()))
+        return _Compiled(zeros, Runner(recipe), Runner(recipe))
+
+    def _scanned(self, feeds: tuple[_Feed, ...]) -> Graph:
+        return _scan(*self.step, feeds, self.options)
+
+    def _zeros(self, graph: Graph) -> Feeds:
+        from loopwise.graph import dims
+
+        states = (value for value in graph.inputs if value.name in self.step[1])
+        return {v.name: np.zeros(dims.static(v.shape) or (), v.dtype) for v in states}
+
+
+def _decline(_: object) -> None:
+    return None
 
 
 class StepStream(Stream):
-    def __init__(self, graph: Graph, pairs: Mapping[str, str], options: Options) -> None:
-        """The options' shapes and constants have been applied to `graph`."""
-        require_state_pairs(graph, pairs)
-        self._pairs, self._constants = dict(pairs), options.constants
-        self._declared = {
-            each.name: each for each in declared_inputs(graph) if each.name not in pairs
-        }
+    def __init__(self, recipe: Recipe, request: Mapping[str, Any]) -> None:
+        self._recipe, self._constants = recipe, recipe.options.constants
+        self._source = source = StepSource(recipe, request)
+        self._pairs, self._declared, self._blank = recipe.recall(source.label, source.outline)
         self.inputs = tuple(map(_stacked, self._declared.values()))
-        self.output_names = tuple(p.name for p in graph.ports if p.name not in pairs.values())
-        options = replace(options, shapes={}, constants={}, flushes_denormals=True)
-        graph = in_recent_opset(graph)
-        self._compiled = lru_cache(8)(lambda feeds: _compile(graph, self._pairs, feeds, options))
-        values = dict(zip((port.name for port in graph.ports), graph.outputs, strict=True))
-        self._latest = {
-            name: np.empty((0, *(dims.static(values[name].shape) or ())), values[name].dtype)
-            for name in self.output_names
-        }
-        self._state: Feeds = {}
+        self.output_names = tuple(self._blank)
+        self._compiled = lru_cache(8)(source.compiled)  # Forks share it.
+        self._state: Feeds = {}  # Out of date while there is a stepper, which then holds it.
         self._signature: tuple[_Feed, ...] = ()
         self._code: _Compiled | None = None
+        self._stepper: Stepper | None = None
+        self._steady: Callable[[object], Any] = _decline
 
     def push(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        results: Feeds = self._steady(feeds)
+        return results if type(results) is dict else self._push_checked(feeds)
+
+    def _push_checked(self, feeds: Mapping[str, Any]) -> Feeds:
         try:
             # Anything but plain arrays like the last ones is checked in full.
             arrays = [feeds[feed.name] for feed in self._signature]
             is_usual = len(arrays) == len(feeds) > 0 and all(map(_is_like, arrays, self._signature))
         except (KeyError, TypeError, IndexError):
             is_usual = False
-        signature, code, state = self._signature, self._code, self._state
+        signature, code, state = self._signature, self._code, self._current_state()
         if not is_usual or code is None:
             feeds, signature = self._checked(feeds)
             code = self._compiled(signature)
@@ -87,10 +144,31 @@ class StepStream(Stream):
                 f"A push needs equally many steps of each input, but has {sorted(counts)}."
             )
         results = (code.single if 1 in counts else code.many).run(given | state)
-        self._state = {name: results[feeder] for name, feeder in self._pairs.items()}
-        self._latest = {name: results[name] for name in self.output_names}
-        self._signature, self._code = signature, code
-        return dict(self._latest)
+        after = {name: results[feeder] for name, feeder in self._pairs.items()}
+        outputs = {name: results[name] for name in self.output_names}
+        if self._stepper and signature == self._signature and _are_alike(after, state):
+            for name, array in after.items():
+                state[name][...] = array
+        else:
+            is_repeated = 1 in counts and signature == self._signature
+            self._adopt(self._bind(code, feeds, given | after) if is_repeated else None)
+            self._state, self._signature, self._code = after, signature, code
+            self._blank = _no_steps(outputs)
+        return outputs
+
+    def _bind(self, code: _Compiled, feeds: Mapping[str, Any], given: Feeds) -> Stepper | None:
+        """For further single steps like this one, each in one native call."""
+        settings = {name: np.array(feeds[name]) for name in feeds if name not in given}
+        for executable in code.single._executables():
+            if stepper := executable.bind_steps(given, self._pairs, settings):
+                return stepper
+        return None
+
+    def _adopt(self, stepper: Stepper | None) -> None:
+        self._stepper, self._steady = stepper, stepper.call if stepper else _decline
+
+    def _current_state(self) -> Feeds:
+        return self._stepper.state() if self._stepper else self._state
 
     def _checked(self, given: Mapping[str, Any]) -> tuple[Feeds, tuple[_Feed, ...]]:
         expected = [
@@ -119,13 +197,52 @@ class StepStream(Stream):
 
     def flush(self) -> dict[str, Array]:
         self.reset()
-        return {name: array[:0].copy() for name, array in self._latest.items()}
+        return _no_steps(self._blank)
 
     def reset(self) -> None:
         self._state, self._signature, self._code = {}, (), None
+        self._adopt(None)
 
     def fork(self) -> Self:
-        return copy.copy(self)  # A push replaces the state's arrays, and never writes to them.
+        twin = self._twin()
+        twin._state = {name: array.copy() for name, array in self._current_state().items()}
+        twin._adopt(None)
+        return twin
+
+    def __reduce__(self) -> pickles.Reduced:
+        return pickles.reduced(
+            "step stream",
+            self._recipe,
+            request=self._source.request,
+            signature=self._signature,
+            states=self.fork()._state,
+            blank=self._blank,
+        )
+
+    @staticmethod
+    def _restored(
+        recipe: Recipe,
+        request: Mapping[str, Any],
+        signature: tuple[tuple[Any, ...], ...],
+        states: Feeds,
+        blank: Feeds,
+    ) -> StepStream:
+        stream = StepStream(recipe, request)
+        stream._blank = {name: blank[name] for name in stream.output_names}
+        if signature:
+            stream._signature = tuple(_Feed(*feed) for feed in signature)
+            stream._code = stream._compiled(stream._signature)
+            pickles.require_alike(states, stream._code.zeros, "the state")
+            stream._state = states
+        return stream
+
+
+def _no_steps(outputs: Feeds) -> Feeds:
+    return {name: array[:0].copy() for name, array in outputs.items()}
+
+
+def _are_alike(some: Feeds, others: Feeds) -> bool:
+    return all(array.shape == others[name].shape for name, array in some.items())
 
 
 def _stacked(declared: Input) -> Input:
@@ -149,10 +266,15 @@ def _is_like(array: object, feed: _Feed) -> bool:
     return is_same_value and array.shape[feed.is_stacked :] == feed.shape
 
 
-def _compile(
+def _scan(
     step: Graph, pairs: Mapping[str, str], feeds: tuple[_Feed, ...], options: Options
-) -> _Compiled:
+) -> Graph:
     """Exporters rarely say which of a state's open sizes is the batch, so each is tried."""
+    from loopwise import pipeline
+    from loopwise.graph import Symbol
+    from loopwise.rewrite.specialize import fix_constants
+    from loopwise.streaming.steps import scan_over_steps
+
     shapes = {feed.name: feed.shape for feed in feeds}
     sizes: dict[Symbol, int] = {
         dim: size
@@ -171,8 +293,8 @@ def _compile(
             value.shape = shapes.get(value.name, tuple(closed))
         held = [feed.name for feed in feeds if not feed.is_stacked]
         try:
-            return _Compiled(
-                scan_over_steps(graph, pairs, held, exposes_state=True), pairs, options
+            return pipeline.prepare(
+                scan_over_steps(graph, pairs, held, exposes_state=True), options
             )
         except LoopwiseError as error:
             errors.append(error)

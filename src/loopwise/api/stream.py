@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from loopwise.api.feeds import Input
+from loopwise.api.recipe import Recipe
 from loopwise.runtime.memory import Array
 
 
@@ -16,6 +17,7 @@ class Stream(ABC):
 
     inputs: tuple[Input, ...]
     output_names: tuple[str, ...]
+    _recipe: Recipe
 
     @abstractmethod
     def push(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
@@ -35,3 +37,12 @@ class Stream(ABC):
     @abstractmethod
     def fork(self) -> Self:
         """An independent copy that shares code and weights."""
+
+    def __copy__(self) -> Self:
+        return self.fork()
+
+    def _twin(self) -> Self:
+        """A copy that shares everything."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin

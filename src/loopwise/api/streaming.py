@@ -1,20 +1,20 @@
 """A native stream, or streaming ONNX, from an offline, fixed-window or one-step model."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import onnx
-
-from loopwise import pipeline
 from loopwise.api.chunk_stream import ChunkStream
+from loopwise.api.recipe import Recipe
 from loopwise.api.step_stream import StepStream
 from loopwise.api.stream import Stream
-from loopwise.formats.sources import ModelSource, load_graph
-from loopwise.formats.writer import write_model
-from loopwise.options import CycleDetection, Names, Options, Shapes
-from loopwise.recurrence.draws import add_key_state, needs_key
-from loopwise.streaming import Request, streaming_graph, to_chunks
-from loopwise.streaming.preparation import in_recent_opset
+from loopwise.options import CacheOption, CycleDetection, Names, Options, Shapes
+
+if TYPE_CHECKING:
+    import onnx
+
+    from loopwise.formats.sources import ModelSource
 
 
 def stream(
@@ -31,19 +31,16 @@ def stream(
     threads: int | None = None,
     seed: int | None = None,
     cycle_detection: CycleDetection = "incremental",
+    cache: CacheOption = True,
 ) -> Stream:
     """Compile `model` to take its input piece by piece, with exactly the offline result.
 
     The keywords are those of `to_streaming`. A model that cannot stream is refused at once.
     """
-    request = Request(time, chunk, hop, state)
-    options = Options.of(shapes, constants, skip, preserve, threads, cycle_detection, seed)
-    graph = pipeline.prepare(model, options)
-    if state and options.seed is not None and needs_key(graph):
-        # Draws then follow the step's number, however the steps are divided among pushes.
-        graph = in_recent_opset(graph)
-        state = {**state, **add_key_state(graph, options.seed)}
-    return StepStream(graph, state, options) if state else ChunkStream(graph, request, options)
+    request: dict[str, Any] = {"time": time, "chunk": chunk, "hop": hop, "state": state}
+    request |= {key: dict(pairs) for key, pairs in request.items() if isinstance(pairs, Mapping)}
+    options = Options.of(shapes, constants, skip, preserve, threads, cycle_detection, seed, cache)
+    return (ChunkStream if state is None else StepStream)(Recipe.of(model, options), request)
 
 
 def to_streaming(
@@ -64,6 +61,10 @@ def to_streaming(
     Instead of `chunk`, `hop` slides a fixed-window model along by that many frames. Instead of
     `time`, `state` says which output feeds each state input of a one-step model.
     """
+    from loopwise.formats.sources import load_graph
+    from loopwise.formats.writer import write_model
+    from loopwise.streaming import Request, streaming_graph, to_chunks
+
     request = Request(time, chunk, hop, state)
     options = Options.of(shapes, constants, skip, preserve)
     return write_model(streaming_graph(to_chunks(load_graph(model), request, options), options))

@@ -38,6 +38,9 @@ PreserveFlag = Annotated[
 ]
 ThreadsFlag = Annotated[int | None, typer.Option("--threads", min=1, help="The most to use.")]
 SeedFlag = Annotated[int | None, typer.Option("--seed", help="Make random operators repeatable.")]
+CacheFlag = Annotated[
+    bool, typer.Option("--cache/--no-cache", help="Keep compiled code on disk, and use it.")
+]
 CycleDetectionFlag = Annotated[
     CycleDetection, typer.Option("--cycle-detection", help="How in-place choices are proved safe.")
 ]

@@ -3,7 +3,7 @@
 
 %Array = type { [$head x i8], ptr, i32, ptr, ptr, ptr, ptr, i32 }  ; data, nd, dims, strides, base, descr, flags
 %Descr = type { [$head x i8], ptr, i32 }                           ; typeobj; kind, type and byte order
-%Table = type { i64, ptr, ptr, i64, i64, i64, ptr, ptr, ptr, [0 x %Argument] }
+%Table = type { i64, ptr, ptr, i64, i64, i64, ptr, ptr, ptr, i64, ptr, [0 x %Argument] }
 %Argument = type { ptr, ptr, i64, ptr, ptr, i64, i64 }  ; name, descr, rank, dims, value, its bytes, word
 
 @_Py_NoneStruct = external global i8
@@ -110,6 +110,31 @@ fail:
   ret i1 false
 }
 
+; Makes the state that a run wrote the one that the next run reads.
+define internal void @swap(ptr %words, ptr %pairs, i64 %count) alwaysinline {
+start:
+  br label %next
+next:
+  %i = phi i64 [0, %start], [%after, %pair]
+  %has_pair = icmp ult i64 %i, %count
+  br i1 %has_pair, label %pair, label %done
+pair:
+  %after = add i64 %i, 1
+  %record = getelementptr { i64, i64 }, ptr %pairs, i64 %i
+  %places = load { i64, i64 }, ptr %record
+  %left_index = extractvalue { i64, i64 } %places, 0
+  %right_index = extractvalue { i64, i64 } %places, 1
+  %left_word = getelementptr ptr, ptr %words, i64 %left_index
+  %right_word = getelementptr ptr, ptr %words, i64 %right_index
+  %left = load ptr, ptr %left_word
+  %right = load ptr, ptr %right_word
+  store ptr %right, ptr %left_word
+  store ptr %left, ptr %right_word
+  br label %next
+done:
+  ret void
+}
+
 define internal ptr @none() alwaysinline {
   call void @Py_IncRef(ptr @_Py_NoneStruct)
   ret ptr @_Py_NoneStruct
@@ -139,7 +164,7 @@ next_input:
   br i1 %has_input, label %input, label %begin_outputs
 input:
   %after_i = add i64 %i, 1
-  %input_record = getelementptr %Table, ptr %table, i64 0, i32 9, i64 %i
+  %input_record = getelementptr %Table, ptr %table, i64 0, i32 11, i64 %i
   %fits = call i1 @accept(ptr %feeds, ptr %input_record, ptr %array_type, ptr %words)
   br i1 %fits, label %next_input, label %decline
 begin_outputs:
@@ -152,7 +177,7 @@ next_output:
   br i1 %has_output, label %output, label %choose
 output:
   %after_o = add i64 %o, 1
-  %output_record = getelementptr %Table, ptr %table, i64 0, i32 9, i64 %o
+  %output_record = getelementptr %Table, ptr %table, i64 0, i32 11, i64 %o
   %made = call i1 @provide(ptr %results, ptr %output_record, ptr %array_type, ptr %new_array, ptr %words)
   br i1 %made, label %next_output, label %raise
 choose:
@@ -176,6 +201,9 @@ finish:
   %succeeded = icmp eq i32 %status, 0
   br i1 %succeeded, label %succeed, label %report
 succeed:
+  %swaps = extractvalue %Table %fields, 9
+  %pairs = extractvalue %Table %fields, 10
+  call void @swap(ptr %words, ptr %pairs, i64 %swaps)
   ret ptr %results
 report:
   call void @Py_DecRef(ptr %results)

@@ -7,14 +7,13 @@ arithmetic. So `bridge.ll` does both natively, as a CPython builtin that a table
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import cache
-from importlib.resources import files
-from string import Template
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwise.runtime.machine import Library, assemble, host_processor
+from loopwise.runtime.machine import Library
 from loopwise.runtime.memory import Array
+from loopwise.runtime.support import support_object
 
 _ENTRY = "loopwise_call"
 _METH_O = 0x8
@@ -26,6 +25,7 @@ class Argument(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     value: Array | None = None  # A feed with a value must equal it, and is not passed on.
+    block: Array | None = None  # Memory that takes the place of a feed or of a new output.
 
 
 class _MethodDef(ctypes.Structure):
@@ -43,9 +43,7 @@ def _python_api(name: str, result: Any, *parameters: Any) -> Any:
 
 class _Bridge:
     def __init__(self) -> None:
-        source = Template(files(__package__).joinpath("bridge.ll").read_text())
-        code = assemble(source.substitute(head=object.__basicsize__), *host_processor())
-        self.library = Library(code, [_ENTRY])
+        self.library = Library(support_object("bridge"), [_ENTRY])
         self.method = _MethodDef(b"run", self.library.addresses[_ENTRY], _METH_O, None)
         word, item = ctypes.c_void_p, ctypes.py_object
         self.new_builtin = _python_api("PyCFunction_NewEx", item, word, item, word)
@@ -68,23 +66,27 @@ def native_call(
     *,
     releases_gil: bool,
     owner: object,
-) -> Callable[[object], Any]:
-    """A builtin that passes `entry` the blocks, inputs, outputs and sizes, in that order."""
+    swaps: Sequence[tuple[int, int]] = (),
+) -> tuple[Callable[[object], Any], Array]:
+    """A builtin that passes `entry` the blocks, inputs, outputs and sizes, and those words.
+
+    After each run that succeeds, each pair of words in `swaps` trades places.
+    """
     bridge = _bridge()
-    passed = sum(argument.value is None for argument in (*inputs, *outputs))
-    words = np.array([*(b.ctypes.data for b in blocks), *[0] * passed, *sizes, 0], np.uint64)
-    fields = [0, entry, words.ctypes.data, releases_gil, len(inputs), len(inputs) + len(outputs)]
-    fields += [id(dict), id(np.ndarray), bridge.new_array]
+    passed = [each.block for each in (*inputs, *outputs) if each.value is None]
+    addresses = [0 if block is None else block.ctypes.data for block in (*blocks, *passed)]
+    words, pairs = np.array([*addresses, *sizes, 0], np.uint64), np.array(swaps, np.int64)
+    fed, made = (sum(each.block is None for each in side) for side in (inputs, outputs))
+    fields = [0, entry, words.ctypes.data, releases_gil, fed, fed + made]
+    fields += [id(dict), id(np.ndarray), bridge.new_array, len(pairs), pairs.ctypes.data]
     shapes = [np.array(argument.shape, np.int64) for argument in (*inputs, *outputs)]
-    places = iter(range(len(blocks), len(blocks) + passed))
-    for (name, dtype, shape, value), dims in zip((*inputs, *outputs), shapes, strict=True):
-        fields += [id(name), id(dtype), len(shape), dims.ctypes.data]
-        if value is None:
-            fields += [0, 0, next(places)]
-        else:
-            fields += [value.ctypes.data, value.nbytes, len(words) - 1]
+    places = iter(range(len(blocks), len(addresses)))
+    for (name, dtype, shape, value, block), dims in zip((*inputs, *outputs), shapes, strict=True):
+        place = next(places) if value is None else len(words) - 1
+        if block is None:
+            fields += [id(name), id(dtype), len(shape), dims.ctypes.data]
+            fields += [0, 0, place] if value is None else [value.ctypes.data, value.nbytes, place]
     table = np.array(fields, np.uint64)
-    alive = (table, words, shapes, blocks, inputs, outputs, owner)
+    alive = (table, words, pairs, shapes, blocks, inputs, outputs, owner)
     method = ctypes.addressof(bridge.method)
-    call: Callable[[object], Any] = bridge.new_builtin(method, (table.ctypes.data, alive), None)
-    return call
+    return bridge.new_builtin(method, (table.ctypes.data, alive), None), words

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,11 +16,13 @@ from loopwise.runtime.machine import Library
 from loopwise.runtime.memory import Array, aligned_bytes
 from loopwise.runtime.pool import PARALLEL, parallel_address
 from loopwise.runtime.state import StatePlace
+from loopwise.runtime.support import adopt_support_objects, support_object
 
 # Both take one array of 64-bit words, and return 0 on success.
 RUN = "loopwise_run"  # Arena, weights, state, inputs, outputs, sizes. Else a message's number.
 MEASURE = "loopwise_measure"  # A table, sizes. Gives the arena's bytes, then the outputs' shapes.
 
+_BLOCKS = 3  # The words before the inputs.
 _LONG_RUN = 200_000  # Cycles from which other Python threads gain more than the switch costs.
 
 
@@ -35,6 +37,20 @@ class Binding(NamedTuple):
 
     call: Callable[[object], dict[str, Array] | int | None]
     messages: tuple[str, ...]
+    arena_bytes: int
+
+
+class Stepper(NamedTuple):
+    """A `Binding.call` that keeps its state inside. One that fails leaves the state as it was."""
+
+    call: Callable[[object], dict[str, Array] | int | None]
+    state: Callable[[], dict[str, Array]]  # Gives the very arrays that the next call reads.
+
+
+class _Run(NamedTuple):
+    inputs: list[Argument]
+    outputs: list[Argument]
+    sizes: list[int]
     arena_bytes: int
 
 
@@ -56,9 +72,82 @@ class Executable:
         imports = {PARALLEL: parallel_address()} if self.uses_threads else {}
         return Library(self.code, (RUN, MEASURE), imports)
 
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, bytes]]:
+        """For the cache of this machine only."""
+        own = {name: item for name, item in vars(self).items() if name != "_library"}
+        needed = ("bridge", "pool") if self.uses_threads else ("bridge",)
+        return own, {name: support_object(name) for name in needed}
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, bytes]]) -> None:
+        vars(self).update(state[0])
+        adopt_support_objects(state[1])
+
+    def fits(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+        """Whether this code can run on inputs of these shapes, `fixed` ones aside."""
+        return self._measure(shapes) is not None
+
     def bind(self, feeds: Mapping[str, Array], state: Array | None = None) -> Binding | None:
         """A binding with an arena of its own, or None if this code does not fit `feeds`."""
-        sizes = self._sizes(feeds)
+        run = self._run_on(feeds)
+        if run is None:
+            return None
+        return Binding(self._call(run, state)[0], self.messages, run.arena_bytes)
+
+    def bind_steps(
+        self, feeds: Mapping[str, Array], pairs: Mapping[str, str], settings: Mapping[str, Array]
+    ) -> Stepper | None:
+        """For calls in which output `pairs[name]` of each is the input `name` of the next.
+
+        `feeds` holds the first state. Each call must also be fed exactly `settings`.
+        """
+        is_plain = len(set(pairs.values())) == len(pairs) and self.fixed.keys().isdisjoint(pairs)
+        if not is_plain or (run := self._run_on(feeds)) is None:
+            return None
+        inputs, outputs = ([each.name for each in side] for side in (self.inputs, self.outputs))
+        swaps, sides = [], (dict[str, Array](), dict[str, Array]())
+        for name, feeder in pairs.items():
+            old, new, first = inputs.index(name), outputs.index(feeder), feeds[name]
+            if (run.outputs[new].dtype, run.outputs[new].shape) != (first.dtype, first.shape):
+                return None
+            for side, arguments, at in ((sides[0], run.inputs, old), (sides[1], run.outputs, new)):
+                side[name] = aligned_bytes(first.nbytes).view(first.dtype).reshape(first.shape)
+                arguments[at] = arguments[at]._replace(block=side[name])
+            sides[0][name][...] = first
+            swaps.append((_BLOCKS + old, _BLOCKS + len(inputs) + new))
+        run.inputs.extend(_exactly(settings))
+        call, words = self._call(run, None, swaps)
+        places = [place for place, _ in swaps]
+        at_first = words[places].tobytes()
+        return Stepper(call, lambda: sides[words[places].tobytes() != at_first])
+
+    def _call(
+        self, run: _Run, state: Array | None, swaps: Sequence[tuple[int, int]] = ()
+    ) -> tuple[Callable[[object], Any], Array]:
+        state = aligned_bytes(0) if state is None else state
+        return native_call(
+            self._library.addresses[RUN],
+            (aligned_bytes(run.arena_bytes), self.weights, state),
+            run.inputs,
+            run.outputs,
+            run.sizes,
+            releases_gil=bool(run.sizes) or self.work > _LONG_RUN,
+            owner=self._library,
+            swaps=swaps,
+        )
+
+    def _run_on(self, feeds: Mapping[str, Array]) -> _Run | None:
+        for name, array in self.fixed.items():
+            given = feeds.get(name)
+            if given is None or given.shape != array.shape or given.tobytes() != array.tobytes():
+                return None
+        run = self._measure({n: array.shape for n, array in feeds.items() if n not in self.fixed})
+        if run is not None:
+            results = sum(math.prod(each.shape) * each.dtype.itemsize for each in run.outputs)
+            require_memory(run.arena_bytes + results)
+        return run
+
+    def _measure(self, shapes: Mapping[str, tuple[int, ...]]) -> _Run | None:
+        sizes = self._sizes(shapes)
         if sizes is None:
             return None
         table = np.zeros(1 + sum(len(slot.shape) for slot in self.outputs), np.int64)
@@ -73,39 +162,25 @@ class Executable:
         outputs = [
             Argument(s.name, s.dtype, tuple(next(rest) for _ in s.shape)) for s in self.outputs
         ]
-        require_memory(arena_bytes + sum(math.prod(o.shape) * o.dtype.itemsize for o in outputs))
-        inputs = [Argument(slot.name, slot.dtype, feeds[slot.name].shape) for slot in self.inputs]
-        fixed = [Argument(name, a.dtype, a.shape, a) for name, a in self.fixed.items()]
-        call = native_call(
-            self._library.addresses[RUN],
-            (
-                aligned_bytes(arena_bytes),
-                self.weights,
-                aligned_bytes(0) if state is None else state,
-            ),
-            inputs + fixed,
-            outputs,
-            sizes,
-            releases_gil=bool(sizes) or self.work > _LONG_RUN,
-            owner=self._library,
-        )
-        return Binding(call, self.messages, arena_bytes)
+        inputs = [Argument(slot.name, slot.dtype, shapes[slot.name]) for slot in self.inputs]
+        return _Run(inputs + _exactly(self.fixed), outputs, sizes, arena_bytes)
 
-    def _sizes(self, feeds: Mapping[str, Array]) -> list[int] | None:
-        if feeds.keys() != {*self.fixed, *(slot.name for slot in self.inputs)}:
+    def _sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> list[int] | None:
+        if shapes.keys() != {slot.name for slot in self.inputs}:
             return None
-        for name, array in self.fixed.items():
-            if feeds[name].shape != array.shape or feeds[name].tobytes() != array.tobytes():
-                return None
         sizes: dict[int, int] = {}
         for slot in self.inputs:
-            shape = feeds[slot.name].shape
+            shape = shapes[slot.name]
             if len(shape) != len(slot.shape):
                 return None
             for size, wanted in zip(shape, slot.shape, strict=True):
                 if size != (wanted if wanted >= 0 else sizes.setdefault(~wanted, size)):
                     return None
         return [sizes[index] for index in range(len(sizes))]
+
+
+def _exactly(values: Mapping[str, Array]) -> list[Argument]:
+    return [Argument(name, array.dtype, array.shape, array) for name, array in values.items()]
 
 
 def require_memory(nbytes: int) -> None:

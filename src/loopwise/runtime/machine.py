@@ -21,12 +21,15 @@ def _initialize() -> None:
 @cache
 def host_processor() -> tuple[str, str, str]:
     """Its triple, name and features."""
-    _initialize()
     return (
         llvm.get_process_triple(),
         llvm.get_host_cpu_name(),
         llvm.get_host_cpu_features().flatten(),
     )
+
+
+def llvm_version() -> tuple[int, ...]:
+    return tuple(llvm.llvm_version_info)
 
 
 @cache
@@ -56,7 +59,8 @@ def assemble(text: str, triple: str, cpu: str, features: str) -> bytes:
 
 @cache
 def _linker() -> Any:
-    _initialize()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 

@@ -4,9 +4,9 @@ import ctypes
 import os
 import threading
 from functools import cache
-from importlib.resources import files
 
-from loopwise.runtime.machine import Library, assemble, host_processor
+from loopwise.runtime.machine import Library
+from loopwise.runtime.support import support_object
 
 PARALLEL = "loopwise_parallel"
 _RESET = "loopwise_reset_pool"
@@ -25,8 +25,7 @@ def parallel_address() -> int:
 
 @cache
 def _library() -> Library:
-    code = assemble(files(__package__).joinpath("pool.ll").read_text(), *host_processor())
-    library = Library(code, [PARALLEL, _RESET])
+    library = Library(support_object("pool"), [PARALLEL, _RESET])
     reset = ctypes.CFUNCTYPE(None)(library.addresses[_RESET])
     reset()
     os.register_at_fork(after_in_child=reset)

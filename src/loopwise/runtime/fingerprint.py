@@ -1,0 +1,94 @@
+"""Digests of data, and of all in this installation that compiled code depends on."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib.machinery import PathFinder
+
+import llvmlite
+import numpy as np
+from blake3 import blake3
+
+from loopwise.options import IMPORTED_AT
+from loopwise.runtime.machine import host_processor, llvm_version
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+
+
+def digest(item: object) -> str:
+    """Of bytes, arrays, containers of them, and anything else by its `repr`."""
+    hasher, pending = blake3(), [item]
+    while pending:
+        item = pending.pop()
+        data: bytes | memoryview = b""
+        if isinstance(item, bytes):
+            label, data = "bytes", item
+        elif isinstance(item, np.ndarray):
+            label = f"array {item.dtype!r} {item.shape}"
+            if item.dtype.hasobject:
+                data = repr(item.tolist()).encode()
+            else:
+                data = np.ascontiguousarray(item).reshape(-1).view(np.uint8).data
+        elif isinstance(item, Mapping):
+            label = f"mapping {len(item)}"
+            pending += item.items()
+        elif isinstance(item, tuple | list | frozenset):
+            label = f"sequence {len(item)}"
+            pending += sorted(item, key=repr) if isinstance(item, frozenset) else item
+        else:
+            label = f"value {item!r}"
+        hasher.update(f"{len(label)} {len(data)} {label}".encode(errors="surrogatepass"))
+        hasher.update(data)
+    return hasher.hexdigest()
+
+
+@cache
+def installation() -> str | None:
+    """None if the source that this process runs cannot be known."""
+    source = source_digest()
+    try:
+        versions = (sys.version, np.__version__, llvmlite.__version__, llvm_version(), _onnx())
+    except OSError:
+        return None
+    return source and digest((source, versions, host_processor()))
+
+
+@cache
+def source_digest() -> str | None:
+    contents = {}
+    try:
+        for path in sorted({*_source_files(), f"{_PACKAGE}/__init__.py"}):
+            with open(path, "rb", buffering=0) as file:
+                contents[path.removeprefix(_PACKAGE)] = file.readall()
+    except OSError:
+        return None
+    return None if source_has_changed() else digest(contents)
+
+
+def source_has_changed() -> bool:
+    """Since the import, as by an upgrade. The process may then run a mix of old and new code."""
+    try:
+        changes = [os.stat(path).st_ctime_ns for path in _source_files()]
+    except OSError:
+        return True
+    now = time.time_ns()
+    return any(IMPORTED_AT < change <= now for change in changes)
+
+
+def _source_files() -> Iterator[str]:
+    for folder, inner, names in os.walk(_PACKAGE):
+        inner[:] = [name for name in inner if name != "__pycache__"]
+        yield from (f"{folder}/{name}" for name in names if name.endswith((".py", ".ll")))
+
+
+def _onnx() -> object:
+    """Its version and the sizes of its files. Even `importlib.metadata` is too slow to import."""
+    spec = PathFinder.find_spec("onnx")
+    if spec is None or spec.origin is None:
+        raise FileNotFoundError("onnx")
+    folder = os.path.dirname(spec.origin)
+    records = [n for n in os.listdir(os.path.dirname(folder)) if n.startswith(("onnx-", "onnx_w"))]
+    with os.scandir(folder) as entries:
+        return sorted(records), sorted((e.name, e.stat().st_size) for e in entries if e.is_file())

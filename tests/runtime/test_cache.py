@@ -1,0 +1,160 @@
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import loopwise as lw
+from loopwise.runtime import cache as caching
+from loopwise.runtime.cache import Cache
+from loopwise.runtime.fingerprint import digest
+
+SOURCE = Path(lw.__file__).parents[1]
+PRELUDE = """
+import os, sys, numpy as np
+from loopwise.runtime.cache import Cache
+cache = Cache(sys.argv[1], 1 << 20)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def cache(folder):
+    return Cache(str(folder), 1 << 20)
+
+
+def start(script, folder, source=SOURCE):
+    command = [sys.executable, "-c", PRELUDE + script, folder]
+    environment = os.environ | {"PYTHONPATH": str(source)}
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def test_arrays_come_back_aligned_and_apart_from_the_file(cache, folder):
+    cache.store("key", {"weights": np.arange(1000, dtype=np.uint8), "none": np.empty((0, 3))})
+    found = cache.load("key")
+    next(folder.iterdir()).write_bytes(b"")
+    assert found["weights"].ctypes.data % 64 == 0 and found["none"].shape == (0, 3)
+    np.testing.assert_array_equal(found["weights"], np.arange(1000, dtype=np.uint8))
+
+
+def test_unlike_keys_have_unlike_digests():
+    keys = [1, True, 1.0, "1", b"1", (1,), ((1,),), (1, ()), ("a", "b"), ("ab",), {1: 2}, (1, 2)]
+    keys += [np.zeros(shape, kind) for shape in ((), 1, (1, 1), 0) for kind in ("i4", "f4", "O")]
+    assert len(set(map(digest, keys))) == len(keys)
+
+
+def test_a_damaged_entry_is_rebuilt(cache, folder):
+    cache.store("other", np.zeros(40))
+    (other,) = folder.iterdir()
+    cache.store("key", np.arange(40.0))
+    (path,) = set(folder.iterdir()) - {other}
+    whole, rng = path.read_bytes(), random.Random(0)
+    damaged = [whole[:size] for size in range(0, len(whole), 7)] + [whole + b"x"]
+    damaged += [other.read_bytes(), bytes(len(whole))]
+    for at, byte in enumerate(whole):
+        damaged.append(whole[:at] + bytes([byte ^ 1 << rng.randrange(8)]) + whole[at + 1 :])
+    for data in damaged:
+        path.write_bytes(data)
+        assert cache.load("key") is None
+    assert cache.recall("key", lambda: "again") == cache.load("key") == "again"
+
+
+def test_the_entries_used_last_stay_within_the_bound(cache, folder):
+    folder.mkdir(0o700)
+    (folder / "notes.txt").write_bytes(bytes(2 << 20))
+    for key in range(8):
+        cache.store(key, np.zeros(300_000, np.uint8))
+        for path in folder.iterdir():
+            os.utime(path, (0, path.stat().st_mtime - 10))
+        assert cache.load(0) is not None
+    cache.store("too large", np.zeros(2 << 20, np.uint8))
+    assert [key for key in (*range(8), "too large") if cache.load(key) is not None] == [0, 6, 7]
+    assert (folder / "notes.txt").exists()
+
+
+def test_the_bound_comes_from_the_environment(monkeypatch):
+    monkeypatch.setenv("LOOPWISE_CACHE_MB", "5")
+    assert Cache.chosen("folder").most_bytes == 5 << 20
+    monkeypatch.setenv("LOOPWISE_CACHE_MB", "5 GB")
+    with pytest.raises(lw.OptionError, match="LOOPWISE_CACHE_MB"):
+        Cache.chosen("folder")
+
+
+def test_nothing_is_loaded_that_another_user_could_have_written(cache, folder, monkeypatch):
+    cache.store("key", 1)
+    (path,) = folder.iterdir()
+    path.chmod(0o666)
+    assert cache.load("key") is None
+    path.chmod(0o600)
+    folder.chmod(0o770)
+    with pytest.warns(UserWarning, match="another user"):
+        assert cache.recall("key", lambda: 2) == 2
+    folder.chmod(0o700)
+    assert cache.load("key") == 1
+    monkeypatch.setattr(os, "geteuid", lambda: path.stat().st_uid + 1)
+    with pytest.warns(UserWarning, match="another user"):
+        assert cache.load("key") is None
+
+
+def test_a_full_disk_leaves_nothing_behind(folder):
+    script = """
+import resource
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+print(len(cache.recall("key", lambda: np.zeros(5000))))
+"""
+    assert start(script, folder).communicate()[0] == "5000\n"
+    assert not list(folder.iterdir())
+
+
+def test_processes_race_to_write_read_and_evict(folder):
+    script = """
+for turn in range(300):
+    key = (turn * 7 + os.getpid()) % 5
+    assert (cache.recall(key, lambda: np.full(40_000, key)) == key).all()
+"""
+    for process in [start(script, folder) for _ in range(3)]:
+        process.communicate()
+        assert process.returncode == 0
+    assert {path.suffix for path in folder.iterdir()} == {".entry"}
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= 1 << 20
+
+
+def test_a_process_is_killed_while_it_writes(cache, folder, monkeypatch):
+    script = """
+import resource, signal
+cache.store("key", "old")
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
+cache.store("key", np.zeros(5000))
+"""
+    (process := start(script, folder)).communicate()
+    assert process.returncode == -signal.SIGXFSZ
+    assert cache.load("key") == "old"
+    (draft,) = folder.glob("*.draft")
+    monkeypatch.setattr(caching, "_ABANDONED_SECONDS", -1)
+    cache.store("key", "new")
+    assert cache.load("key") == "new" and not draft.exists()
+
+
+def test_other_source_has_other_entries_and_a_mix_has_none(cache, folder, tmp_path):
+    copy = tmp_path / "copy"
+    shutil.copytree(SOURCE / "loopwise", copy / "loopwise", ignore=lambda *_: ["__pycache__"])
+    cache.store("key", "found")
+    script = f"""
+print(cache.load("key"))
+with open({str(copy / "loopwise/pipeline.py")!r}, "a") as file:
+    file.write("# An upgrade.")
+cache.store("mixed", 1)
+"""
+    assert [start(script, folder, copy).communicate()[0] for _ in "12"] == ["found\n", "None\n"]
+    assert len(list(folder.iterdir())) == 1
