@@ -13,6 +13,7 @@ LAYERS = [
         "codegen",
         "exporting",
         "pipeline",
+        "report",
         "api",
         "backend",
         "cli",

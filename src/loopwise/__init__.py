@@ -11,6 +11,7 @@ from loopwise.errors import UnsupportedError as UnsupportedError
 
 if TYPE_CHECKING:
     from loopwise.api.builder import Builder as Builder
+    from loopwise.api.explain import explain as explain
     from loopwise.api.export import Export as Export
     from loopwise.api.export import export as export
     from loopwise.api.faster import apply_if_faster as apply_if_faster
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from loopwise.api.streaming import to_streaming as to_streaming
     from loopwise.api.version import __version__ as __version__
     from loopwise.graph import Graph as Graph
+    from loopwise.report.data import Explanation as Explanation
     from loopwise.rewrite.patterns import op as op
     from loopwise.rewrite.registry import register as register
     from loopwise.rewrite.rule import rule as rule
@@ -69,6 +71,8 @@ _HOMES = {
     "Transform": "loopwise.rewrite.transform",
     "apply_if_faster": "loopwise.api.faster",
     "apply_transform": "loopwise.api.optimize",
+    "explain": "loopwise.api.explain",
+    "Explanation": "loopwise.report.data",
     "load_kaldi": "loopwise.api.kaldi",
     "op": "loopwise.rewrite.patterns",
     "optimize": "loopwise.api.optimize",

@@ -6,6 +6,7 @@ import typer
 
 from loopwise.cli.bench import bench
 from loopwise.cli.demo import demo
+from loopwise.cli.explain import explain
 from loopwise.cli.export import export
 from loopwise.cli.optimize import optimize
 from loopwise.cli.options import error_console
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (optimize, stream, run, bench, export, demo):
+for command in (optimize, stream, run, bench, explain, export, demo):
     app.command()(command)
 
 

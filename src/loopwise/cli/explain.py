@@ -1,0 +1,70 @@
+"""`loopwise explain`."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import loopwise
+from loopwise.cli import options
+from loopwise.cli.arrays import read_feeds
+from loopwise.cli.options import console, error_console
+from loopwise.cli.run import FeedFiles
+from loopwise.cli.stream import ChunkFlag, HopFlag, StateFlag, TimeFlag, stream_keywords
+from loopwise.errors import OptionError
+from loopwise.options import Options
+
+
+def explain(
+    model: options.ModelPath,
+    feeds: FeedFiles = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write it all as one page.")
+    ] = None,
+    top: Annotated[int, typer.Option(min=1, help="How many kernels the summary lists.")] = 10,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to time it.")] = 1.0,
+    time: TimeFlag = None,
+    chunk: ChunkFlag = None,
+    hop: HopFlag = None,
+    state: StateFlag = None,
+    shapes: options.ShapesFlag = None,
+    constants: options.ConstantsFlag = None,
+    skip: options.SkipFlag = None,
+    preserve: options.PreserveFlag = None,
+) -> None:
+    """Show what the compiler did, and where the time goes. Missing feeds are made up."""
+    from loopwise import pipeline
+    from loopwise.api.feeds import declared_inputs
+    from loopwise.report.terminal import summary
+
+    keywords = options.keyword_options(shapes, constants, skip, preserve)
+    streaming = stream_keywords(time, chunk, hop, state)
+    states = streaming["state"] or ()
+    if html is not None:
+        _require_page_name(html)
+    inputs = declared_inputs(pipeline.load(model, Options.of(**keywords))) if feeds else ()
+    given = read_feeds(feeds or (), [each for each in inputs if each.name not in states])
+    with error_console.status("Compiling and timing"):
+        found = loopwise.explain(model, given, seconds=seconds, **streaming, **keywords)
+    console.print(summary(found, top))
+    if html is not None:
+        _write(html, found.html())
+        console.print(f'\nWrote "{html}".')
+
+
+def _require_page_name(path: Path) -> None:
+    """Else `--html feeds.npz`, with the page's name forgotten, would overwrite the feeds."""
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise OptionError(f'Cannot write "{path}": its name must end in .html.')
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        with tempfile.TemporaryDirectory(dir=path.absolute().parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_text(text, encoding="utf-8")
+            os.replace(draft, path)
+    except OSError as error:
+        raise OptionError(f'Cannot write "{path}": {error.strerror}.') from error

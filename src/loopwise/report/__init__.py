@@ -1,0 +1,1 @@
+"""What the compiler did with a model, and where the time of a run goes."""
