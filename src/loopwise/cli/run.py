@@ -1,29 +1,58 @@
 """`loopwise run`."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-import numpy as np
 import typer
-from rich.table import Table
 
 import loopwise
 from loopwise.cli import options
 from loopwise.cli.arrays import read_feeds, require_writable_form, write_results
 from loopwise.cli.options import console
+from loopwise.cli.stream import StateFlag, TimeFlag, stream_keywords
+from loopwise.cli.summary import Summary, selected
+from loopwise.errors import OptionError
 
 FeedFiles = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[FEEDS]...", help="FILE.npz, NAME=FILE.npy, or .npy files in input order."
+        metavar="[FEEDS]...",
+        help="FILE.npz, NAME=FILE, or .npy and audio files in the order of the inputs.",
     ),
+]
+OutFlag = Annotated[
+    Path | None, typer.Option("--out", "-o", help="An .npy, .npz or audio file to write.")
+]
+SelectFlag = Annotated[
+    list[str] | None, typer.Option("--select", metavar="OUTPUT", help="Keep only these outputs.")
+]
+ChunkFlag = Annotated[
+    int | None, typer.Option("--chunk", help="Samples of audio per call; with --state, steps.")
+]
+HopFlag = Annotated[
+    int | None, typer.Option("--hop", help="Samples of audio from one window or step to the next.")
+]
+PadFlag = Annotated[
+    bool, typer.Option("--pad", help="Add silence to a recording until its length fits the stream.")
+]
+EncodingFlag = Annotated[
+    str | None,
+    typer.Option("--encoding", help="Of the audio written, such as pcm_16. By default, the best."),
 ]
 
 
 def run(
     model: options.ModelPath,
     feeds: FeedFiles = None,
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="An .npy or .npz file.")] = None,
+    out: OutFlag = None,
+    select: SelectFlag = None,
+    time: TimeFlag = None,
+    chunk: ChunkFlag = None,
+    hop: HopFlag = None,
+    state: StateFlag = None,
+    pad: PadFlag = False,
+    encoding: EncodingFlag = None,
     shapes: options.ShapesFlag = None,
     constants: options.ConstantsFlag = None,
     skip: options.SkipFlag = None,
@@ -32,24 +61,46 @@ def run(
     seed: options.SeedFlag = None,
     cycle_detection: options.CycleDetectionFlag = "incremental",
 ) -> None:
-    """Compile a model and run it once."""
+    """Run a model once on arrays, or stream a recording through it."""
+    from loopwise.cli.audio.files import is_audio
+
     keywords = options.keyword_options(shapes, constants, skip, preserve)
-    compiled = loopwise.compile(
-        model, threads=threads, seed=seed, cycle_detection=cycle_detection, **keywords
-    )
-    if out is not None:
-        require_writable_form(out, compiled.output_names)
-    results = compiled.run(read_feeds(feeds or (), compiled.inputs))
-    if out is not None:
-        write_results(out, results)
-    table = Table("output", "type", "least", "greatest", box=None)
-    for name, array in results.items():
-        if not isinstance(array, np.ndarray):
-            table.add_row(name, type(array).__name__)
-            continue
-        has_ends = array.size and not array.dtype.hasobject
-        ends = (f"{float(end()):.6g}" if has_ends else "" for end in (array.min, array.max))
-        table.add_row(name, f"{array.dtype}{list(array.shape)}", *ends)
-    console.print(table)
+    keywords |= {"threads": threads, "seed": seed, "cycle_detection": cycle_detection}
+    if feeds and any(map(is_audio, feeds)):
+        from loopwise.cli.audio.command import run_recordings
+        from loopwise.cli.audio.job import Wishes
+
+        given = stream_keywords(time, chunk, hop, state)
+        axes, pairs = given["time"] or {}, given["state"] or {}
+        wishes = Wishes(axes, chunk, hop, pairs, pad, out is not None and is_audio(out))
+        summary = run_recordings(model, feeds, keywords, wishes, out, select or (), encoding)
+    elif time or state or pad or encoding or chunk is not None or hop is not None:
+        raise OptionError(
+            "--time, --chunk, --hop, --state, --pad and --encoding need an audio file as a feed.\n"
+            "  Leave them out: arrays run whole."
+        )
+    else:
+        summary = _run_arrays(model, feeds or (), keywords, out, select or ())
+    console.print(summary.table())
     if out is not None:
         console.print(f'Wrote "{out}".')
+
+
+def _run_arrays(
+    model: Path,
+    files: Sequence[str],
+    keywords: Mapping[str, Any],
+    out: Path | None,
+    select: Sequence[str],
+) -> Summary:
+    compiled = loopwise.compile(model, **keywords)
+    names = selected(compiled.output_names, select)
+    if out is not None:
+        require_writable_form(out, names)
+    results = compiled.run(read_feeds(files, compiled.inputs))
+    results = {name: results[name] for name in names}
+    if out is not None:
+        write_results(out, results)
+    summary = Summary()
+    summary.add(results)
+    return summary

@@ -1,0 +1,1 @@
+"""Recordings through waveform models, for `loopwise run`."""

@@ -1,0 +1,186 @@
+"""The ways to take recordings through a model: in chunks, in steps, or whole."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import suppress
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+import loopwise
+from loopwise.cli.audio.job import Arrays, Job
+from loopwise.cli.audio.layout import Layout
+from loopwise.errors import FeedError, LoopwiseError
+from loopwise.options import Options
+from loopwise.runtime.memory import Array
+from loopwise.streaming import ChunkModel, Request, to_chunks
+from loopwise.streaming.errors import Refusal
+from loopwise.streaming.preparation import in_recent_opset, over_all_time
+
+_BLOCK = 1 << 14  # Samples in a push.
+
+
+class Waveform(NamedTuple):
+    samples: Array  # Time comes first.
+    ratio: Fraction  # To the input's sample rate.
+
+
+class Run(ABC):
+    job: Job
+    padding = 0  # Samples of silence after the end.
+
+    @abstractmethod
+    def results(self) -> Iterator[tuple[int, Arrays]]:
+        """How many samples have been read, and the next frames of each output."""
+
+    def axis(self, name: str) -> int:
+        """Along which the frames of an output are joined."""
+        return 0
+
+    @abstractmethod
+    def waveform(self, name: str, frames: Array) -> Waveform | None:
+        """The frames as a signal, if they follow the input's time at a steady rate."""
+
+
+class Chunks(Run):
+    """An offline model, streamed."""
+
+    def __init__(self, job: Job, model: ChunkModel, chunk: int, padding: int) -> None:
+        self.job, self.padding, self._model, self._chunk = job, padding, model, chunk
+
+    def results(self) -> Iterator[tuple[int, Arrays]]:
+        job = self.job
+        stream = loopwise.stream(job.model, time=job.axes, chunk=self._chunk, **job.shaped())
+        # Frames that only the padding made are dropped.
+        left = {
+            name: math.ceil(job.first.length * self._ratio(name)) for name in self._model.outputs
+        }
+
+        def trimmed(results: Arrays) -> Arrays:
+            for name, frames in results.items() if self.padding else ():
+                axis = self.axis(name)
+                results[name] = frames[(slice(None),) * axis + (slice(left[name]),)]
+                left[name] -= results[name].shape[axis]
+            return results
+
+        for done, samples in job.blocks(multiple_near(self._chunk, _BLOCK), self.padding):
+            yield done, trimmed(stream.push(job.feeds(samples)))
+        yield job.first.length, trimmed(stream.flush())
+
+    def axis(self, name: str) -> int:
+        return self._model.outputs[name].axis
+
+    def _ratio(self, name: str) -> Fraction:
+        return Fraction(self._model.outputs[name].frames, self._model.chunk)
+
+    def waveform(self, name: str, frames: Array) -> Waveform:
+        return Waveform(np.moveaxis(frames, self.axis(name), 0), self._ratio(name))
+
+
+class _Stepwise(Run):
+    """Each `hop` samples give one result, made from the latest `window`."""
+
+    window: int
+    hop: int
+
+    @abstractmethod
+    def _stacked(self, name: str, frames: Array) -> Array:
+        """With one result in each row."""
+
+    def waveform(self, name: str, frames: Array) -> Waveform | None:
+        steps = self._stacked(name, frames)
+        steps = steps if steps.ndim > 1 else steps[:, None]
+        size = max(steps.shape[1:])
+        if self.hop != self.window and size != self.hop:
+            return None  # The results overlap, or leave gaps.
+        samples = np.moveaxis(steps, steps.shape.index(size, 1), 1)
+        joined = samples.reshape(len(steps) * size, *samples.shape[2:])
+        return Waveform(joined, Fraction(size, self.hop))
+
+
+class Windows(_Stepwise):
+    """A fixed-window model, slid along."""
+
+    def __init__(self, job: Job, window: int, hop: int, pads: bool) -> None:
+        self.job, self.window, self.hop = job, window, hop
+        self._model = to_chunks(job.load(), Request(job.axes, hop=hop), Options())
+        beyond = job.first.length - window
+        self.padding = -beyond if beyond < 0 else -beyond % hop if pads else 0
+
+    def results(self) -> Iterator[tuple[int, Arrays]]:
+        job = self.job
+        stream = loopwise.stream(job.model, time=job.axes, hop=self.hop, **job.shaped())
+        for done, samples in job.blocks(multiple_near(self.hop, _BLOCK), self.padding):
+            opened = {n: _opened(job.layouts[n]).arrange(x) for n, x in samples.items()}
+            yield done, stream.push(job.arrays | opened)
+        yield job.first.length, stream.flush()
+
+    def _stacked(self, name: str, frames: Array) -> Array:
+        rows = self._model.outputs[name].frames
+        return frames.reshape(len(frames) // rows, rows, *frames.shape[1:])
+
+
+def _opened(layout: Layout) -> Layout:
+    sizes = (None if at == layout.time_axis else n for at, n in enumerate(layout.shape))
+    return layout._replace(shape=tuple(sizes))
+
+
+class Steps(_Stepwise):
+    """A one-step model with state. Where windows overlap, silence comes before the start."""
+
+    def __init__(self, job: Job, window: int, hop: int, request: Request) -> None:
+        self.job, self.window, self.hop, self._request = job, window, hop, request
+        self.padding = -job.first.length % hop
+
+    def results(self) -> Iterator[tuple[int, Arrays]]:
+        job, overlap, chunk = self.job, self.window - self.hop, self._request.chunk
+        stream = loopwise.stream(job.model, state=self._request.state, **job.shaped(self.window))
+        past: Arrays = {}
+        size = chunk * self.hop if chunk else multiple_near(self.hop, _BLOCK)
+        for done, samples in job.blocks(size, self.padding):
+            for name, new in samples.items():
+                before = past.get(name, np.zeros((len(new), overlap), new.dtype))
+                joined = np.concatenate([before, new], axis=1)
+                past[name] = joined[:, new.shape[1] :]
+                windows = sliding_window_view(joined, self.window, axis=1)[:, :: self.hop]
+                samples[name] = windows.swapaxes(0, 1)
+            yield done, stream.push(job.feeds(samples))
+
+    def _stacked(self, name: str, frames: Array) -> Array:
+        return frames
+
+
+class Whole(Run):
+    """One run on all the samples."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def results(self) -> Iterator[tuple[int, Arrays]]:
+        job = self.job
+        compiled = loopwise.compile(job.model, **job.shaped(job.first.length))
+        try:
+            [(done, samples)] = job.blocks(job.first.length)
+        except MemoryError:
+            raise FeedError(
+                f'"{job.first.path}" does not fit in memory.\n  Cut it into shorter files.'
+            ) from None
+        yield done, compiled.run(job.feeds(samples))
+
+    def waveform(self, name: str, frames: Array) -> Waveform | None:
+        length = self.job.first.length
+        with suppress(LoopwiseError, Refusal):
+            graph, time = over_all_time(in_recent_opset(self.job.load()), self.job.axes, 1)
+            value = graph.outputs[[port.name for port in graph.ports].index(name)]
+            if len(axes := time.axes_of(value)) == 1 and value.shape:
+                return Waveform(np.moveaxis(frames, axes[0], 0), time.rate(value.shape[axes[0]]))
+        if length not in frames.shape:
+            return None
+        return Waveform(np.moveaxis(frames, frames.shape.index(length), 0), Fraction(1))
+
+
+def multiple_near(step: int, near: int) -> int:
+    return step * max(near // step, 1)

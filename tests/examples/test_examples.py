@@ -1,0 +1,120 @@
+import os
+import runpy
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import soundfile
+
+from tests.support import DATA, assert_close, needs_data, noise, parse, reference
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples"
+
+
+def needs(package):
+    return pytest.mark.skipif(not find_spec(package), reason=f"{package} is not installed")
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    def call(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "custom_transform.py",
+        "custom_cell.py",
+        pytest.param("torch_to_stream.py", marks=needs("torch")),
+    ],
+)
+def test_an_example_passes_its_own_check(example, name):
+    assert "within" in example(name)
+
+
+@needs_data
+def test_gtcrn_gives_the_published_recording(example, tmp_path):
+    names = ("gtcrn.onnx", "noisy_speech.wav", "gtcrn_enhanced.wav")
+    model, noisy, enhanced = (DATA / "models" / name for name in names)
+    printed = example("denoise_gtcrn.py", model, noisy, tmp_path / "out.wav", "--expect", enhanced)
+    assert "matches" in printed
+
+
+@pytest.mark.parametrize("length", [257, 512, 513, 1023, 1024, 2000])
+def test_the_streamed_frames_are_those_of_a_centred_stft(length):
+    frames, x = runpy.run_path(str(EXAMPLES / "denoise_gtcrn.py"))["frames"], noise(length)
+    blocks = (x[start : start + 256] for start in range(0, length, 256))
+    expected = np.lib.stride_tricks.sliding_window_view(np.pad(x, 256, "reflect"), 512)[::256]
+    np.testing.assert_array_equal(list(frames(blocks)), expected)
+
+
+ON_A_LOCAL_CLUSTER = """
+import runpy, sys, tempfile
+import ray
+
+with tempfile.TemporaryDirectory() as folder:  # The paths of its sockets must be short.
+    ray.init(
+        "local", num_cpus=2, include_dashboard=False, object_store_memory=10**8, _temp_dir=folder
+    )
+    try:
+        assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+        runpy.run_path(sys.argv.pop(1), run_name="__main__")
+    finally:
+        ray.shutdown()
+"""
+
+
+def offline_ray(home):
+    """An environment in which Ray keeps to this machine."""
+    # Without a cluster's configuration it asks cloud metadata servers, even with statistics off.
+    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    return {key: value for key, value in os.environ.items() if not key.startswith("RAY_")} | {
+        "HOME": str(home),
+        "PYTHONPATH": str(ROOT / "src"),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # On Linux too: use the loopback address, rather than find the one that leads outside.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+
+
+@needs("ray")
+def test_ray_processes_a_folder(tmp_path):
+    model = parse(
+        "g (float[1, 1, T] x) => (float[1, 1, T] y) { y = Conv <pads = [6, 2]> (x, w) }",
+        w=noise(1, 1, 9),
+    )
+    onnx.save(model, tmp_path / "model.onnx")
+    (folder := tmp_path / "in").mkdir()
+    lengths = {"a.wav": 70_001, "a.flac": 5000, "b.wav": 3}
+    for name, length in lengths.items():
+        soundfile.write(folder / name, noise(length) / 8, 16_000)
+    soundfile.write(folder / "a stereo.wav", noise(99, 2) / 8, 16_000)
+
+    script = [sys.executable, "-c", ON_A_LOCAL_CLUSTER, EXAMPLES / "ray_folder.py"]
+    ended = subprocess.run(
+        [*script, "model.onnx", "in", "out"],
+        cwd=tmp_path,
+        env=offline_ray(tmp_path),
+        capture_output=True,
+        text=True,
+    )
+    assert "Wrote 3 of 4" in ended.stdout, ended.stderr
+    assert ended.returncode == 1
+    assert "a stereo.wav: " in ended.stderr
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {f"{n}.wav" for n in lengths}
+    for name in lengths:
+        x, y = (
+            soundfile.read(path, dtype="float32")[0][None, None]
+            for path in (folder / name, tmp_path / "out" / f"{name}.wav")
+        )
+        assert_close({"y": y}, reference(model, {"x": x}))
