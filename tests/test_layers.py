@@ -5,7 +5,7 @@ import loopwise
 
 ROOT = Path(loopwise.__file__).parent
 LAYERS = [
-    *("errors", "options", "runtime", "graph", "kernel", "ops", "formats", "rewrite"),
+    *("errors", "limits", "options", "runtime", "graph", "kernel", "ops", "formats", "rewrite"),
     *(
         "recurrence",
         "streaming",

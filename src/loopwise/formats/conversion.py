@@ -13,11 +13,27 @@ from loopwise.formats.schemas import OLDEST_OPSET
 from loopwise.formats.writer import write_model
 from loopwise.graph import Context, Graph
 
+_PAD_VALUE_AS_OPERAND = 11
+
+
+def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    """ONNX's converter leaves a Pad its old "value" where the mode has no use for it."""
+    model = onnx.version_converter.convert_version(model, opset)
+    graphs = [model.graph] if opset >= _PAD_VALUE_AS_OPERAND else []
+    for graph in graphs:
+        for node in graph.node:
+            for attribute in list(node.attribute):
+                if (node.op_type, attribute.name) == ("Pad", "value") and not node.domain:
+                    node.attribute.remove(attribute)
+                elif attribute.HasField("g"):
+                    graphs.append(attribute.g)
+    return model
+
 
 def in_opset(graph: Graph, opset: int) -> Graph:
     try:
-        return read_model(onnx.version_converter.convert_version(write_model(graph), opset))
-    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        return read_model(_converted(write_model(graph), opset))
+    except (RuntimeError, onnx.version_converter.ConvertError, InferenceError) as error:
         raise UnsupportedError(
             f"Cannot raise the model from opset {graph.context.opset} to {opset}: {error}\n"
             "  Export it again with a newer opset."

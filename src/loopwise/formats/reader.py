@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 from onnx import AttributeProto
 
+from loopwise import limits
 from loopwise.errors import ModelError, UnsupportedError
 from loopwise.formats.schemas import (
     NEWEST_OPSET,
@@ -121,6 +122,7 @@ class Reader:
         value.dtype = dtype_of(tensor.elem_type)
         if trust_shape and tensor.HasField("shape"):
             value.shape = tuple(map(self._dim, tensor.shape.dim))
+            limits.check_shape(f'The input "{info.name}"', value.shape)
         return value
 
     def _dim(self, proto: onnx.TensorShapeProto.Dimension) -> Dim:

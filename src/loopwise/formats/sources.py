@@ -13,6 +13,7 @@ from loopwise.errors import ModelError
 from loopwise.formats.conversion import read_any_model
 from loopwise.formats.kaldi import is_kaldi, read_kaldi
 from loopwise.formats.reader import read_model
+from loopwise.formats.sizes import require_within_limits
 from loopwise.graph import Graph
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto | Graph
@@ -39,9 +40,6 @@ def load_graph(source: ModelSource, *, snapshot: bool = False, any_opset: bool =
     folder = None
     if isinstance(source, onnx.ModelProto):
         label, model = "the model", source
-        if snapshot:
-            model = onnx.ModelProto()
-            model.CopyFrom(source)
     elif isinstance(source, str) and "=>" in source and "{" in source:
         label = "the text given"
         model = _parse_text(source, label)
@@ -67,6 +65,10 @@ def load_graph(source: ModelSource, *, snapshot: bool = False, any_opset: bool =
             f"Cannot read {label}: it has no {lack}.\n  "
             "It is empty, cut off or not an ONNX model; copy or export it again."
         )
+    require_within_limits(model)
+    if snapshot and model is source:
+        model = onnx.ModelProto()
+        model.CopyFrom(source)
     return (read_any_model if any_opset else read_model)(model, folder)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
+from loopwise import limits
 from loopwise.errors import ModelError
 from loopwise.graph import Array, DType, Weights
 
@@ -24,6 +25,7 @@ def read_weights(proto: TensorProto, folder: Path | None) -> Weights:
             f'Tensor "{proto.name}" has element type {proto.data_type} and shape {list(shape)}, '
             "which ONNX does not allow.\n  The file is damaged; export the model again."
         )
+    limits.check_shape(f'Tensor "{proto.name}"', shape)
     if proto.data_location == TensorProto.EXTERNAL:
         # Read now: a compiled model must not change, or crash, when the file later does.
         return Weights(dtype, shape, _read_external(proto, dtype, folder), proto)
@@ -33,6 +35,7 @@ def read_weights(proto: TensorProto, folder: Path | None) -> Weights:
 def read_sparse_weights(proto: SparseTensorProto, folder: Path | None) -> Weights:
     values, indices = read_weights(proto.values, folder), read_weights(proto.indices, folder)
     shape = tuple(proto.dims)
+    limits.check_shape(f'Tensor "{proto.values.name}"', shape)
 
     def densify() -> Array:
         try:

@@ -48,7 +48,9 @@ def _copy_fields(source: Any, target: Any, excluded: Collection[str]) -> None:
     for field, content in source.ListFields():
         if field.name in excluded:
             continue
-        if isinstance(content, str | bytes | int | float):
+        if field.type == field.TYPE_STRING and isinstance(content, bytes):
+            setattr(target, field.name, content.decode(errors="replace"))  # It is not UTF-8.
+        elif isinstance(content, str | bytes | int | float):
             setattr(target, field.name, content)
         else:
             getattr(target, field.name).MergeFrom(content)

@@ -84,6 +84,8 @@ class ShortTimeFourier(Op):
 
 @operator()
 class Trilu(Op):
+    single_operands = (1,)
+
     def infer(self, node: Node) -> Types:
         return TensorType(node.input(0).dtype, shape_of(node.input(0), at_least=2))
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from loopwise import limits
 from loopwise.errors import ModelError
 from loopwise.graph import (
     Array,
@@ -22,6 +23,7 @@ from loopwise.graph import (
 from loopwise.graph.core import CONTENT_LIMIT
 from loopwise.graph.types import CODE_OF_DTYPE
 from loopwise.ops.base import Arrays, Invalid, Op, Undetermined, definition
+from loopwise.ops.operands import agree
 
 _DEEPEST_DIM = 8  # A dimension with quotients and extremes nested deeper counts as unknown.
 
@@ -51,10 +53,16 @@ def infer_node(node: Node) -> None:
         objection = node.schema.type_objection(tuple(v.dtype if v else None for v in node.operands))
         if objection:
             raise Invalid(objection)
+        for slot in op.single_operands:
+            if (single := node.optional(slot)) and single.shape is not None:
+                agree(
+                    node, dims.product(single.shape), 1, f"the number of elements in {single} and 1"
+                )
         types = op.infer(node)
         for value, found in zip(node.outputs, _listed(types), strict=False):
             value.dtype = found.dtype
             value.shape = found.shape and tuple(_checked(node, dim) for dim in found.shape)
+            limits.check_shape(node, value.shape or ())
         if op.pure and all(_is_small(value) for value in node.outputs):
             _learn_contents(node, op)
     except Undetermined:
@@ -119,6 +127,7 @@ def _checked(node: Node, dim: Dim) -> Dim:
         if dim < 0:
             raise Invalid(f"its result would have a size of {dim}; the input is too short")
         return dim
+    limits.ELEMENTS.check(node, max(dim.constant, *dim.terms.values()))
     if node.context.assumptions is not None:
         known = dims.symbols(dim) <= node.context.assumptions.example.keys()
         if known and not node.context.at_most(0, dim):

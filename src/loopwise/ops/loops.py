@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from loopwise import limits
 from loopwise.errors import ModelError
 from loopwise.graph import Dim, Graph, Node, Shape, Symbol, TensorType, Value, dims
 from loopwise.graph.types import BOOL, INT64
@@ -234,7 +235,7 @@ class LoopParts(NamedTuple):
     def most(self) -> Dim | None:
         """The limit, if there is one that does not depend on data."""
         content = self.limit.content if self.limit else None
-        return None if content is None else dims.maximum(content.reshape(-1).tolist()[0], 0)
+        return None if content is None or content.size != 1 else dims.maximum(content.item(), 0)
 
 
 def origin_of_copy(value: Value) -> Value:
@@ -289,6 +290,8 @@ class Loop(Op):
         if parts.steps == 0:
             empty = [(shape_of(v), require_native_type(v, node)) for v in node.outputs[states:]]
             return given[:states] + [filled(shape, 0, dtype) for shape, dtype in empty]
+        if isinstance(parts.steps, int):
+            limits.TRIPS.check(node, parts.steps)
         limit, condition = (*operands[: len(node.operands)], None, None)[:2]
 
         def body(step: Dim, old: Sequence[Tensor]) -> tuple[Scalar, list[Tensor], list[Tensor]]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from loopwise import limits
 from loopwise.graph import Dim, Node, Shape, dims
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder
@@ -38,6 +39,7 @@ def per_axis(node: Node, name: str, count: int, default: int) -> tuple[int, ...]
     numbers: tuple[int, ...] = node.get(name) or (default,) * count
     require(len(numbers) == count, f'its "{name}" must have {count} entries')
     require(all(n >= default for n in numbers), f'its "{name}" must be at least {default}')
+    limits.WINDOW.check(node, max(numbers, default=0))
     return numbers
 
 
@@ -61,6 +63,7 @@ def sliding_windows(node: Node, sizes: Shape, kernel: Sequence[int]) -> list[Win
     windows = []
     for axis, (size, taps, stride) in enumerate(zip(sizes, kernel, strides, strict=True)):
         reach = (taps - 1) * dilations[axis] + 1
+        limits.WINDOW.check(node, reach)
         before: Dim = pads[axis]
         after: Dim = pads[axis + rank]
         if mode.startswith("SAME"):

@@ -113,8 +113,8 @@ def extract_body(
         body.append(copy_node(node, body, twins))
         defined.update(node.outputs)
     for value in outputs:
-        is_typed = value.dtype is not None
-        body.add_output(twins[value], Port(value.name) if is_typed else ports[value])
+        declared = ports.get(value) if value.dtype is None else None
+        body.add_output(twins[value], declared or Port(value.name))
     free = [value for value in twins if value not in defined]
     body.captures = [twins[value] for value in free]
     return body, free

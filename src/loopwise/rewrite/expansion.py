@@ -1,5 +1,6 @@
 """Expands functions into their bodies, and finds the operators that cannot be compiled."""
 
+from loopwise import limits
 from loopwise.errors import ModelError, UnsupportedError
 from loopwise.formats.functions import function_body, has_function_body
 from loopwise.formats.own_functions import has_own_function
@@ -11,9 +12,6 @@ from loopwise.ops import definition, infer_node
 from loopwise.ops.lowering import rare_type_message
 from loopwise.rewrite.folding import inline_node
 
-_DEEPEST_CALL = 64
-_MOST_NODES = 2_000_000
-
 
 class NeedsReference(UnsupportedError):
     """The model runs only with the help of `onnx.reference`, which streams do not have."""
@@ -24,25 +22,18 @@ def expand_functions(graph: Graph) -> None:
     if all(_is_lowered(node) for each in graph.walk() for node in each.members):
         return
     editor = Editor(graph)
-    pending = [(node, 0) for node in reversed(graph.nodes())]
+    pending = graph.nodes()[::-1]
     while pending:
-        node, depth = pending.pop()
+        node = pending.pop()
         body = None if _is_lowered(node) else function_body(node)
         if body is None:
             _infer_and_descend(node)
             continue
-        if depth == _DEEPEST_CALL or len(graph.members) > _MOST_NODES:
-            raise ModelError(
-                f"{node.op_type} does not stop expanding: it calls itself, nests more than "
-                f"{_DEEPEST_CALL} deep or grows past {_MOST_NODES:,} nodes.\n  "
-                "Write repetition with Loop or Scan."
-            )
+        limits.NODES.check("With its functions expanded, the model", len(graph.members))
         arguments = [value for value in node.operands if value]
         if len(arguments) != len(body.inputs) or len(node.outputs) > len(body.outputs):
             raise ModelError(f"{node} has more inputs or outputs than the function that it calls.")
-        pending += [
-            (inner, depth + 1) for inner in reversed(inline_node(editor, node, body, arguments))
-        ]
+        pending += reversed(inline_node(editor, node, body, arguments))
 
 
 def _is_lowered(node: Node) -> bool:
