@@ -4,9 +4,9 @@ import random
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper, numpy_helper
 
-from tests.support import noise, reference
+from tests.support import noise, reference_session
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 33)
 
@@ -14,53 +14,81 @@ SIZES = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 33)
 class Network:
     """Grows a graph from the input "x", whose last axis may change between runs.
 
-    A step is kept only if ONNX Runtime can run it at every one of `lengths`.
+    A step is kept only if ONNX Runtime can run it on every one of the feeds.
     """
+
+    opset = 19
+    sizes = SIZES
+    most_elements = 60_000
 
     def __init__(self, seed, steps=8):
         self.random = random.Random(seed)
-        leading = [self.random.choice((1, 1, 2, 3))]
-        leading += [self.random.choice(SIZES) for _ in range(self.random.choice((1, 1, 2)))]
-        lengths = self.random.sample((6, 9, 16, 21, 35, 48), 3)
-        self.feeds = [{"x": noise(*leading, length, seed=seed)} for length in lengths]
-        self.declared = [*leading, "T"]
         self.nodes, self.weights, self.count = [], [], 0
-        self.shapes = {"x": [feeds["x"].shape for feeds in self.feeds]}
-        families = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
+        self.feeds, self.declared = self.inputs(seed)
+        self.arrays = {name: [feeds[name] for feeds in self.feeds] for name in self.declared}
+        families = self.families()
         for _ in range(steps * 4):
-            if len(self.shapes) <= steps:
+            if len(self.arrays) < steps + len(self.declared):
                 self.attempt(self.random.choice(families))
-        names = list(self.shapes)
+        names = list(self.arrays)
         extra = self.random.sample(names, min(len(names), self.random.choice((0, 1, 2))))
         self.model = self.build(dict.fromkeys([names[-1], *extra]))
 
+    def inputs(self, seed):
+        """The feeds of each run, and the declared shape of each input."""
+        leading = [self.random.choice((1, 1, 2, 3))]
+        leading += [self.random.choice(SIZES) for _ in range(self.random.choice((1, 1, 2)))]
+        lengths = self.random.sample((6, 9, 16, 21, 35, 48), 3)
+        feeds = [{"x": noise(*leading, length, seed=seed)} for length in lengths]
+        return feeds, {"x": [*leading, "T"]}
+
+    def families(self):
+        return [getattr(self, name) for name in dir(self) if name.startswith("add_")]
+
+    def shapes(self, x):
+        return [array.shape for array in self.arrays[x]]
+
+    def dtype(self, x):
+        return self.arrays[x][0].dtype
+
     def attempt(self, family):
         marks = len(self.nodes), len(self.weights)
-        names = list(self.shapes)
+        names = list(self.arrays)
         source = names[-1] if self.random.random() < 0.7 else self.random.choice(names)
         # None stands for a size that changes with the input's length.
-        shape = [n[0] if len(set(n)) == 1 else None for n in zip(*self.shapes[source], strict=True)]
-        result = family(source, shape) if shape else None
+        shape = [n[0] if len(set(n)) == 1 else None for n in zip(*self.shapes(source), strict=True)]
+        result = self.grow(family, source, shape)
         try:
-            arrays = result and [reference(self.build([result]), f)[result] for f in self.feeds]
+            arrays = result and self.evaluate(result)
         except Exception:
             arrays = None
-        if arrays and all(
-            0 < a.size < 60_000 and a.ndim < 6 and abs(a).max() < 1e3 for a in arrays
-        ):
-            self.shapes[result] = [array.shape for array in arrays]
+        if arrays and all(map(self.accepts, arrays)):
+            self.arrays[result] = arrays
         else:
             del self.nodes[marks[0] :], self.weights[marks[1] :]
 
+    def grow(self, family, x, shape):
+        return family(x, shape) if shape else None
+
+    def evaluate(self, result):
+        session = reference_session(self.build([result]))
+        return [session.run(None, feeds)[0] for feeds in self.feeds]
+
+    def accepts(self, array):
+        return 0 < array.size < self.most_elements and array.ndim < 6 and abs(array).max() < 1e3
+
+    def declaration(self, name, shape=None):
+        if name not in self.arrays:
+            return onnx.ValueInfoProto(name=name)
+        code = helper.np_dtype_to_tensor_dtype(self.dtype(name))
+        return helper.make_tensor_value_info(name, code, shape)
+
     def build(self, outputs):
-        graph = helper.make_graph(
-            self.nodes,
-            "network",
-            [helper.make_tensor_value_info("x", TensorProto.FLOAT, self.declared)],
-            [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
-            self.weights,
-        )
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
+        inputs = [self.declaration(name, shape) for name, shape in self.declared.items()]
+        results = list(map(self.declaration, outputs))
+        graph = helper.make_graph(self.nodes, "network", inputs, results, self.weights)
+        opsets = [helper.make_opsetid("", self.opset)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def name(self):
         self.count += 1
@@ -86,8 +114,9 @@ class Network:
         return self.random.randrange(len(shape))
 
     def twin(self, x):
+        kind = self.shapes(x), self.dtype(x)
         return self.random.choice(
-            [n for n, shapes in self.shapes.items() if shapes == self.shapes[x]]
+            [n for n in self.arrays if (self.shapes(n), self.dtype(n)) == kind]
         )
 
     def add_unary(self, x, shape):
@@ -161,7 +190,7 @@ class Network:
             return self.node("MatMul", x, self.node("Transpose", self.twin(x), perm=perm))
         depth = shape[-1] or 1
         return self.node(
-            "MatMul", x, self.normal(depth, self.random.choice(SIZES) * 3, fan_in=depth)
+            "MatMul", x, self.normal(depth, self.random.choice(self.sizes) * 3, fan_in=depth)
         )
 
     def window(self, rank):
@@ -174,7 +203,7 @@ class Network:
             return None
         groups = self.random.choice([n for n in (1, 1, 1, 2, shape[1]) if shape[1] % n == 0])
         depth = shape[1] // groups
-        filters = self.random.choice(SIZES if groups <= 2 else (1, 1, 2))
+        filters = self.random.choice(self.sizes if groups <= 2 else (1, 1, 2))
         window = self.window(len(shape) - 2)
         window["dilations"] = self.several(len(shape) - 2, 1, 1, 1, 2)
         channels = (filters * groups, depth) if op_type == "Conv" else (shape[1], filters)
@@ -194,7 +223,7 @@ class Network:
             return None
         window = self.window(len(shape) - 2) | {"ceil_mode": self.random.choice((0, 1))}
         # For a window wider than its input, ONNX Runtime rounds the length the wrong way.
-        sizes = np.min(self.shapes[x], axis=0)[2:]
+        sizes = np.min(self.shapes(x), axis=0)[2:]
         if (sizes < window["kernel_shape"]).any():
             return None
         if self.random.random() < 0.5:
@@ -210,7 +239,7 @@ class Network:
             return None
         op, gates = self.random.choice((("RNN", 1), ("GRU", 3), ("LSTM", 4)))
         direction = self.random.choice(("forward", "reverse", "bidirectional"))
-        count, units = 1 + (direction == "bidirectional"), self.random.choice(SIZES)
+        count, units = 1 + (direction == "bidirectional"), self.random.choice(self.sizes)
         weights = [self.normal(count, gates * units, n, fan_in=4 * n) for n in (shape[2], units)]
         extra = {"linear_before_reset": self.random.choice((0, 1))} if op == "GRU" else {}
         bias = self.normal(count, 2 * gates * units)

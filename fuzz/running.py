@@ -1,0 +1,123 @@
+"""The results of a case: from loopwise, and from a reference."""
+
+import os
+import random
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import numpy as np
+
+import loopwise as lw
+from loopwise.schedule import blocking, program, sharing
+from tests.streaming.driver import Streamed
+from tests.support import reference
+
+_EAGER = {
+    (sharing, "_SHORTEST_RUN"): 0,
+    (sharing, "_LEAST_SHARE"): 1,
+    (blocking, "_BLOCK_BYTES"): 64,
+    (blocking, "_LEAST_ROWS"): 3,
+}
+
+
+def expected_results(case, run):
+    """What each run should give. `run` takes feeds through the whole model."""
+    if "state" in case.request:
+        return [_step_by_step(case, run, feeds) for feeds in case.feeds]
+    if "hop" in case.request:
+        return [_window_by_window(case, run, feeds) for feeds in case.feeds]
+    return [run(feeds) for feeds in case.feeds]
+
+
+def _declared_shape(case, name):
+    info = next(info for info in case.model.graph.input if info.name == name)
+    return [dim.dim_value for dim in info.type.tensor_type.shape.dim]
+
+
+def _step_by_step(case, run, feeds):
+    pairs, steps = case.request["state"], []
+    state = {name: np.zeros(_declared_shape(case, name), np.float32) for name in pairs}
+    for at in range(len(next(iter(feeds.values())))):
+        steps.append(run({name: x[at, ...] for name, x in feeds.items()} | state))
+        state = {name: steps[-1].pop(feeder) for name, feeder in pairs.items()}
+    return {name: np.stack([step[name] for step in steps]) for name in steps[0]}
+
+
+def _window_by_window(case, run, feeds):
+    name, x = next(iter(feeds.items()))
+    width = _declared_shape(case, name)[-1]
+    windows = [
+        run({name: np.ascontiguousarray(x[..., at : at + width]) for name, x in feeds.items()})
+        for at in range(0, x.shape[-1] - width + 1, case.request["hop"])
+    ]
+    return {name: np.concatenate([np.atleast_1d(y[name]) for y in windows]) for name in windows[0]}
+
+
+@contextmanager
+def _settings(case):
+    with ExitStack() as patches:
+        patches.enter_context(patch.dict(os.environ, LOOPWISE_TARGET=case.target))
+        patches.enter_context(patch.object(program, "available_cores", lambda: 4))
+        for (module, name), number in _EAGER.items() if case.is_eager else ():
+            patches.enter_context(patch.object(module, name, number))
+        yield
+
+
+def actual_results(case, guards):
+    """Yields a run's number and its results, as parts that are still to be joined."""
+    with _settings(case):
+        if case.way == "optimize":
+            run = _onnx_runtime(lw.optimize(case.model, **case.options))
+        elif case.way == "to_streaming":
+            run = Streamed(case.model, **case.request).run
+        elif case.way == "stream":
+            stream, choose = (
+                lw.stream(case.model, **case.request, **case.options),
+                random.Random(case.seed),
+            )
+            for number, feeds in enumerate(case.feeds):
+                yield number, _pushed(stream, feeds, case.request.get("time", {}), choose, guards)
+            return
+        else:
+            run = lw.compile(case.model, **case.options).run
+        # The first feeds come again at the end, when the arena is no longer clean.
+        for number in [*range(len(case.feeds)), *[0] * (case.way == "compile")]:
+            yield number, [run(guards.feeds(case.feeds[number]))]
+
+
+def _onnx_runtime(model):
+    return lambda feeds: reference(model, feeds)
+
+
+def _pushed(stream, feeds, axes, choose, guards):
+    length = next(x.shape[axes.get(name, 0)] for name, x in feeds.items())
+    sizes = choose.choice(((1,), (12,), (24,), (48,), (length,), (0, 1, 2, 3, 7, 12, 24, 50)))
+    parts, start, current = [], 0, stream
+    while start < length:
+        frames = range(start, min(start + choose.choice(sizes), length))
+        piece = {name: x.take(frames, axes.get(name, 0)) for name, x in feeds.items()}
+        if choose.random() < 0.03:
+            # What the original is given later must not reach its fork.
+            original, current = current, current.fork()
+            original.push(piece)
+            original.reset()
+        parts.append(current.push(guards.feeds(piece)))
+        start = frames.stop
+    return [*parts, current.flush()]
+
+
+def joined(parts, expected):
+    """Joins each output along the one axis on which the parts differ from the whole."""
+    results = {}
+    for name in parts[0]:
+        arrays = [part[name] for part in parts]
+        wanted = expected[name].shape if name in expected else ()
+        axes = (
+            a
+            for x in arrays
+            for a, (n, m) in enumerate(zip(x.shape, wanted, strict=False))
+            if n != m
+        )
+        axis = next(axes, None)
+        results[name] = arrays[0] if axis is None else np.concatenate(arrays, axis)
+    return results
