@@ -1,7 +1,5 @@
 """`loopwise explain`."""
 
-import os
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -9,9 +7,8 @@ import typer
 
 import loopwise
 from loopwise.cli import options
-from loopwise.cli.arrays import read_feeds
+from loopwise.cli.arrays import drafted, read_feeds
 from loopwise.cli.options import console, error_console
-from loopwise.cli.run import FeedFiles
 from loopwise.cli.stream import ChunkFlag, HopFlag, StateFlag, TimeFlag, stream_keywords
 from loopwise.errors import OptionError
 from loopwise.options import Options
@@ -19,7 +16,10 @@ from loopwise.options import Options
 
 def explain(
     model: options.ModelPath,
-    feeds: FeedFiles = None,
+    feeds: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[FEEDS]...", help="NumPy files, named as for run."),
+    ] = None,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write it all as one page.")
     ] = None,
@@ -50,7 +50,8 @@ def explain(
         found = loopwise.explain(model, given, seconds=seconds, **streaming, **keywords)
     console.print(summary(found, top))
     if html is not None:
-        _write(html, found.html())
+        with drafted(html) as draft:
+            draft.write_text(found.html(), encoding="utf-8")
         console.print(f'\nWrote "{html}".')
 
 
@@ -58,13 +59,3 @@ def _require_page_name(path: Path) -> None:
     """Else `--html feeds.npz`, with the page's name forgotten, would overwrite the feeds."""
     if path.suffix.lower() not in (".html", ".htm"):
         raise OptionError(f'Cannot write "{path}": its name must end in .html.')
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        with tempfile.TemporaryDirectory(dir=path.absolute().parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_text(text, encoding="utf-8")
-            os.replace(draft, path)
-    except OSError as error:
-        raise OptionError(f'Cannot write "{path}": {error.strerror}.') from error
