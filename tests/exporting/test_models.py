@@ -87,6 +87,21 @@ def test_a_large_test_vector_is_sampled(tmp_path):
     succeeds(build(written))
 
 
+def test_a_quantized_model_passes_on_another_target_than_pythons(tmp_path):
+    layers = "".join(
+        f"""m{i} = MatMul(x{i}, w)  q{i}, s{i}, z{i} = DynamicQuantizeLinear(m{i})
+        d{i} = DequantizeLinear(q{i}, s{i}, z{i})  x{i + 1} = LayerNormalization(d{i}, gain)\n"""
+        for i in range(5)
+    )
+    text = f"g (float[200,300] x0) => (float[200,300] x5, uint8[200,300] q4) {{ {layers} }}"
+    written = lw.export(parse(text, w=noise(300, 300), gain=noise(300)), tmp_path)
+    succeeds(build(written))
+    vector = written.example.read_bytes()
+    lw.export(parse(text, w=noise(300, 300), gain=noise(300) * 1.2), tmp_path)
+    written.example.write_bytes(vector)
+    assert run(build(written)).returncode == 1
+
+
 def test_misuse_is_an_error(dense):
     instance, (y, best) = Instance(dense[0]), dense_outputs().values()
     memory, argument = instance.macro("ERROR_MEMORY"), instance.macro("ERROR_ARGUMENT")

@@ -1,7 +1,7 @@
 """`export`: a model or a stream as an object file, a C header and an example."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -86,7 +86,11 @@ def export(
     interface = describe(prefix, program, processor, chunks, options.seed or 0)
     code = object_file(interface, program)
     source = example(interface, make_vector(graph, request, options, interface))
-    contents: list[Any] = [code, [header(interface).encode()], [source.encode()]]
+    contents: list[Sequence[bytes | memoryview]] = [
+        code,
+        [header(interface).encode()],
+        [source.encode()],
+    ]
     write_folder(folder, dict(zip(names, contents, strict=True)))
     obj, head, demo = (folder / each for each in names)
     memory_bytes = interface.layout.memory_bytes
@@ -94,9 +98,9 @@ def export(
 
 
 def _default_name(model: ModelSource) -> str:
-    is_text = isinstance(model, str) and "=>" in model and "{" in model
-    is_path = isinstance(model, str | os.PathLike) and not is_text
-    return default_prefix(Path(model).stem if is_path else "")  # type: ignore[arg-type]
+    if isinstance(model, str | os.PathLike) and "=>" not in str(model):  # Not ONNX text.
+        return default_prefix(Path(model).stem)
+    return "model"
 
 
 def _native_graph(model: ModelSource, request: Request, options: Options) -> Graph:

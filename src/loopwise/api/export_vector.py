@@ -1,7 +1,7 @@
 """The test vector of an export: made-up inputs, and what loopwise gives for them in Python."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,43 +9,59 @@ import numpy as np
 from loopwise.api.model import compile
 from loopwise.api.streaming import stream
 from loopwise.errors import FeedError, UnsupportedError
-from loopwise.exporting.example import MOST_STORED, Vector
+from loopwise.exporting.example import MOST_STORED, Tolerance, Vector
 from loopwise.exporting.interface import Interface, Tensor
-from loopwise.graph import Array, Graph
+from loopwise.graph import Array, Graph, Weights
 from loopwise.options import Options
 from loopwise.streaming import ChunkModel, Request
 
 Feeds = Mapping[str, Array]
 
 _BOUND = 1e-4
+# Quantizers turn a difference in the last bit, as between two targets, into a whole step.
+_QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"}
+_NUDGE = 2.0**-19  # More than a change in the order of a long sum does.
+_FEWEST_WEIGHTS = 8  # Smaller constants may decide shapes.
 
 
 def make_vector(graph: Graph, request: Request, options: Options, interface: Interface) -> Vector:
-    """`graph` has had the options' shapes and constants applied."""
+    """`graph` has had the options' shapes and constants applied, and is used up."""
     rounds = _test_length(interface.chunks) if interface.chunks else 1
-    run = _runner(graph, request, options, interface)
     shapes = {x.name: _file_shape(x, rounds) for x in interface.inputs}
-    random = np.random.default_rng(0)
-    # A model that checks its data may refuse random integers.
-    for lowest, highest in ((0, 1), (1, 1), (0, 0)):
-        patterns = {}
-        for x in interface.inputs:
-            size = min(math.prod(shapes[x.name]), MOST_STORED)
-            is_real = x.dtype.kind == "f" and lowest < highest
-            drawn = (
-                random.normal(size=size) if is_real else random.integers(lowest, highest + 1, size)
-            )
-            patterns[x.name] = drawn.astype(x.dtype)
+
+    def run(patterns: Feeds) -> Feeds:
+        feeds = {name: np.resize(patterns[name], shape) for name, shape in shapes.items()}
+        return _run(graph, request, options, interface, feeds)
+
+    for patterns in _candidates(interface, shapes):
         try:
-            outputs = run({name: np.resize(patterns[name], shapes[name]) for name in shapes})
+            outputs = nearby = run(patterns)
         except FeedError as error:
             refusal = str(error).rpartition("\n")[0]
-        else:
-            return Vector(rounds, patterns, outputs, {n: _tolerance(y) for n, y in outputs.items()})
+            continue
+        if any(node.op_type in _QUANTIZERS for each in graph.walk() for node in each.members):
+            _nudge_weights(graph)
+            nearby = run({name: _nudged(pattern) for name, pattern in patterns.items()})
+        tolerances = {name: _tolerance(y, nearby[name]) for name, y in outputs.items()}
+        return Vector(rounds, patterns, outputs, tolerances)
     raise UnsupportedError(
         f"Cannot make a test vector: the model refuses noise, ones and zeros. {refusal}\n  "
         "Fix the input that it checks with --constants."
     )
+
+
+def _candidates(interface: Interface, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Feeds]:
+    """Noise, and then plainer values for a model whose checks refuse it."""
+    random = np.random.default_rng(0)
+    sizes = {x: min(math.prod(shapes[x.name]), MOST_STORED) for x in interface.inputs}
+    yield {
+        x.name: (random.normal(size=n) if x.dtype.kind == "f" else random.integers(0, 2, n)).astype(
+            x.dtype
+        )
+        for x, n in sizes.items()
+    }
+    for value in (1, 0):
+        yield {x.name: np.full(size, value, x.dtype) for x, size in sizes.items()}
 
 
 def _test_length(chunks: ChunkModel) -> int:
@@ -61,34 +77,55 @@ def _file_shape(x: Tensor, length: int) -> tuple[int, ...]:
     return x.shape if x.axis is None else (length, *x.shape[: x.axis], *x.shape[x.axis + 1 :])
 
 
-def _runner(
-    graph: Graph, request: Request, options: Options, interface: Interface
-) -> Callable[[Feeds], Feeds]:
+def _run(
+    graph: Graph, request: Request, options: Options, interface: Interface, feeds: Feeds
+) -> Feeds:
     """What it takes and gives has time first."""
     keywords: dict[str, Any] = {"skip": options.skip, "threads": 1, "seed": options.seed}
     if interface.chunks is None:
-        return lambda feeds: compile(graph, **keywords).run(feeds)
-    inputs, outputs = (
-        {each.name: each.axis for each in side if each.axis is not None}
-        for side in (interface.inputs, interface.outputs)
+        return compile(graph, **keywords).run(feeds)
+    native = stream(
+        graph,
+        time=request.time,
+        chunk=request.chunk,
+        hop=request.hop,
+        state=request.state,
+        **keywords,
     )
-    keywords |= {"time": request.time, "hop": request.hop, "state": request.state}
-    native = stream(graph, chunk=request.chunk, **keywords)
-
-    def run(feeds: Feeds) -> Feeds:
-        native.reset()
-        timed = {name: np.moveaxis(feeds[name], 0, axis) for name, axis in inputs.items()}
-        parts = native.push({**feeds, **timed}), native.flush()
-        return {
-            name: np.concatenate([np.moveaxis(part[name], axis, 0) for part in parts])
-            for name, axis in outputs.items()
-        }
-
-    return run
+    timed = {
+        name: np.moveaxis(feeds[name], 0, axis) for name, axis in interface.chunks.inputs.items()
+    }
+    parts = native.push({**feeds, **timed}), native.flush()
+    return {
+        name: np.concatenate([np.moveaxis(part[name], y.axis, 0) for part in parts])
+        for name, y in interface.chunks.outputs.items()
+    }
 
 
-def _tolerance(y: Array) -> float:
-    if y.dtype.kind != "f":
-        return 0.0
-    scale = float(np.abs(y[np.isfinite(y)]).max(initial=1))
-    return max(_BOUND, 2 * float(np.finfo(y.dtype).eps)) * scale
+def _nudge_weights(graph: Graph) -> None:
+    nodes = (node for each in graph.walk() for node in each.members)
+    for value in {value for node in nodes for value in node.inputs if value and not value.producer}:
+        if (array := value.array) is not None and (
+            array.size >= _FEWEST_WEIGHTS or any(n.op_type in _QUANTIZERS for n in value.readers)
+        ):
+            value.weights = Weights.of(_nudged(array))
+
+
+def _nudged(array: Array) -> Array:
+    """Whole numbers stay, since they may be masks or counts."""
+    if array.dtype.kind != "f":
+        return array
+    factors = 1 + _NUDGE * np.random.default_rng(0).choice(np.float32([-1, 1]), array.shape)
+    return np.where(array == np.trunc(array), array, array * factors).astype(array.dtype)
+
+
+def _tolerance(y: Array, nearby: Array) -> Tolerance:
+    """The promised bound, or twice the effect of the nudge if that is more."""
+    is_finite, bound = np.isfinite(y) & np.isfinite(nearby), 0.0
+    if y.dtype.kind == "f":
+        scale = float(np.abs(y[is_finite]).max(initial=1))
+        bound = max(_BOUND, 2 * float(np.finfo(y.dtype).eps)) * scale
+    spread = np.abs(y[is_finite].astype(float) - nearby[is_finite])
+    largest, mean = float(spread.max(initial=0)), float(spread.sum()) / max(spread.size, 1)
+    # A few whole steps may fall among the elements that are compared.
+    return Tolerance(max(bound, 2 * largest), max(bound, 2 * mean + largest / 100))

@@ -24,13 +24,18 @@ _STREAM_USAGE = """\
  * Each output goes to an OUT of its own. Those that have none are dropped."""
 
 
+class Tolerance(NamedTuple):
+    largest: float = 0.0
+    mean: float = 0.0
+
+
 class Vector(NamedTuple):
     """Elements are in the order of the example's files."""
 
     rounds: int  # Runs of a model, or frames of a stream.
     patterns: Mapping[str, Array]  # Each input repeats its own.
     outputs: Mapping[str, Array]
-    tolerances: Mapping[str, float]
+    tolerances: Mapping[str, Tolerance]
 
 
 def example(interface: Interface, vector: Vector) -> str:
@@ -48,7 +53,7 @@ def example(interface: Interface, vector: Vector) -> str:
         results="".join(f",\n                {each}" for each in results),
         reads_input=int(any(x.nbytes for x in interface.inputs)),
     )
-    stored = [(vector.patterns[x.name], 0, 1, 0.0) for x in interface.inputs]
+    stored = [(vector.patterns[x.name], 0, 1, Tolerance()) for x in interface.inputs]
     for y in interface.outputs:
         whole = vector.outputs[y.name].reshape(-1)
         step = _step(whole.size, y)
@@ -64,8 +69,8 @@ def example(interface: Interface, vector: Vector) -> str:
         process=process,
         arrays="\n".join(_array(f"stored{i}", each[0]) for i, each in enumerate(stored)),
         vectors="\n".join(
-            f"        {{stored{i}, {array.size}, {total}, {step}, {tolerance!r}}},"
-            for i, (array, total, step, tolerance) in enumerate(stored)
+            f"        {{stored{i}, {array.size}, {total}, {step}, {largest!r}, {mean!r}}},"
+            for i, (array, total, step, (largest, mean)) in enumerate(stored)
         ),
     )
 
@@ -81,7 +86,7 @@ def _step(size: int, tensor: Tensor) -> int:
 def _description(tensor: Tensor) -> str:
     kinds = f"{tensor.dtype.kind == 'f':d}, {tensor.axis is not None:d}"
     sizes = f"{tensor.dtype.itemsize}, {tensor.outer}, {tensor.frames}, {tensor.inner}"
-    return f"    {{{c_string(tensor.name[:200])}, {kinds}, {sizes}, NULL, 0, NULL, NULL}},"
+    return f"    {{{c_string(tensor.name[:200])}, {kinds}, {sizes}, NULL, 0, 0, NULL, NULL}},"
 
 
 def _array(name: str, values: Array) -> str:

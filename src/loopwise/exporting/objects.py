@@ -35,7 +35,7 @@ _X86_FEATURES = {
 }
 
 
-def object_file(interface: Interface, program: Program) -> list[memoryview]:
+def object_file(interface: Interface, program: Program) -> list[bytes | memoryview]:
     """The parts of the file, in order. The program's weights are used up."""
     if program.weight_bytes > _MOST_WEIGHT_BYTES:
         raise UnsupportedError(
@@ -64,8 +64,8 @@ def object_file(interface: Interface, program: Program) -> list[memoryview]:
     calls = _stream_calls(interface, program) if chunks else _model_calls(interface, program)
     text = "\n".join([kernels, common, _processor_check(interface), calls])
     code = assemble(text, target.triple, target.cpu, target.features)
-    start, whole = code.index(mark) + SLACK, memoryview(code)
-    return [whole[:start], weights, whole[start + len(weights) :]]
+    start = code.index(mark) + SLACK
+    return [code[:start], weights, code[start + len(weights) :]]
 
 
 def _shared(interface: Interface) -> dict[str, object]:

@@ -25,6 +25,7 @@ typedef struct {
     size_t size, outer, frames, inner; /* An array [outer][frames][inner], of `size` bytes each. */
     char *data;
     size_t seen;                       /* The elements read or written so far. */
+    double errors;                     /* Their summed distance from the test vector. */
     FILE *file;
     char *draft;                       /* What the file is called until it is complete. */
 } Tensor;
@@ -33,7 +34,7 @@ typedef struct {
 typedef struct {
     const uint64_t *bits;
     size_t stored, total, step;
-    double tolerance;
+    double largest_error, mean_error;
 } Vector;
 
 enum { INPUTS = $inputs, OUTPUTS = $outputs };
@@ -75,17 +76,22 @@ static double as_real(uint64_t bits, size_t size) {
     return bits >> 15 ? -half : half;
 }
 
-static void compare(const Tensor *y, size_t index, const char *element) {
+static double distance(const Tensor *y, uint64_t got, uint64_t wanted) {
+    uint64_t mask = UINT64_MAX >> (64 - 8 * y->size);
+    if (!y->is_float) return fmin((got - wanted) & mask, (wanted - got) & mask);
+    double a = as_real(got, y->size), b = as_real(wanted, y->size);
+    return a == b || (isnan(a) && isnan(b)) ? 0 : fabs(a - b);
+}
+
+static void compare(Tensor *y, size_t index, const char *element) {
     const Vector *vector = vector_of(y);
     if (index >= vector->total || index % vector->step) return;
-    uint64_t got = 0, wanted = vector->bits[index / vector->step];
+    uint64_t got = 0;
     memcpy(&got, element, y->size);
-    if (got == wanted) return;
-    if (y->is_float) {
-        double a = as_real(got, y->size), b = as_real(wanted, y->size);
-        if (fabs(a - b) <= vector->tolerance || (isnan(a) && isnan(b))) return;
-        fprintf(stderr, "Element %zu is %.9g instead of %.9g.\n", index, a, b);
-    }
+    double error = distance(y, got, vector->bits[index / vector->step]);
+    y->errors += error;
+    if (error <= vector->largest_error && y->errors <= vector->mean_error * vector->stored) return;
+    fprintf(stderr, "Element %zu is off by %g.\n", index, error);
     fail(y->name, "The output differs from the test vector.");
 }
 
