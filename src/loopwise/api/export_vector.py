@@ -81,7 +81,12 @@ def _run(
     graph: Graph, request: Request, options: Options, interface: Interface, feeds: Feeds
 ) -> Feeds:
     """What it takes and gives has time first."""
-    keywords: dict[str, Any] = {"skip": options.skip, "threads": 1, "seed": options.seed}
+    keywords: dict[str, Any] = {
+        "skip": options.skip,
+        "threads": 1,
+        "seed": options.seed,
+        "cache": False,
+    }
     if interface.chunks is None:
         return compile(graph, **keywords).run(feeds)
     native = stream(
