@@ -135,10 +135,12 @@ def modes(data):
         random = np.random.default_rng(0)
         feeds = {key: random.standard_normal(shape, np.float32) for key, shape in shapes.items()}
         runs, compiles = {}, {}
-        lw.compile(path, shapes=shapes)  # Imports and caches are not the first mode's to pay for.
+        lw.compile(path, shapes=shapes, cache=False)  # The first mode must not pay for imports.
         for mode, options in SETTINGS.items():
             start = time.perf_counter()
-            runs[mode] = partial(lw.compile(path, shapes=shapes, threads=1, **options).run, feeds)
+            runs[mode] = partial(
+                lw.compile(path, shapes=shapes, threads=1, cache=False, **options).run, feeds
+            )
             compiles[mode] = time.perf_counter() - start
         for mode, seconds in median_seconds(runs, 1.0).items():
             plan = lw.plan(path, shapes=shapes, **SETTINGS[mode])

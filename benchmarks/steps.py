@@ -46,7 +46,7 @@ def offline_runs():
 def measure(path, feeds, seconds):
     """Prints one row, and returns how many times faster than the fastest peer loopwise is."""
     start = time.perf_counter()
-    compiled = lw.compile(path, threads=1)
+    compiled = lw.compile(path, threads=1, cache=False)
     results = list(compiled.run(feeds).values())
     compiling = time.perf_counter() - start
     peers = {name: run for name, run in load_peers(path, feeds).items() if callable(run)}

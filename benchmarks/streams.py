@@ -71,7 +71,7 @@ def chunked_models(names, seconds):
         path, chunk = DATA / f"streams/{name}.onnx", facts["chunk"]
         x = noise([chunk if size == "T" else size for size in facts["inputs"]["x"]])
         start = time.perf_counter()
-        stream = lw.stream(path, chunk=chunk, threads=1)
+        stream = lw.stream(path, chunk=chunk, threads=1, cache=False)
         compiling = time.perf_counter() - start
         calls = {
             "loopwise": warmed(stream, {"x": x}),

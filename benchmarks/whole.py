@@ -66,7 +66,7 @@ def measure(row, folder, threads, seconds):
     """The cells of a row by column, and how many times faster than the faster peer loopwise is."""
     path, feeds = folder / f"{model_of(row)}.onnx", ROWS[row]()
     start = time.perf_counter()
-    run = partial(lw.compile(path, threads=threads).run, feeds)
+    run = partial(lw.compile(path, threads=threads, cache=False).run, feeds)
     run()
     compiling = time.perf_counter() - start
     results = {TIMES[0]: list(run().values())}

@@ -227,3 +227,40 @@ def test_threads_share_a_session():
         results = list(pool.map(lambda x: session.run(["down"], {"x": x})[0], inputs))
     for x, result in zip(inputs, results, strict=True):
         np.testing.assert_array_equal(result, -x)
+
+
+@pytest.mark.filterwarnings("ignore::loopwise.ReferenceWarning")
+def test_sequences_go_in_and_come_out_as_lists():
+    model = parse(
+        """g (seq(float[N]) items, float[N] x) => (seq(float[N]) more, int64 count, float[M] all) {
+            y = Neg(x)  more = SequenceInsert(items, y)  count = SequenceLength(more)
+            all = ConcatFromSequence <axis = 0> (more) }"""
+    )
+    ours, theirs = both(model)
+    assert described(ours.get_inputs()) == described(theirs.get_inputs())
+    assert [each.type for each in ours.get_outputs()] == [y.type for y in theirs.get_outputs()]
+    for items in ([noise(2), noise(5)], [noise(1)]):
+        feeds = {"items": items, "x": noise(3)}
+        (more, *rest), (wanted, *others) = ours.run(None, feeds), theirs.run(None, feeds)
+        assert type(more) is list and len(more) == len(items) + 1
+        assert_close(dict(enumerate(more + rest)), dict(enumerate(wanted + others)))
+    with pytest.raises(lw.FeedError, match="list of arrays"):
+        ours.run(None, {"items": noise(2), "x": noise(3)})
+
+
+def test_a_seed_makes_later_sessions_repeatable(monkeypatch):
+    monkeypatch.setattr("loopwise.api.session_options._seed", None)
+    model = parse("g (float[3, 4] x) => (float[3, 4] y) { y = RandomNormalLike(x) }")
+
+    def draws():
+        session = lw.InferenceSession(model)
+        return [session.run(None, FEEDS)[0].tolist() for _ in range(2)]
+
+    assert draws() != draws()
+    lw.set_seed(7)
+    first = draws()
+    assert first == draws() and first[0] != first[1]
+    lw.set_seed(np.int64(8))
+    assert first != draws()
+    with pytest.raises(lw.OptionError, match="integer"):
+        lw.set_seed("7")

@@ -7,7 +7,7 @@ import pytest
 import loopwise as lw
 from tests.streaming.driver import Streamed, run
 from tests.streaming.networks import Network
-from tests.support import DATA, assert_close, needs_data, noise, parse, reference
+from tests.support import DATA, assert_close, needs_data, noise, parse, reference, reference_session
 
 CONV = parse(
     """g (float[B, 3, T] x) => (float[B, 4, T] y) {
@@ -215,6 +215,53 @@ def test_a_one_step_stream_forks_and_rejects():
     second = stream.push(feeds)["y"]
     assert not np.allclose(first, second)
     np.testing.assert_array_equal(twin.push(feeds)["y"], second)
+
+
+def test_single_steps_stay_native_among_all_other_pushes(monkeypatch):
+    rng, state, mode = random.Random(0), np.zeros((1, 4), np.float32), np.array(2)
+    stream, session = lw.stream(CELL, state={"h": "next"}), reference_session(CELL)
+    for turn in range(200):
+        event = rng.randrange(24)
+        mode = np.array(5 - mode) if event == 0 else mode
+        if event == 1:
+            stream, old = stream.fork(), stream
+            old.push({"x": noise(1, 1, 3), "mode": mode})
+        if event == 2:
+            assert stream.flush()["y"].shape == (0, 1, 4)
+            state = np.zeros_like(state)
+        x, expected = noise({3: 0, 4: 5}.get(event, 1), 1, 3, seed=turn), []
+        for step in x:
+            y, state = session.run(None, {"x": step, "h": state, "mode": mode})
+            expected.append(y)
+        results = stream.push({"x": x.tolist() if event == 5 else x, "mode": mode})
+        assert_close(results, {"y": np.float32(expected).reshape(-1, 1, 4)})
+    feeds = {"x": noise(1, 1, 3), "mode": mode}
+    stream.push(feeds), stream.push(feeds)
+    monkeypatch.delattr(type(stream), "_push_checked")
+    assert list(stream.push(feeds)) == ["y"]
+
+
+def test_a_step_with_a_bad_index_is_undone():
+    model = parse(
+        """g (int64[1] id, float[1] a, float[1] b) => (float[1] y, float[1] c, float[1] d) {
+            c = Add(a, one)  e = Gather(table, id)  d = Add(b, e)  y = Mul(c, d) }""",
+        one=np.float32(1),
+        table=np.float32([1, 2]),
+    )
+    stream = lw.stream(model, state={"a": "c", "b": "d"})
+    for step in range(1, 7):
+        assert stream.push({"id": np.array([[1]])})["y"] == 2 * step * step
+        with pytest.raises(lw.FeedError, match="out of range"):
+            stream.push({"id": np.array([[2]])})
+
+
+def test_one_output_may_feed_two_states():
+    model = parse(
+        """g (float[1] x, float[1] a, float[1] b) => (float[1] y, float[1] n) {
+            y = Sum(x, a, b)  n = Identity(y) }"""
+    )
+    stream = lw.stream(model, state={"a": "n", "b": "n"})
+    assert [stream.push({"x": np.float32([[1]])})["y"].item() for _ in range(4)] == [1, 3, 7, 15]
 
 
 def published(streamable):

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Extent: TypeAlias = tuple[str, int, int]  # Of external data: location, offset and length.
 
 _SUBSAMPLED = re.compile(r"(.+):subsampling=([0-9]{1,9})")
+_KALDI_START = re.compile(rb"\0B|\s*<(Nnet3|TransitionModel)>")
 _TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".txt")
 _LARGEST_FILE = 1 << 31
 
@@ -46,7 +47,7 @@ class Snapshot:
             return Snapshot(model.encode(errors="surrogatepass"), "text")
         if isinstance(model, str | os.PathLike):
             with suppress(OSError, ValueError, TypeError, RuntimeError, ModelError):
-                return _of_file(os.fspath(model), find_extents)
+                return _of_file(os.fsdecode(model), find_extents)
         elif "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
             copy = type(model)()
             copy.CopyFrom(model)
@@ -122,11 +123,9 @@ def _of_file(name: str, find_extents: Callable[[Snapshot], list[Extent]]) -> Sna
     data = path.read_bytes()
     if parts:
         return Snapshot(data, "kaldi", int(parts[2]), path=name)
-    is_text = path.suffix.lower() in _TEXT_SUFFIXES
-    if is_text and not data.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"<", b"#")):
-        return None
-    is_kaldi = data[:64].lstrip().startswith((b"\0B", b"<Nnet3>", b"<TransitionModel>"))
-    snapshot = Snapshot(data, "text" if is_text and not is_kaldi else "binary", path=name)
+    is_kaldi = bool(_KALDI_START.match(data))
+    is_text = path.suffix.lower() in _TEXT_SUFFIXES and not is_kaldi
+    snapshot = Snapshot(data, "text" if is_text else "binary", path=name)
     if is_kaldi or b"location" not in data:
         return snapshot
     folder = path.absolute().parent.resolve()

@@ -57,22 +57,27 @@ def installation() -> str | None:
 
 @cache
 def source_digest() -> str | None:
-    contents = {}
+    hasher, changes = blake3(), []
     try:
         for path in sorted({*_source_files(), f"{_PACKAGE}/__init__.py"}):
             with open(path, "rb", buffering=0) as file:
-                contents[path.removeprefix(_PACKAGE)] = file.readall()
+                data = file.readall()
+                changes.append(os.fstat(file.fileno()).st_ctime_ns)
+            hasher.update(os.fsencode(f"{path.removeprefix(_PACKAGE)} {len(data)} ") + data)
     except OSError:
         return None
-    return None if source_has_changed() else digest(contents)
+    return None if _is_any_recent(changes) else hasher.hexdigest()
 
 
 def source_has_changed() -> bool:
-    """Since the import, as by an upgrade. The process may then run a mix of old and new code."""
     try:
-        changes = [os.stat(path).st_ctime_ns for path in _source_files()]
+        return _is_any_recent([os.stat(path).st_ctime_ns for path in _source_files()])
     except OSError:
         return True
+
+
+def _is_any_recent(changes: list[int]) -> bool:
+    """Since the import, as in an upgrade. The process may then run a mix of old and new code."""
     now = time.time_ns()
     return any(IMPORTED_AT < change <= now for change in changes)
 
