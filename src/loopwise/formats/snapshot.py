@@ -49,6 +49,9 @@ class Snapshot:
             with suppress(OSError, ValueError, TypeError, RuntimeError, ModelError):
                 return _of_file(os.fsdecode(model), find_extents)
         elif "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
+            from loopwise.formats.sizes import require_within_limits
+
+            require_within_limits(model)  # Copying recurses.
             copy = type(model)()
             copy.CopyFrom(model)
             return Snapshot(copy)
