@@ -128,7 +128,7 @@ def of_elements(count):
 # For each limit: a model with a given figure, and the largest figure that is allowed.
 AT_LIMIT = {
     "nested If": (nested, limits.NESTING.most),
-    "nested Loop": (partial(nested, op="Loop"), limits.NESTING.most),
+    "nested Loop": (partial(nested, op="Loop"), limits.LOOP_NESTING.most),
     "calls": (calls, limits.CALL_DEPTH.most),
     "rank": (of_rank, limits.RANK.most),
     "elements": (of_elements, limits.ELEMENTS.most),
@@ -167,7 +167,7 @@ def _trials():
     yield "doubling calls", calls, 40, 2
     yield "recursion", calls, 2, 1, "f0"
     for name, body in GREEDY.items():
-        for power in (31, 36, 62):
+        for power in (24, 31, 36, 62):
             yield f"{name} 2**{power}", greedy, body, 2**power - 1
     for name, body in ENDLESS.items():
         yield name, greedy, body, 2**62

@@ -1,10 +1,15 @@
 """How large a model may be. docs/limits.md states the same figures."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from typing import NamedTuple, ParamSpec, TypeVar
 
-from loopwise.errors import ModelError
+from loopwise.errors import FeedError, LoopwiseError, ModelError
+
+_Takes = ParamSpec("_Takes")
+_Gives = TypeVar("_Gives")
 
 
 class LimitError(ModelError):
@@ -30,7 +35,8 @@ class Limit(NamedTuple):
 _CHECK_SIZES = "Check the sizes that it is given; the file may be damaged."
 
 NODES = Limit(2_000_000, "nodes", "Write repetition with Loop or Scan, or split the model.")
-NESTING = Limit(30, "levels of subgraphs", "Put branches and loops side by side instead.")
+NESTING = Limit(30, "levels of subgraphs", "Put branches side by side instead.")
+LOOP_NESTING = Limit(12, "levels of loops", "Let one loop count for several.")
 CALL_DEPTH = Limit(64, "levels of function calls", "Write recursion with Loop or Scan.")
 RANK = Limit(32, "dimensions in a tensor", "Merge neighbouring dimensions.")
 ELEMENTS = Limit(1 << 40, "elements in a tensor", _CHECK_SIZES)
@@ -42,3 +48,30 @@ def check_shape(subject: object, shape: Sequence[object]) -> None:
     """Sizes of 0 and open sizes count as 1, since the strides of the other axes remain."""
     RANK.check(subject, len(shape))
     ELEMENTS.check(subject, math.prod([size for size in shape if size and isinstance(size, int)]))
+
+
+@dataclass(frozen=True, slots=True)
+class _MemoryRefusal:
+    kind: type[LoopwiseError]
+    message: str
+
+    def __call__(self, function: Callable[_Takes, _Gives]) -> Callable[_Takes, _Gives]:
+        @wraps(function)
+        def refusing(*arguments: _Takes.args, **keywords: _Takes.kwargs) -> _Gives:
+            try:
+                return function(*arguments, **keywords)
+            except MemoryError:
+                raise self.kind(self.message) from None
+
+        return refusing
+
+
+# Decorators for what users call: within the limits, a model may still not fit this machine.
+model_in_memory = _MemoryRefusal(
+    LimitError, f"There is not enough free memory for this model.\n  {_CHECK_SIZES}"
+)
+run_in_memory = _MemoryRefusal(
+    FeedError,
+    "There is not enough free memory for a run on these shapes.\n"
+    "  Feed a shorter input or a smaller batch.",
+)

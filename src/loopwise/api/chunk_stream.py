@@ -16,6 +16,7 @@ from loopwise.api.feeds import Input, checked_feeds, declared_inputs, run_failur
 from loopwise.api.recipe import Recipe
 from loopwise.api.stream import Stream
 from loopwise.errors import FeedError, ModelError
+from loopwise.limits import run_in_memory
 from loopwise.runtime.executable import Executable
 from loopwise.runtime.fingerprint import source_digest
 from loopwise.runtime.memory import Array, aligned_bytes
@@ -141,6 +142,7 @@ class ChunkStream(Stream):
             for name, shape in shapes.items()
         )
 
+    @run_in_memory
     def _push_checked(self, given: Mapping[str, Any]) -> Feeds:
         feeds = checked_feeds(given, self.inputs, self._constants)
         counts = {name: feeds[name].shape[axis] for name, axis in self._axes.items()}
@@ -166,6 +168,7 @@ class ChunkStream(Stream):
         self._running = running
         self._steady = running.steady_call() if running else _decline
 
+    @run_in_memory
     def flush(self) -> dict[str, Array]:
         if self._running is None:
             return {name: array.copy() for name, array in self._blank.items()}

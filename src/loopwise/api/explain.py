@@ -21,6 +21,7 @@ from loopwise.api.streaming import stream
 from loopwise.codegen.targets import native_target
 from loopwise.errors import FeedError, LoopwiseError, ModelError, OptionError, UnsupportedError
 from loopwise.formats.sources import ModelSource
+from loopwise.limits import model_in_memory
 from loopwise.options import Names, Options, Shapes
 from loopwise.report.context import streaming_of
 from loopwise.report.data import Explanation, Feed, Streaming
@@ -33,6 +34,7 @@ Feeds = dict[str, Any]
 Run = Callable[[], object]
 
 
+@model_in_memory
 def explain(
     model: ModelSource,
     feeds: Mapping[str, Any] | None = None,

@@ -20,6 +20,7 @@ from loopwise.formats.sources import ModelSource
 from loopwise.graph import Graph, dims
 from loopwise.kernel.program import Program
 from loopwise.kernel.target import Target
+from loopwise.limits import model_in_memory
 from loopwise.options import CycleDetection, Names, Options, Shapes
 from loopwise.recurrence import end_stage
 from loopwise.recurrence.draws import add_key_input, add_key_state, needs_key
@@ -43,6 +44,7 @@ class Export:
     weight_bytes: int
 
 
+@model_in_memory
 def export(
     model: ModelSource,
     out: str | os.PathLike[str],

@@ -5,10 +5,12 @@ import os
 from loopwise.formats.kaldi import read_kaldi
 from loopwise.formats.sources import read_file
 from loopwise.graph import Graph
+from loopwise.limits import model_in_memory
 from loopwise.recurrence import resolve_delays
 from loopwise.rewrite.dead_code import remove_dead_code
 
 
+@model_in_memory
 def load_kaldi(
     path: str | os.PathLike[str] | bytes, *, subsampling: int = 1, online_ivectors: bool = False
 ) -> Graph:

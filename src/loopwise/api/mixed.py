@@ -74,7 +74,7 @@ class Mixed:
                 f"These run through onnx.reference, up to thousands of times slower: {slow}.\n  "
                 "Only tensors of ordinary numbers in the default domain compile to native code.",
                 ReferenceWarning,
-                stacklevel=5,
+                stacklevel=6,
             )
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from loopwise.api import pickles
 from loopwise.api.recipe import Recipe
 from loopwise.api.runner import Runner
+from loopwise.limits import model_in_memory
 from loopwise.options import CacheOption, CycleDetection, Names, Options, Shapes
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ class Model(Runner):
         return f"<loopwise.Model ({inputs}) -> ({', '.join(self.output_names)})>"
 
 
+@model_in_memory
 def compile(
     model: ModelSource,
     *,

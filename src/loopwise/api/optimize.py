@@ -14,6 +14,7 @@ from loopwise.formats.saving import save_graph
 from loopwise.formats.sources import ModelSource, load_graph
 from loopwise.formats.writer import count_copies, write_model
 from loopwise.graph import Graph
+from loopwise.limits import model_in_memory
 from loopwise.options import Names, Options, Shapes
 from loopwise.rewrite.registry import find_transform
 from loopwise.rewrite.rule import Rule
@@ -24,6 +25,7 @@ from loopwise.rewrite.transform import Transform
 TransformSource: TypeAlias = str | Transform | type[Transform]
 
 
+@model_in_memory
 def optimize(
     model: ModelSource,
     *,
@@ -40,6 +42,7 @@ def optimize(
     return write_model(graph)
 
 
+@model_in_memory
 def optimize_file(
     model: ModelSource,
     path: str | os.PathLike[str],
@@ -58,6 +61,7 @@ def optimize_file(
     return save_graph(graph, path, external=external_data)
 
 
+@model_in_memory
 def apply_transform(
     transform: TransformSource, model: ModelSource, *, preserve: Names = None
 ) -> onnx.ModelProto:

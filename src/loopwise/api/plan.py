@@ -11,6 +11,7 @@ from loopwise.errors import OptionError
 from loopwise.formats.sources import ModelSource
 from loopwise.graph import Graph, Value, dims
 from loopwise.kernel.program import Program, kernels
+from loopwise.limits import model_in_memory
 from loopwise.options import CycleDetection, Names, Options, Shapes
 from loopwise.recurrence import end_stage
 from loopwise.recurrence.draws import add_key_input, needs_key
@@ -42,6 +43,7 @@ class Plan:
         return "\n".join([summary, format_program(self.program), *rest])
 
 
+@model_in_memory
 def plan(
     model: ModelSource,
     *,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from loopwise.api.feeds import checked_feeds, declared_inputs, run_failure
 from loopwise.api.recipe import Recipe
 from loopwise.api.variants import Outline, Variants
-from loopwise.errors import FeedError
+from loopwise.limits import run_in_memory
 from loopwise.runtime.executable import Binding, Executable
 from loopwise.runtime.keys import key_of
 from loopwise.runtime.memory import Array
@@ -52,6 +52,7 @@ class Runner:
         results: dict[str, Array] = self._call(feeds)
         return results if type(results) is dict else self._run_checked(feeds)
 
+    @run_in_memory
     def _run_checked(self, given: Mapping[str, Any]) -> dict[str, Array]:
         """The way for new shapes, unusual arrays, busy arenas, random draws and errors."""
         options = self._recipe.options
@@ -61,22 +62,16 @@ class Runner:
             seed = int.from_bytes(os.urandom(8)) if options.seed is None else options.seed
             with self._counting:
                 feeds[self._key], self._calls = key_of(seed, self._calls), self._calls + 1
-        try:
-            for binding in tuple(self._bindings):
+        for binding in tuple(self._bindings):
+            if (results := binding.call(feeds)) is not None:
+                break
+        else:
+            # Twice, as a variant from the cache may turn out to need replacing.
+            for _ in range(2):
+                with self._lock:
+                    binding = self._variants.bind(feeds)
                 if (results := binding.call(feeds)) is not None:
                     break
-            else:
-                # Twice, as a variant from the cache may turn out to need replacing.
-                for _ in range(2):
-                    with self._lock:
-                        binding = self._variants.bind(feeds)
-                    if (results := binding.call(feeds)) is not None:
-                        break
-        except MemoryError:
-            raise FeedError(
-                "There is not enough free memory for a run on these shapes.\n"
-                "  Feed a shorter input or a smaller batch."
-            ) from None
         self._remember(binding)
         if not isinstance(results, dict):
             raise run_failure(binding.messages, results)

@@ -9,6 +9,7 @@ from loopwise.api.chunk_stream import ChunkStream
 from loopwise.api.recipe import Recipe
 from loopwise.api.step_stream import StepStream
 from loopwise.api.stream import Stream
+from loopwise.limits import model_in_memory
 from loopwise.options import CacheOption, CycleDetection, Names, Options, Shapes
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from loopwise.formats.sources import ModelSource
 
 
+@model_in_memory
 def stream(
     model: ModelSource,
     *,
@@ -43,6 +45,7 @@ def stream(
     return (ChunkStream if state is None else StepStream)(Recipe.of(model, options), request)
 
 
+@model_in_memory
 def to_streaming(
     model: ModelSource,
     *,

@@ -13,6 +13,7 @@ from loopwise.cli.options import error_console
 from loopwise.cli.run import run
 from loopwise.cli.stream import stream
 from loopwise.errors import LoopwiseError
+from loopwise.limits import model_in_memory
 
 app = typer.Typer(
     help="An optimizing compiler for neural networks that run over time.",
@@ -26,7 +27,7 @@ for command in (optimize, stream, run, bench, explain, export, demo):
 
 def main() -> None:
     try:
-        app(prog_name="loopwise")
+        model_in_memory(app)(prog_name="loopwise")
     except LoopwiseError as error:
         error_console.print(f"error: {error}")
         sys.exit(1)

@@ -13,26 +13,24 @@ from loopwise.formats.schemas import OLDEST_OPSET
 from loopwise.formats.writer import write_model
 from loopwise.graph import Context, Graph
 
-_PAD_VALUE_AS_OPERAND = 11
 
-
-def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    """ONNX's converter leaves a Pad its old "value" where the mode has no use for it."""
-    model = onnx.version_converter.convert_version(model, opset)
-    graphs = [model.graph] if opset >= _PAD_VALUE_AS_OPERAND else []
+def _without_idle_values(model: onnx.ModelProto) -> onnx.ModelProto:
+    """ONNX's converter trips over the old "value" of a Pad whose mode has no use for it."""
+    graphs = [model.graph]
     for graph in graphs:
         for node in graph.node:
-            for attribute in list(node.attribute):
-                if (node.op_type, attribute.name) == ("Pad", "value") and not node.domain:
-                    node.attribute.remove(attribute)
-                elif attribute.HasField("g"):
-                    graphs.append(attribute.g)
+            named = {attribute.name: attribute for attribute in node.attribute}
+            graphs += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+            is_pad = node.op_type == "Pad" and not node.domain and {"mode", "value"} <= named.keys()
+            if is_pad and named["mode"].s != b"constant":
+                node.attribute.remove(named["value"])
     return model
 
 
 def in_opset(graph: Graph, opset: int) -> Graph:
+    model = _without_idle_values(write_model(graph))
     try:
-        return read_model(_converted(write_model(graph), opset))
+        return read_model(onnx.version_converter.convert_version(model, opset))
     except (RuntimeError, onnx.version_converter.ConvertError, InferenceError) as error:
         raise UnsupportedError(
             f"Cannot raise the model from opset {graph.context.opset} to {opset}: {error}\n"

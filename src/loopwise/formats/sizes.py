@@ -1,11 +1,14 @@
 """Holds a model's message against the stated limits, before anything is built from it."""
 
+import operator
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
 
 import onnx
+from onnx import AttributeProto
 
 from loopwise import limits
 from loopwise.formats.schemas import find_schema, standard_domain
@@ -13,30 +16,41 @@ from loopwise.formats.schemas import find_schema, standard_domain
 _Key = tuple[str, str, str]  # A function's domain, name and overload.
 
 
+class _Depth(NamedTuple):
+    subgraphs: int = 0
+    loops: int = 0
+    calls: int = 0
+
+
 @dataclass(slots=True)
 class _Body:
     nodes: int = 0
-    nesting: int = 0
-    call_depth: int = 0
-    calls: Counter[tuple[_Key, int]] = field(default_factory=Counter)  # With the level of each.
+    deepest: _Depth = field(default_factory=_Depth)
+    calls: Counter[tuple[_Key, _Depth]] = field(default_factory=Counter)
+
+    def add(self, subject: str, nodes: int, depth: _Depth) -> None:
+        self.nodes += nodes
+        self.deepest = _Depth(*map(max, self.deepest, depth))
+        limits.NODES.check(subject, self.nodes)
+        bounds = limits.NESTING, limits.LOOP_NESTING, limits.CALL_DEPTH
+        for limit, levels in zip(bounds, depth, strict=True):
+            if levels > limit.most:
+                raise limit.error(subject)
 
 
-def _measure(label: str, nodes: Sequence[onnx.NodeProto], functions: Collection[_Key]) -> _Body:
-    body, pending = _Body(), [(nodes, 0)]
+def _measure(nodes: Sequence[onnx.NodeProto], functions: Collection[_Key]) -> _Body:
+    body, pending = _Body(), [(nodes, _Depth())]
     while pending:
-        nodes, level = pending.pop()
-        body.nodes, body.nesting = body.nodes + len(nodes), max(body.nesting, level)
-        limits.NODES.check(label, body.nodes)
-        if level > limits.NESTING.most:
-            raise limits.NESTING.error(label)
+        nodes, depth = pending.pop()
+        body.add("The model", len(nodes), depth)
         for node in nodes:
             if functions and (key := (node.domain, node.op_type, node.overload)) in functions:
-                body.calls[key, level] += 1
+                body.calls[key, depth._replace(calls=1)] += 1
             for attribute in node.attribute:
-                if attribute.type == onnx.AttributeProto.GRAPH:
-                    pending.append((attribute.g.node, level + 1))
-                elif attribute.type == onnx.AttributeProto.GRAPHS:
-                    pending += [(graph.node, level + 1) for graph in attribute.graphs]
+                if attribute.type in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
+                    is_loop = node.op_type in ("Loop", "Scan")
+                    inner = _Depth(depth.subgraphs + 1, depth.loops + is_loop)
+                    pending += [(each.node, inner) for each in (attribute.g, *attribute.graphs)]
     return body
 
 
@@ -53,7 +67,7 @@ def require_within_limits(model: onnx.ModelProto) -> None:
     while pending:
         if (key := pending.pop()) not in bodies:
             nodes = model.graph.node if key is main else functions[key].node
-            bodies[key] = _measure("The model", nodes, functions)
+            bodies[key] = _measure(nodes, functions)
             pending += [callee for callee, _ in bodies[key].calls]
     callees = {key: [callee for callee, _ in body.calls] for key, body in bodies.items()}
     try:
@@ -62,12 +76,7 @@ def require_within_limits(model: onnx.ModelProto) -> None:
         subject = f'The function "{error.args[1][0][1]}" calls itself, so the model'
         raise limits.CALL_DEPTH.error(subject) from None
     for key in order:
-        body = bodies[key]
-        for (callee, level), count in body.calls.items():
-            body.nodes += count * (bodies[callee].nodes - 1)
-            body.nesting = max(body.nesting, level + bodies[callee].nesting)
-            body.call_depth = max(body.call_depth, 1 + bodies[callee].call_depth)
-        subject = "With its functions expanded, the model"
-        limits.NODES.check(subject, body.nodes)
-        limits.NESTING.check(subject, body.nesting)
-        limits.CALL_DEPTH.check("The model", body.call_depth)
+        for (callee, depth), count in bodies[key].calls.items():
+            inner = bodies[callee]
+            total = _Depth(*map(operator.add, depth, inner.deepest))
+            bodies[key].add("With its calls expanded, the model", count * (inner.nodes - 1), total)

@@ -29,7 +29,6 @@ class Op:
     commutative = False
     moves_data = False  # `evaluate` only rearranges elements, so it works on dimensions too.
     static_operands: tuple[int, ...] = ()  # Slots whose elements the compiler must know.
-    single_operands: tuple[int, ...] = ()  # Slots that hold one number, in a tensor of any rank.
 
     def infer(self, node: Node) -> Types:
         raise NotImplementedError

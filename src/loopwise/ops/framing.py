@@ -84,9 +84,9 @@ class ShortTimeFourier(Op):
 
 @operator()
 class Trilu(Op):
-    single_operands = (1,)
-
     def infer(self, node: Node) -> Types:
+        if (offset := node.optional(1)) and offset.shape is not None:
+            require(dims.product(offset.shape) == 1, "its k must be one number")
         return TensorType(node.input(0).dtype, shape_of(node.input(0), at_least=2))
 
     def evaluate(self, node: Node, x: Array, offset: Array | None = None) -> Arrays:

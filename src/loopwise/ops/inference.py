@@ -23,7 +23,6 @@ from loopwise.graph import (
 from loopwise.graph.core import CONTENT_LIMIT
 from loopwise.graph.types import CODE_OF_DTYPE
 from loopwise.ops.base import Arrays, Invalid, Op, Undetermined, definition
-from loopwise.ops.operands import agree
 
 _DEEPEST_DIM = 8  # A dimension with quotients and extremes nested deeper counts as unknown.
 
@@ -53,11 +52,6 @@ def infer_node(node: Node) -> None:
         objection = node.schema.type_objection(tuple(v.dtype if v else None for v in node.operands))
         if objection:
             raise Invalid(objection)
-        for slot in op.single_operands:
-            if (single := node.optional(slot)) and single.shape is not None:
-                agree(
-                    node, dims.product(single.shape), 1, f"the number of elements in {single} and 1"
-                )
         types = op.infer(node)
         for value, found in zip(node.outputs, _listed(types), strict=False):
             value.dtype = found.dtype

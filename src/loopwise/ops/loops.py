@@ -269,6 +269,8 @@ class Loop(Op):
                 raise
             # The body never runs, and need not fit empty sequences. Its frames still have shapes.
             changing = _settle_states(node, body, list(map(not_empty, node.captures)))
+        if isinstance(parts.steps, int):
+            limits.TRIPS.check(node, parts.steps)
         count = parts.most if node.get(PADDED) else parts.steps
         count = Symbol() if count is None else count
         again = body.outputs[0]
@@ -290,8 +292,6 @@ class Loop(Op):
         if parts.steps == 0:
             empty = [(shape_of(v), require_native_type(v, node)) for v in node.outputs[states:]]
             return given[:states] + [filled(shape, 0, dtype) for shape, dtype in empty]
-        if isinstance(parts.steps, int):
-            limits.TRIPS.check(node, parts.steps)
         limit, condition = (*operands[: len(node.operands)], None, None)[:2]
 
         def body(step: Dim, old: Sequence[Tensor]) -> tuple[Scalar, list[Tensor], list[Tensor]]:

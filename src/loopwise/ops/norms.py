@@ -2,6 +2,7 @@
 
 import math
 
+from loopwise import limits
 from loopwise.graph import Node
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder
@@ -84,6 +85,7 @@ class LpNormalization(Op):
 class LocalResponse(Op):
     def infer(self, node: Node) -> Types:
         require(node.get("size") > 0, "its size must be positive")
+        limits.WINDOW.check(node, node.get("size"))
         shape_of(node.input(0), at_least=2)
         return node.input(0).type
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from loopwise import limits
 from loopwise.graph import Array, Dim, DType, Node, TensorType, dims
 from loopwise.graph.types import DTYPE_OF_CODE
 from loopwise.kernel import views
@@ -152,6 +153,7 @@ class MelWeightMatrix(Op):
             raise Undetermined
         (filters,), (length,), (rate,) = given
         require(min(filters, length, rate - 1) >= 0, "its sizes and its rate must be positive")
+        limits.WINDOW.check(node, max(filters, length))
         is_inside = all(0 <= (length + 1) * edge // rate <= length // 2 for (edge,) in edges)
         require(is_inside, "its edges must lie between 0 and half of its sample rate")
         low, high = (math.log1p(edge / 700) for (edge,) in edges)

@@ -29,7 +29,7 @@ def expand_functions(graph: Graph) -> None:
         if body is None:
             _infer_and_descend(node)
             continue
-        limits.NODES.check("With its functions expanded, the model", len(graph.members))
+        limits.NODES.check("With its calls expanded, the model", len(graph.members))
         arguments = [value for value in node.operands if value]
         if len(arguments) != len(body.inputs) or len(node.outputs) > len(body.outputs):
             raise ModelError(f"{node} has more inputs or outputs than the function that it calls.")

@@ -9,11 +9,12 @@ from loopwise.graph import Array, DType, Graph, Node, Value, dims
 from loopwise.graph.core import CONTENT_LIMIT, Twins, copy_node
 from loopwise.graph.types import CODE_OF_DTYPE, FLOAT32, INT32, INT64
 from loopwise.ops import evaluate_node
-from loopwise.rewrite.folding import infer
+from loopwise.rewrite.folding import infer, nbytes
 
 Operand: TypeAlias = Value | int | Sequence[int] | Array | None
 
 # The types for which runtimes implement Where.
+_FOLDING_GROWTH = 64 << 20  # In bytes. A larger constant stays a computation.
 _SELECTABLE = frozenset(map(np.dtype, ("float32", "float64", "int32", "int64", "uint8")))
 
 
@@ -87,7 +88,8 @@ class Emitter:
         if key in self._made:
             return self._made[key]
         infer(node, for_file=True)
-        arrays = evaluate_node(node)
+        growth = sum(map(nbytes, node.outputs)) - sum(nbytes(v) for v in node.inputs if v)
+        arrays = evaluate_node(node) if growth <= _FOLDING_GROWTH else None
         if arrays is not None:
             return [self.constant(array) for array in arrays]
         self.graph.append(node)

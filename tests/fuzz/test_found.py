@@ -1,0 +1,48 @@
+"""The small cases of faults that the fuzzers found."""
+
+import onnx
+import pytest
+
+import loopwise as lw
+from fuzz.cases import Case
+from fuzz.judging import judge
+from loopwise.codegen.targets import native_target
+from tests.support import noise, parse
+
+
+def check(way, model, *feeds, **request):
+    assert judge(Case(way, model, list(feeds), request, target=native_target().name)) == (
+        "passed",
+        "",
+    )
+
+
+@pytest.mark.parametrize("way", ["stream", "to_streaming"])
+def test_an_old_pad_with_a_value_that_it_does_not_use_streams(way):
+    pad = 'Pad<mode = "edge", pads = [0, 2, 0, 1], value = 0.5>(x)'
+    model = parse(f"g (float[3,T] x) => (float[3,U] y) {{ y = {pad} }}", 9)
+    check(way, model, {"x": noise(3, 20)}, time={"x": 1})
+
+
+@pytest.mark.parametrize("offset", [[], [1, 2]])
+def test_the_diagonal_of_trilu_is_one_number(offset):
+    model = parse("g (float[3,3] x) => (float[3,3] y) { y = Trilu(x, k) }")
+    model.graph.initializer.append(onnx.helper.make_tensor("k", 7, [len(offset)], offset))
+    with pytest.raises(lw.ModelError, match="one number"):
+        lw.compile(model)
+
+
+def test_notes_that_are_not_utf8_do_not_stop_optimize():
+    model = parse("g (float[3] x) => (float[3] y) { y = Neg(x) }")
+    model.doc_string = model.graph.doc_string = "caf#"
+    optimized = lw.optimize(model.SerializeToString().replace(b"caf#", "café".encode("latin-1")))
+    assert optimized.doc_string == optimized.graph.doc_string == "caf\ufffd"
+
+
+def test_a_state_may_come_from_an_operator_that_is_not_known():
+    model = parse(
+        """g (float[2] x, float[2] h) => (float[2] y, float[2] next) {
+        a = Exp(x)  s = Add(a, h)  next = own.Cell(s)  y = Neg(s) }"""
+    )
+    model.opset_import.add(domain="own", version=1)
+    assert "Cell" in onnx.printer.to_text(lw.to_streaming(model, state={"h": "next"}))
