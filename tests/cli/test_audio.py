@@ -304,6 +304,13 @@ def test_errors_name_the_cause_and_leave_nothing(run, line, message):
     assert len(printed.splitlines()) <= 3
 
 
+@pytest.mark.parametrize("shape", ["1, 80, T", "1, T, 40", "1, 257, 1, 2"])
+def test_samples_are_not_fed_as_features(run, shape):
+    record(length=257, channels=2)
+    model = parse(f"g (float[{shape}] x) => (float[{shape}] y) {{ y = Neg(x) }}")
+    assert "looks like features" in run(model, "in.wav", 1)
+
+
 @pytest.mark.parametrize("name", ["in.wav", "in.flac", "in.ogg", "in.aiff", "in.w64"])
 def test_a_file_that_is_cut_short_is_refused(run, name):
     record(name)

@@ -10,6 +10,7 @@ from loopwise.runtime.memory import Array
 from loopwise.streaming.request import time_axes
 
 MOST_CHANNELS = 64
+_MOST_MICROPHONES = 32
 _SURELY_TIME = 1024  # No count of channels or features is this high.
 
 
@@ -80,11 +81,13 @@ def _channel_axis(value: Value, axis: int, fixed: Mapping[int, int], recording: 
     wide = [at for at in others if fixed.get(at, 1) != 1]
     free = [at for at in others if at not in fixed]
     expected = fixed[wide[0]] if wide else 1
-    if len(wide) > 1 or (expected > MOST_CHANNELS and expected != recording.channels):
+    # Four axes, as in [1, bins, 1, 2], are those of a spectrum.
+    is_spectrum = len(wide) > 1 or (bool(wide) and len(others) > 2)
+    if is_spectrum or (expected > _MOST_MICROPHONES and expected != recording.channels):
         raise FeedError(
-            f'"{recording.path}" has {_channels(recording.channels)}, but {value} has more '
-            "values in a frame, so it is no waveform.\n"
-            "  Compute the model's features first, and feed them as an .npy file."
+            f'"{recording.path}" has {_channels(recording.channels)}, but {value} '
+            "looks like features, not like the samples of that many channels.\n"
+            "  Compute the features first, and feed them as an .npy file."
         )
     if not wide and free and free[-1] > 0:
         return free[-1]

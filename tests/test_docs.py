@@ -1,0 +1,49 @@
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import loopwise as lw
+from loopwise.ops import OPERATORS
+from loopwise.streaming.labels import LABELS
+from tests.rewrite.checks import checked, operators
+from tests.support import assert_close, noise, parse, reference
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def test_the_api_reference_is_current():
+    script = runpy.run_path(str(DOCS / "api.py"))
+    assert set(script["public_names"]()) >= set(lw._HOMES)
+    assert script["PAGE"].read_text("utf-8") == script["page"](), "run python docs/api.py"
+
+
+@pytest.fixture
+def extended(monkeypatch):
+    """The names that the code in extending.md defines. What it registers lasts for one test."""
+    monkeypatch.setenv("LOOPWISE_CACHE", "off")
+    before, names = [(table, dict(table)) for table in (OPERATORS, LABELS)], {}
+    for code in re.findall(r"```python\n(.*?)```", (DOCS / "extending.md").read_text(), re.S):
+        exec(code, names)
+    yield names
+    for table, entries in before:
+        table.clear()
+        table.update(entries)
+
+
+def test_the_worked_operators(extended):
+    extended["test_swish"]()
+    extended["test_rms_normalization"]()
+    text = "g (float[T, 8] x) => (float[T, 8] y) { y = RMSNormalization(x, scale) }"
+    model, feeds = parse(text, 23, scale=noise(8)), {"x": noise(7, 8)}
+    stream = lw.stream(model, chunk=2)
+    y = np.concatenate([stream.push(feeds)["y"], stream.flush()["y"]])
+    assert_close({"y": y}, reference(model, feeds))
+
+
+def test_the_worked_rule(extended):
+    for _, body, left in extended["CASES"]:
+        model = parse(f"g (float[N, 4] x) => (float[N, 4] y) {{ {body} }}")
+        assert operators(checked(model, transforms=[extended["drop_negation_before_abs"]])) == left
