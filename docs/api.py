@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import textwrap
 from importlib import import_module
 from pathlib import Path
@@ -26,6 +27,7 @@ SECTIONS = {
     "ONNX Runtime's names": ("api.session",),
 }
 OPAQUE = {"Graph"}  # Users pass one along. Its members belong to the compiler.
+MADE_BY_FUNCTIONS = {"Model", "Stream"}
 WIDTH = 100
 
 
@@ -47,23 +49,40 @@ def signature(function, indent=""):
     decorators = [ast.unparse(each) for each in function.decorator_list]
     lines = [f"@{name}" for name in ("property", "staticmethod") if name in decorators]
     # Lines break only between arguments.
-    text = f"def {function.name}({arguments}){result}".replace(" ", "\0").replace(",\0", ", ")
+    text = f"def {function.name}({arguments}){result}".replace(" ", "\0")
+    text = re.sub(r",\0(?=\*|\w+[:=])", ", ", text)
     lines += textwrap.wrap(
         text, WIDTH - len(indent), subsequent_indent=" " * 8, break_long_words=False
     )
     return [indent + line.replace("\0", " ") for line in lines]
 
 
-def members(definition):
-    for node in definition.body:
+def parsed(item):
+    return ast.parse(inspect.getsource(item)).body[0]
+
+
+def members(kind):
+    """Its own, and those of our base classes."""
+    nodes = {}
+    for base in kind.__mro__:
+        for node in parsed(base).body if base.__module__.startswith("loopwise") else ():
+            if isinstance(node, ast.FunctionDef):
+                nodes.setdefault(node.name, node)
+            elif isinstance(node, ast.AnnAssign | ast.Assign):
+                nodes.setdefault(re.match(r"\w+", ast.unparse(node))[0], node)
+    for name, node in nodes.items():
+        if name.startswith("_") and (name != "__init__" or kind.__name__ in MADE_BY_FUNCTIONS):
+            continue
         if isinstance(node, ast.FunctionDef):
-            if not node.name.startswith("_") or node.name in ("__init__", "__call__"):
-                yield from signature(node, " " * 4)
-                if text := ast.get_docstring(node):
-                    yield textwrap.indent(f'"""{text}"""', " " * 8)
-        elif isinstance(node, ast.AnnAssign | ast.Assign):
-            if not (line := ast.unparse(node)).startswith("_"):
-                yield f"    {line}"
+            yield from signature(node, " " * 4)
+            if text := ast.get_docstring(node):
+                yield textwrap.indent(f'"""{text}"""', " " * 8)
+        elif "Refused(" not in (line := ast.unparse(node)):
+            yield f"    {line}"
+
+
+def fenced(code):
+    return f"```py3\n{code}\n```"  # A name for Python under which formatters leave it alone.
 
 
 def entry(name, module):
@@ -72,14 +91,17 @@ def entry(name, module):
         return [f"### {name}".replace("_", r"\_"), "A string."]
     if not inspect.isclass(item) and not inspect.isfunction(item):
         return [f"### {name}", inspect.getdoc(item)]
-    [definition] = ast.parse(inspect.getsource(item)).body
+    definition = parsed(item)
     if inspect.isfunction(item):
         lines = signature(definition)
     else:
         bases = ", ".join(map(ast.unparse, definition.bases))
         lines = [f"class {name}({bases})" if bases else f"class {name}"]
-        lines += [] if name in OPAQUE else members(definition)
-    return [f"### {name}", "\n".join(["```py3", *lines, "```"]), ast.get_docstring(definition)]
+        lines += [] if name in OPAQUE else members(item)
+    # A paragraph with an assignment at the start of a line is an example.
+    paragraphs = (ast.get_docstring(definition) or "").split("\n\n")
+    prose = (fenced(text) if re.search(r"(?m)^\w+ = ", text) else text for text in paragraphs)
+    return [f"### {name}", fenced("\n".join(lines)), *prose]
 
 
 def page():

@@ -60,12 +60,18 @@ def run(
     threads: options.ThreadsFlag = None,
     seed: options.SeedFlag = None,
     cycle_detection: options.CycleDetectionFlag = "incremental",
+    cache: options.CacheFlag = True,
 ) -> None:
     """Run a model once on arrays, or stream a recording through it."""
     from loopwise.cli.audio.files import is_audio
 
     keywords = options.keyword_options(shapes, constants, skip, preserve)
-    keywords |= {"threads": threads, "seed": seed, "cycle_detection": cycle_detection}
+    keywords |= {
+        "threads": threads,
+        "seed": seed,
+        "cycle_detection": cycle_detection,
+        "cache": cache,
+    }
     if feeds and any(map(is_audio, feeds)):
         from loopwise.cli.audio.command import run_recordings
         from loopwise.cli.audio.job import Wishes
