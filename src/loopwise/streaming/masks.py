@@ -1,75 +1,89 @@
 """Finds the band of keys that an attention mask lets each query see.
 
-However a mask is spelled, it is a function of positions and constants. So it is evaluated: on
-every query until it has had room to repeat, and on one far from the start.
+However a mask is spelled, it is a function of positions and constants. Interval arithmetic proves
+that it hides all keys beyond some distance, and that nearer ones follow a pattern that repeats.
+Evaluating it up to the end of the first repetition then settles every query.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from loopwise.graph import Array, Node, Value, dims
 from loopwise.ops import definition
-from loopwise.ops.elementwise import Division
+from loopwise.ops.normalization import Softmax
 from loopwise.ops.reshaping import Expand, Reshaping, Transpose
+from loopwise.streaming import enclosures
+from loopwise.streaming.enclosures import Enclosure, position
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import Flow
+from loopwise.streaming.positions import Prover, first_cycle
 from loopwise.streaming.timing import Band, Span, Timeline
 
-_HIDING_SCORE = -1e4  # The least negative number that exporters write for minus infinity.
-FAR_FRAME = 1 << 17
+_HIDING_SCORE = 10_000  # The least that exporters subtract where they mean infinity.
+_SHOWING_SCORE = 1_000  # A query needs a key that has lost no more, to outweigh the hidden ones.
+_LEAST_SCALE = 1 / 64  # Of a score after its mask. The exponential of the gap is then still 0.
 _WIDEST_BAND = 1 << 13
 _BLOCK = 1 << 18  # Elements of a mask evaluated at once.
 _REMEDY = "Mask the scores to a band or to chunks, by comparing positions from Range"
 
 
+class _Within(NamedTuple):
+    least: float
+    most: float
+
+    def holds(self, array: Array) -> Array:
+        found: Array = (array >= self.least) & (array <= self.most)
+        return found
+
+    def of(self, x: Enclosure) -> Enclosure:
+        """The truth of `holds`."""
+        is_true = self.least <= x.least and x.most <= self.most
+        is_false = x.most < self.least or self.most < x.least
+        return enclosures.between(is_true, not is_false, enclosures.anything(x).period)
+
+
+_FALSE, _TRUE = _Within(0, 0), _Within(1, 1)
+_LOW, _HIGH = _Within(-math.inf, -_HIDING_SCORE), _Within(_HIDING_SCORE, math.inf)
+_DIMMED = {_LOW: _Within(-math.inf, -_SHOWING_SCORE), _HIGH: _Within(_SHOWING_SCORE, math.inf)}
+
+
 class _Term(NamedTuple):
-    """A value that depends on positions alone, and the elements of it that hide a key."""
+    """A value with two time axes, and the elements of it that hide a key."""
 
     value: Value
     swapped: bool  # Its keys come before its queries.
-    hides: Callable[[Array], Array]
+    hides: _Within
+    scale: float = 1  # What it is multiplied by on the way to the softmax.
+
+    @property
+    def dimming(self) -> _Within:
+        return _DIMMED.get(self.hides, self.hides)
 
 
-class _Seen(NamedTuple):
-    """The lowest and highest key that each of some queries sees."""
+class _Reach(NamedTuple):
+    """These first queries stand for all. None sees a key further from its diagonal than this."""
 
-    queries: Array
-    lowest: Array
-    highest: Array
-    reaches_end: bool
-
-
-def _is_false(mask: Array) -> Array:
-    return ~_is_true(mask)
+    queries: int
+    behind: int
+    ahead: int
+    keys: float = math.inf  # How many there can be.
 
 
-def _is_true(mask: Array) -> Array:
-    return mask.astype(bool)
-
-
-def _is_low(scores: Array) -> Array:
-    return scores <= _HIDING_SCORE
-
-
-def _is_high(scores: Array) -> Array:
-    return scores >= -_HIDING_SCORE
-
-
-def _terms(flow: Flow, root: Value, swapped: bool, are_scores: bool) -> Iterator[_Term]:
-    """What makes scores minus infinity, or weights zero, whatever the input is."""
-    pending = [_Term(root, swapped, _is_low if are_scores else _is_false)]
-    seen = set()
+def _terms(flow: Flow, root: _Term) -> Iterator[_Term]:
+    """The functions of positions that hide a key in `root`, whatever the input is."""
+    pending, seen, first = [root], set(), Span(0, 1, opening=True)
     while pending:
         term = pending.pop()
         track, node = flow.tracks.get(term.value), term.value.producer
         if term in seen or node is None or track is None or len(track.lines) != 2:
             continue
         seen.add(term)
-        if all(line.delay is None for line in track.lines.values()):
-            yield term
+        is_positional = all(line.delay is None for line in track.lines.values())
+        if is_positional and track.read(first, first).weights is not None:
+            yield term._replace(scale=1)
         else:
             pending += _causes(flow, node, term)
 
@@ -79,8 +93,8 @@ def _causes(flow: Flow, node: Node, term: _Term) -> Iterator[_Term]:
     op, kind, hides = definition(node), node.op_type, term.hides
     arrays = [value.array if value else None for value in node.inputs]
 
-    def operand(slot: int, test: Callable[[Array], Array] = hides) -> _Term:
-        return _Term(node.input(slot), term.swapped, test)
+    def operand(slot: int, test: _Within = hides) -> _Term:
+        return term._replace(value=node.input(slot), hides=test)
 
     if isinstance(op, Reshaping | Expand) or kind == "Dropout":
         yield operand(0)
@@ -90,124 +104,147 @@ def _causes(flow: Flow, node: Node, term: _Term) -> Iterator[_Term]:
     elif kind == "Cast" and node.outputs[0].dtype is not None:
         yield from [operand(0)] * (node.outputs[0].dtype.kind == "f")
     elif kind == "Where":
-        for slot, test in ((1, _is_true), (2, _is_false)):
-            if (fill := arrays[slot]) is not None and hides(fill).all():
+        for slot, test in ((1, _TRUE), (2, _FALSE)):
+            if (fill := arrays[slot]) is not None and hides.holds(fill).all():
                 yield from (operand(0, test), operand(3 - slot))
-    elif (kind, hides) in (("Or", _is_true), ("And", _is_false), ("Mul", _is_false)):
+    elif (kind, hides) in (("Or", _TRUE), ("And", _FALSE), ("Mul", _FALSE)):
         yield from (operand(0), operand(1))
     elif kind == "Not":
-        yield operand(0, _is_true if hides is _is_false else _is_false)
-    elif hides is _is_false and kind == "Softmax":
-        yield operand(0, _is_low)
-    elif hides is _is_low and kind in ("Add", "Sub"):
-        yield from (operand(0), operand(1, _is_low if kind == "Add" else _is_high))
-    elif hides is _is_low and kind in ("Mul", "Div") and (factor := arrays[1]) is not None:
-        # Scaling by a head's size leaves the exponential of a hidden score at zero.
-        is_mild = ((factor >= 1 / 64) & (factor <= 64)).all()
-        yield from [operand(0)] * bool(is_mild)
-
-
-def position_constants(flow: Flow, values: Iterable[Value]) -> tuple[int, int]:
-    """The largest position that goes into `values`, and a period of the divisions that do."""
-    largest, period = 0, 1
-    pending = list(values)
-    seen = set(pending)
-    while pending:
-        node = pending.pop().producer
-        for slot, value in enumerate(node.inputs if node else ()):
-            if value in flow.tracks and value not in seen:
-                seen.add(value)
-                pending.append(value)
-            elif node and value and value.content is not None and value.weights:
-                numbers = np.abs(value.content.astype(float))
-                numbers = numbers[numbers <= _WIDEST_BAND]
-                largest = max(largest, int(numbers.max(initial=0)))
-                if slot == 1 and isinstance(definition(node), Division):
-                    period = math.lcm(period, *(max(int(n), 1) for n in numbers))
-    return largest, period
-
-
-def _visible(flow: Flow, terms: list[_Term], queries: Span, keys: Span) -> Array:
-    """For each query and key, whether any head or sequence lets the one see the other."""
-    visible = np.ones((queries.size, keys.size), bool)
-    for value, swapped, hides in terms:
-        track = flow.tracks[value]
-        mask = track.read(*(queries, keys)[:: -1 if swapped else 1]).array
-        if mask is not None:
-            others = tuple(axis for axis in range(mask.ndim) if axis not in track.lines)
-            hidden = hides(mask).all(others)
-            visible &= ~(hidden.T if swapped else hidden)
-    return visible
-
-
-def _extremes(flow: Flow, terms: list[_Term], queries: range, keys: int) -> _Seen:
-    lowest, highest, rows = [], [], max(_BLOCK // keys, 1)
-    for start in queries[::rows]:
-        block = Span(start, min(rows, queries.stop - start), opening=True)
-        visible = _visible(flow, terms, block, Span(0, keys, opening=True))
-        if not visible.any(1).all():
-            raise Refusal("has a mask that hides every key from some queries", _REMEDY)
-        lowest.append(visible.argmax(1))
-        highest.append(keys - 1 - visible[:, ::-1].argmax(1))
-    top = np.concatenate(highest)
-    return _Seen(np.array(queries), np.concatenate(lowest), top, top.max() == keys - 1)
+        yield operand(0, _TRUE if hides is _FALSE else _FALSE)
+    elif hides is _FALSE and kind == "Softmax":
+        key_axis = list(flow.tracks[term.value].lines)[not term.swapped]
+        yield from [operand(0, _LOW)] * (key_axis in Softmax.axes(node))
+    elif hides is _LOW and kind in ("Add", "Sub"):
+        yield from (operand(0), operand(1, _LOW if kind == "Add" else _HIGH))
+    elif hides is _LOW and kind in ("Mul", "Div"):
+        for slot in (1, 0) if kind == "Mul" else (1,):
+            if (factor := arrays[slot]) is not None and factor.size and (factor > 0).all():
+                least = float(factor.min()) if kind == "Mul" else 1 / float(factor.max())
+                scaled = operand(1 - slot)._replace(scale=term.scale * least)
+                yield from [scaled] * (scaled.scale >= _LEAST_SCALE)
 
 
 def find_band(flow: Flow, value: Value, key_axis: int, *, are_scores: bool) -> Band:
     """The band outside which scores are minus infinity, or weights are zero."""
     lines = flow.tracks[value].lines
     (query_axis,) = set(lines) - {key_axis}
-    terms = list(_terms(flow, value, key_axis < query_axis, are_scores))
-    queries, keys = lines[query_axis], lines[key_axis]
-    known = (*terms, queries.frames, keys.frames)
+    root = _Term(value, key_axis < query_axis, _LOW if are_scores else _FALSE)
+    terms, queries, keys = list(_terms(flow, root)), lines[query_axis], lines[key_axis]
+    known = (*terms, are_scores, queries.frames, queries.length, keys.frames, keys.length)
     if known not in flow.bands:
-        seen = _survey_table(flow, terms, queries, keys) or _survey(flow, terms, queries, keys)
-        flow.bands[known] = _band(seen, value, queries.frames, keys.frames)
+        flow.bands[known] = _Mask(flow, value, terms, queries, keys).band(are_scores)
     return flow.bands[known]
 
 
-def _survey_table(
-    flow: Flow, terms: list[_Term], queries: Timeline, keys: Timeline
-) -> _Seen | None:
-    """If the model takes only so many frames, as when its mask is a table: the whole mask."""
-    if (maximum := flow.time.lengths().maximum) is None:
+class _Mask:
+    def __init__(
+        self, flow: Flow, value: Value, terms: list[_Term], queries: Timeline, keys: Timeline
+    ) -> None:
+        self.flow, self.value, self.terms = flow, value, terms
+        self.queries, self.keys = queries, keys
+        self.prover = Prover(flow)
+
+    def band(self, are_scores: bool) -> Band:
+        try:
+            reach = self._proved_reach()
+        except Refusal:
+            if (whole := self._whole_reach()) is None:
+                raise
+            reach = whole
+        numbers = np.arange(reach.queries)
+        lowest, highest, shown = np.concatenate([*self._survey(reach)], axis=1)
+        if highest[0] + 1 == reach.keys:
+            raise self._sees_the_end()
+        if are_scores:
+            self._require_a_key(shown, self._diagonal(numbers))
+        chunks, places = np.divmod(numbers, self.queries.frames)
+        low = self._diagonal(np.arange(self.queries.frames))
+        high = low.copy()
+        np.minimum.at(low, places, lowest - chunks * self.keys.frames)
+        np.maximum.at(high, places, highest - chunks * self.keys.frames)
+        return Band(low.tolist(), high.tolist(), self.keys.frames)
+
+    def _diagonal(self, queries: Array) -> Array:
+        return queries * self.keys.frames // self.queries.frames
+
+    def _sees_the_end(self) -> Refusal:
+        return Refusal(f"may let the frames of {self.value} attend to the last one", _REMEDY)
+
+    def _enclose(self, term: _Term, query: Enclosure, key: Enclosure) -> Enclosure:
+        return self.prover.enclose(term.value, (key, query) if term.swapped else (query, key))
+
+    def _distance(self, *, is_ahead: bool) -> int | None:
+        """A number of keys from the diagonal beyond which all are hidden, on one side."""
+        queries, keys = self.queries.frames, self.keys.frames
+        for distance in (1 << power for power in range(_WIDEST_BAND.bit_length() + 1)):
+            if is_ahead:
+                region = position(0, queries), position(distance, keys, 1)
+            else:
+                region = position(distance * queries // keys, queries, 1), position(0, keys)
+            if any(term.hides.of(self._enclose(term, *region)).least for term in self.terms):
+                return distance
         return None
-    longest = {flow.time.symbol: maximum}
-    rows, columns = (int(dims.evaluate(line.length, longest)) for line in (queries, keys))
-    if max(rows, columns) > _WIDEST_BAND:
-        return None
-    seen = _extremes(flow, terms, range(rows), columns)
-    return seen._replace(reaches_end=seen.highest[0] == columns - 1)
 
+    def _proved_reach(self) -> _Reach:
+        queries, keys = self.queries.frames, self.keys.frames
+        if (ahead := self._distance(is_ahead=True)) is None:
+            raise self._sees_the_end()
+        if (behind := self._distance(is_ahead=False)) is None:
+            raise Refusal(
+                f"may let the frames of {self.value} attend to the first ones, "
+                "so its cache has no bound",
+                _REMEDY,
+            )
+        near = enclosures.between(-behind - 1, ahead, is_whole=True)
 
-def _survey(flow: Flow, terms: list[_Term], queries: Timeline, keys: Timeline) -> _Seen:
-    diagonal = FAR_FRAME * keys.frames // queries.frames
-    far = _extremes(flow, terms, range(FAR_FRAME, FAR_FRAME + 1), 2 * diagonal)
-    behind, ahead = diagonal - int(far.lowest[0]), int(far.highest[0]) - diagonal
-    if max(behind, ahead) > _WIDEST_BAND:
-        return far._replace(reaches_end=ahead > _WIDEST_BAND)
-    largest, period = position_constants(flow, (term.value for term in terms))
-    margin = abs(behind) + abs(ahead) + largest + period
-    count = margin * -(-queries.frames // keys.frames) + 2 * math.lcm(period, queries.frames)
-    near = _extremes(flow, terms, range(count), count * keys.frames // queries.frames + 2 * margin)
-    rows, lowest, highest = (np.append(*pair) for pair in zip(near[:3], far[:3], strict=True))
-    return _Seen(rows, lowest, highest, near.reaches_end)
+        def period_from(chunk: int) -> int:
+            query, key = position(chunk * queries, queries), position(chunk * keys, keys)
+            key = enclosures.add(key, near)
+            tests = ((term, test) for term in self.terms for test in (term.hides, term.dimming))
+            return math.lcm(*(test.of(self._enclose(t, query, key)).period for t, test in tests))
 
+        chunks = first_cycle(period_from, behind // keys + 1, queries)
+        if chunks is None:
+            raise Refusal(f"has a mask on {self.value} that cannot be shown to repeat", _REMEDY)
+        return _Reach(chunks * queries, behind, ahead)
 
-def _band(seen: _Seen, value: Value, queries: int, keys: int) -> Band:
-    behind = seen.queries * keys // queries - seen.lowest
-    if seen.reaches_end:
-        raise Refusal(f"lets the frames of {value} attend to the last one", _REMEDY)
-    if behind.max() > _WIDEST_BAND:
-        raise Refusal(
-            f"lets the frames of {value} attend to the first ones, so its cache has no bound",
-            _REMEDY,
-        )
-    if behind.min() < 0:
-        raise Refusal("has a mask that leaves the last queries no key", "Let each see itself")
-    chunks, places = np.divmod(seen.queries, queries)
-    low = np.arange(queries) * keys // queries
-    high = low.copy()
-    np.minimum.at(low, places, seen.lowest - chunks * keys)
-    np.maximum.at(high, places, seen.highest - chunks * keys)
-    return Band(low.tolist(), high.tolist(), keys)
+    def _whole_reach(self) -> _Reach | None:
+        """If the model takes only so many frames, as when its mask is a table: the whole mask."""
+        time = self.flow.time
+        if (maximum := time.lengths().maximum) is None:
+            return None
+        lengths = (line.length for line in (self.queries, self.keys))
+        queries, keys = (int(dims.evaluate(n, {time.symbol: maximum})) for n in lengths)
+        return _Reach(queries, keys, keys, keys) if max(queries, keys) <= _WIDEST_BAND else None
+
+    def _survey(self, reach: _Reach) -> Iterator[Array]:
+        """For each query: the lowest and highest key that any head sees, and the first all do."""
+        step = min(max(_BLOCK // (reach.behind + reach.ahead), 1), math.isqrt(_BLOCK))
+        for start in range(0, reach.queries, step):
+            rows = Span(start, min(step, reach.queries - start), opening=True)
+            diagonal = self._diagonal(np.arange(rows.start, rows.stop))
+            stop = min(int(diagonal[-1]) + reach.ahead + 1, reach.keys)
+            keys = rows.between(max(int(diagonal[0]) - reach.behind, 0), int(stop))
+            seen, shown = np.ones((2, rows.size, keys.size), bool)
+            for term in self.terms:
+                track = self.flow.tracks[term.value]
+                mask = track.read(*(rows, keys)[:: -1 if term.swapped else 1]).array
+                assert mask is not None
+                axes = list(track.lines)[:: -1 if term.swapped else 1]
+                heads = np.moveaxis(mask, axes, (0, 1)).reshape(rows.size, keys.size, -1)
+                seen &= ~term.hides.holds(heads).all(2)
+                shown &= ~term.dimming.holds(heads).any(2)
+            ends = keys.start + seen.argmax(1), keys.stop - 1 - seen[:, ::-1].argmax(1)
+            first = np.where(shown.any(1), keys.start + shown.argmax(1), -1)
+            yield np.stack([*np.where(seen.any(1), ends, diagonal), first])
+
+    def _require_a_key(self, shown: Array, diagonal: Array) -> None:
+        """A softmax of hidden scores alone would weigh every key of the whole input."""
+        if (shown < 0).any():
+            raise Refusal("has a mask that hides every key from some queries", _REMEDY)
+        time, last = self.flow.time, self.queries.length - 1
+        lacking = last * self.keys.frames // self.queries.frames + 1 - self.keys.length
+        if (shown <= np.maximum(diagonal - time.largest(lacking), 0)).all():
+            return
+        if (shown > diagonal).any() or not time.assumptions.add(-lacking):
+            raise Refusal("has a mask that leaves the last queries no key", "Let each see itself")

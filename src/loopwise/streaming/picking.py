@@ -1,6 +1,5 @@
 """Gather along time, with indices that move along with it. Exporters spell `unfold` this way."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,9 +7,10 @@ import numpy as np
 
 from loopwise.graph import Array, Node, Value
 from loopwise.ops.indexing import Gather
+from loopwise.streaming.enclosures import position
 from loopwise.streaming.flow import RULES, Flow, registers
 from loopwise.streaming.framewise import framewise
-from loopwise.streaming.masks import FAR_FRAME, position_constants
+from loopwise.streaming.positions import Prover, first_cycle
 from loopwise.streaming.timing import Band, Span
 from loopwise.streaming.tracks import Track
 
@@ -41,15 +41,17 @@ def pick(flow: Flow, node: Node) -> Sequence[Track]:
 
 def _repeating(flow: Flow, value: Value, step: int) -> Array | None:
     """The indices of chunk 0 with time first, if those of each next chunk are `step` higher."""
-    track = flow.tracks[value]
-    largest, period = position_constants(flow, [value])
+    track, prover = flow.tracks[value], Prover(flow)
     frames = track.line.frames
-    count, found = (largest + math.lcm(period, frames)) // frames + 2, []
-    for first in (0, FAR_FRAME):
-        picks = track.read(Span(first * frames, count * frames, opening=True)).array
-        if picks is None or track.line.delay is not None:
-            return None
-        chunks = np.split(np.moveaxis(picks.astype(np.int64), track.axis, 0), count)
-        found += [chunk - (first + at) * step for at, chunk in enumerate(chunks)]
-    is_regular = all(np.array_equal(chunk, found[0]) for chunk in found)
-    return found[0] if is_regular and found[0].size and found[0].min() >= 0 else None
+
+    def period_from(chunk: int) -> int:
+        indices = prover.enclose(value, (position(chunk * frames, frames),))
+        return indices.period if indices.drift == step else 0
+
+    count = first_cycle(period_from, 0, frames)
+    picks = None if count is None else track.read(Span(0, count * frames, opening=True)).array
+    if count is None or picks is None or not picks.size:
+        return None
+    chunks = np.split(np.moveaxis(picks.astype(np.int64), track.axis, 0), count)
+    is_regular = all(np.array_equal(each - at * step, chunks[0]) for at, each in enumerate(chunks))
+    return chunks[0] if is_regular and chunks[0].min() >= 0 else None
