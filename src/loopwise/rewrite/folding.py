@@ -12,6 +12,7 @@ from loopwise.graph import Editor, Graph, Node, Value, Weights, dims
 from loopwise.ops import definition, evaluate_node, infer_node
 from loopwise.ops.inference import nested_sizes
 from loopwise.rewrite.dead_code import is_preserved, remove_unread
+from loopwise.rewrite.empty_sizes import allow_for_empty_sizes
 
 FILE_GROWTH = 4096  # The bytes that one rewrite may add to a model that is written out.
 _LOOKAHEAD = 1 << 20  # How much larger than its operands a result may be, and still be looked at.
@@ -50,6 +51,8 @@ def infer(node: Node, for_file: bool) -> None:
     infer_node(node)
     if for_file and node.schema and not definition(node) and not node.subgraphs:
         infer_from_schema(node)
+    if for_file:
+        allow_for_empty_sizes(node)
 
 
 def inline_node(editor: Editor, node: Node, body: Graph, arguments: list[Value]) -> list[Node]:
