@@ -16,6 +16,7 @@ from loopwise.streaming.timing import Span, Timeline, aligned
 from loopwise.streaming.tracks import Track, guarded
 
 _SHAPE_SLOTS = {"ConstantOfShape": 0, "Expand": 1, "Tile": 1}
+_INDEXING = {"Gather", "GatherElements", "GatherND", "ScatterElements"}
 
 
 class Operands:
@@ -40,11 +41,11 @@ class Operands:
         """What lies beyond the ends must not be taken for an index or an integer divisor."""
         divides = isinstance(definition(self.node), Division)
         is_integer = track.type.dtype is not None and track.type.dtype.kind in "iu"
-        if slot == 1 and is_integer and (divides or self.node.op_type == "Gather"):
+        if slot == 1 and is_integer and (divides or self.node.op_type in _INDEXING):
             if len(track.lines) == 1:
                 return guarded(self.flow.draft, track, int(divides))
-            if divides:
-                raise Refusal("divides by integers that have two time axes")
+            if self.node.op_type != "Gather":
+                raise Refusal("divides or indexes by integers that have two time axes")
         return track
 
     def label(self, slot: int, axis: int) -> Hashable:

@@ -10,10 +10,12 @@ from typing import NamedTuple, TypeAlias
 from loopwise.graph import Node, Value
 from loopwise.ops import definition
 from loopwise.ops.convolution import Conv, ConvTranspose
+from loopwise.ops.elements import GatherElements, GatherND, ScatterElements
 from loopwise.ops.elementwise import Elementwise
 from loopwise.ops.framing import ShortTimeFourier, Trilu
 from loopwise.ops.generators import ConstantOfShape
-from loopwise.ops.indexing import Gather
+from loopwise.ops.images import BlockShuffle, Col2Im
+from loopwise.ops.indexing import Gather, ScatterND
 from loopwise.ops.matmul import Gemm, MatMul
 from loopwise.ops.normalization import (
     BatchNormalization,
@@ -22,6 +24,7 @@ from loopwise.ops.normalization import (
     Softmax,
 )
 from loopwise.ops.pooling import Pool
+from loopwise.ops.quantization import IntegerConv, IntegerMatMul
 from loopwise.ops.recurrent import Recurrent
 from loopwise.ops.reduction import ArgExtreme, Cumulative, Reduction
 from loopwise.ops.reshaping import Expand, Tile, Transpose
@@ -142,7 +145,7 @@ def _local_response(node: Node) -> Labels:
     return _mixing(node, [1], "normalizes")
 
 
-@registers(LABELS, Conv, ConvTranspose, Pool, ShortTimeFourier, "DepthToSpace", "SpaceToDepth")
+@registers(LABELS, Conv, IntegerConv, ConvTranspose, Pool, ShortTimeFourier, BlockShuffle, Col2Im)
 def _per_batch(node: Node) -> Labels:
     own = [0, *[None] * (_rank(node.input(0)) - 1)]
     return Labels([own], [range(_rank(node.outputs[0]))])
@@ -161,13 +164,55 @@ def _gather(node: Node) -> Labels:
     )
 
 
-@registers(LABELS, MatMul)
+@registers(LABELS, GatherElements)
+def _gather_elements(node: Node) -> Labels:
+    labels = _mixing(node, [node.get("axis")], "picks frames from")
+    return labels._replace(operands=[*labels.operands, *labels.results])
+
+
+@registers(LABELS, ScatterElements)
+def _scatter_elements(node: Node) -> Labels:
+    """Indices do not broadcast: where they are short, only the first elements are written."""
+    pairs = enumerate(zip(node.input(0).shape or (), node.input(1).shape or (), strict=True))
+    short = [axis for axis, (whole, part) in pairs if isinstance(part, int) and part != whole]
+    return _mixing(node, [node.get("axis"), *short], "indexes", operands=3)
+
+
+@registers(LABELS, GatherND)
+def _gather_slices(node: Node) -> Labels:
+    axes, outer, rank = (
+        GatherND.indexed_axes(node),
+        _rank(node.input(1)) - 1,
+        _rank(node.outputs[0]),
+    )
+    data = [*range(axes.start), *[None] * len(axes), *range(outer, rank)]
+    return Labels([data, range(outer)], [range(rank)], "picks frames from")
+
+
+@registers(LABELS, ScatterND)
+def _scatter_slices(node: Node) -> Labels:
+    *outer, depth = node.input(1).shape or (0,)
+    rank = _rank(node.input(0))
+    rest = range(depth, rank) if isinstance(depth, int) else ()
+    data, updates = ([*[None] * count, *rest] for count in (rank - len(rest), len(outer)))
+    return Labels([data, (), updates], [range(rank)], "indexes")
+
+
+@registers(LABELS, "OneHot")
+def _one_hot(node: Node) -> Labels:
+    rank = _rank(node.outputs[0])
+    return Labels([[at for at in range(rank) if at != node.get("axis") % rank]], [range(rank)])
+
+
+@registers(LABELS, MatMul, IntegerMatMul)
 def _matmul(node: Node) -> Labels:
-    left, right = (_rank(value) for value in node.inputs)
+    second = 3 if node.op_type == "QLinearMatMul" else 1
+    left, right = _rank(node.input(0)), _rank(node.input(second))
     batch = range(max(left, right, 2) - 2)
     rows, columns = ["row"] * (left > 1), ["column"] * (right > 1)
     operands = [
         [*batch[len(batch) - max(left - 2, 0) :], *rows, "sum"],
+        *[()] * (second - 1),
         [*batch[len(batch) - max(right - 2, 0) :], "sum", *columns],
     ]
     return Labels(operands, [[*batch, *rows, *columns]], "sums")

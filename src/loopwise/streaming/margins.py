@@ -9,6 +9,7 @@ from contextlib import suppress
 import numpy as np
 
 from loopwise.graph import Dim, Editor, Graph, Node, Value, dims
+from loopwise.graph.types import INT64
 from loopwise.ops import KeepTypes
 from loopwise.ops.base import Undetermined
 from loopwise.ops.operands import shape_of
@@ -38,6 +39,8 @@ def _rewrite(editor: Editor, node: Node, time: TimeAxis) -> None:
     if len(growing) != 1 or len(parts) == 1:
         return
     x, copier = parts[growing[0]], _Copies(parts[growing[0]], axis, time)
+    if growing == [1] and len(parts) == 2 and _keep_first_frames(editor, node, axis, time):
+        return
     head, tail = copier.of(parts[: growing[0]]), copier.of(parts[growing[0] + 1 :])
     length = shape_of(x)[axis]
     last = time.eventual(length) - 1
@@ -54,6 +57,31 @@ def _rewrite(editor: Editor, node: Node, time: TimeAxis) -> None:
                 "Pad", [x, Value.constant(pads)], {"mode": mode}, name=node.name
             ).outputs[0]
     editor.replace(node.outputs[0], x)
+
+
+def _keep_first_frames(editor: Editor, node: Node, axis: int, time: TimeAxis) -> bool:
+    """Concat(x[:n], rest)    =>    Where(frame < n, x, Pad(rest, n)), as in pre-emphasis."""
+    cut, rest, shape = node.input(0).producer, node.input(1), shape_of(node.outputs[0])
+    if cut is None or cut.op_type != "Slice" or not cut.schema:
+        return False
+    x, count = cut.input(0), time.eventual(shape_of(cut.outputs[0])[axis])
+    if not isinstance(count, int) or any(span[1::2] != (0, 1) for span in Slice.spans(cut)):
+        return False
+    if [*map(time.eventual, shape_of(x))] != [*map(time.eventual, shape)]:
+        return False
+    time.assumptions.add(shape_of(x)[axis] - count)
+
+    def add(op_type: str, *operands: Value | int | Sequence[int]) -> Value:
+        values = [
+            v if isinstance(v, Value) else Value.constant(np.array(v, INT64)) for v in operands
+        ]
+        return editor.add(op_type, values, {}, name=node.name).outputs[0]
+
+    frames = add("Range", 0, add("Gather", add("Shape", x), axis), 1)
+    is_first = add("Reshape", add("Less", frames, count), [-1, *[1] * (len(shape) - 1 - axis)])
+    moved = add("Pad", rest, [count * (at == axis) for at in range(2 * len(shape))])
+    editor.replace(node.outputs[0], add("Where", is_first, x, moved))
+    return True
 
 
 def _mode(distances: list[Dim]) -> str | None:

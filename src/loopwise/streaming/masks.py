@@ -165,7 +165,8 @@ class _Mask:
         return Band(low.tolist(), high.tolist(), self.keys.frames)
 
     def _diagonal(self, queries: Array) -> Array:
-        return queries * self.keys.frames // self.queries.frames
+        keys: Array = queries * self.keys.frames // self.queries.frames
+        return keys
 
     def _sees_the_end(self) -> Refusal:
         return Refusal(f"may let the frames of {self.value} attend to the last one", _REMEDY)

@@ -1,4 +1,4 @@
-"""Gather along time, with indices that move along with it. Exporters spell `unfold` this way."""
+"""Indices that move along with time. Exporters spell `unfold` and `y[..., :2] = x` with them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,10 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from loopwise.graph import Array, Node, Value
-from loopwise.ops.indexing import Gather
+from loopwise.ops.indexing import Gather, ScatterND
+from loopwise.ops.operands import shape_of
 from loopwise.streaming.enclosures import position
 from loopwise.streaming.flow import RULES, Flow, registers
-from loopwise.streaming.framewise import framewise
+from loopwise.streaming.framewise import Operands, framewise
+from loopwise.streaming.labels import Labels
 from loopwise.streaming.positions import Prover, first_cycle
 from loopwise.streaming.timing import Band, Span
 from loopwise.streaming.tracks import Track
@@ -55,3 +57,45 @@ def _repeating(flow: Flow, value: Value, step: int) -> Array | None:
     chunks = np.split(np.moveaxis(picks.astype(np.int64), track.axis, 0), count)
     is_regular = all(np.array_equal(each - at * step, chunks[0]) for at, each in enumerate(chunks))
     return chunks[0] if is_regular and chunks[0].min() >= 0 else None
+
+
+@registers(RULES, ScatterND)
+def assign(flow: Flow, node: Node) -> Sequence[Track]:
+    """Each frame may be written from the same frame of the updates."""
+    if not all(x in flow.tracks for x in node.inputs):
+        return framewise(flow, node)
+    data, indices, updates = (flow.plain(node, slot) for slot in range(3))
+    if indices.axis != updates.axis or not _counts_frames(flow, node.input(1), data.axis):
+        return framewise(flow, node)
+    result = range(len(shape_of(node.input(0))))
+    others = [*[None] * indices.axis, data.axis]
+    operands = Operands(flow, node, Labels([result, others, others], [result]))
+    lines, emit = operands.lines(), flow.emit
+
+    def read(span: Span) -> Value:
+        # Time is counted from the start of the span, as it is in the first frames.
+        places = indices.read(Span(0, span.size, opening=True))
+        return emit.like(node, [data.read(span), places, updates.read(span)])[0]
+
+    return [Track(node.outputs[0].type, {data.axis: lines[data.axis]}, read, [data, updates])]
+
+
+def _counts_frames(flow: Flow, indices: Value, column: int) -> bool:
+    """Whether one column of `indices` is the frame's number, and the others never change."""
+    join, track, prover = indices.producer, flow.tracks[indices], Prover(flow)
+    last = len(shape_of(indices)) - 1
+    if join is None or join.op_type != "Concat" or join.get("axis") not in (-1, last):
+        return False
+    parts, frame = [part for part in join.inputs if part], position(0, track.line.frames)
+    if track.axis == last or len(parts) != shape_of(indices)[last] or column >= len(parts):
+        return False
+    found = [prover.enclose(part, (frame,)) for part in parts if part in flow.tracks]
+    if len(found) != len(parts) or found.pop(column) != frame:
+        return False
+    if not all(each.is_flat and each.period == 1 for each in found):
+        return False
+    first = track.read(Span(0, track.line.frames, opening=True)).array
+    if first is None:
+        return False
+    frames = np.moveaxis(np.delete(first, column, -1), track.axis, 0)
+    return bool((frames == frames[:1]).all())

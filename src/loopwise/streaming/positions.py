@@ -92,10 +92,10 @@ class Prover:
             if source is None:  # A table, whose frames may differ in any way.
                 table = self.enclose(node.input(0), ())
                 return table if table.is_constant else table._replace(period=0)
-            for axis, first, _, step in op.spans(node):
+            for axis, first, _, stride in op.spans(node):
                 if axis in at:
                     offset = e.exactly(self.flow.time.at_example(first))
-                    at[axis] = e.add(e.multiply(at[axis], e.exactly(step)), offset)
+                    at[axis] = e.add(e.multiply(at[axis], e.exactly(stride)), offset)
             return self.enclose(node.input(0), tuple(at.values()))
         if source and isinstance(op, Reshaping):
             lines = zip(source.lines.values(), self.flow.tracks[value].lines.values(), strict=True)
@@ -110,7 +110,7 @@ class Prover:
             own = tuple(labelled[operands.label(slot, axis)] for axis in axes)
             return self.enclose(node.input(slot), own)
 
-        given = [value and operand(slot) for slot, value in enumerate(node.inputs)]
+        given = [operand(slot) if each else None for slot, each in enumerate(node.inputs)]
         return _triangle(node, at, given) if node.op_type == "Trilu" else _apply(node, given)
 
 

@@ -15,6 +15,7 @@ from loopwise.rewrite.folding import fold_constants
 from loopwise.rewrite.specialize import fix_constants
 from loopwise.streaming.errors import StreamError
 from loopwise.streaming.lengths import TimeAxis
+from loopwise.streaming.rounding import round_lengths_in_integers
 
 _OLDEST_OPSET = 13
 _FOLDING_GROWTH = 1 << 16
@@ -45,6 +46,8 @@ def settle(graph: Graph) -> None:
     resolve_delays(graph)
     expand_functions(graph)
     fold_constants(graph, _FOLDING_GROWTH, for_file=True)
+    if round_lengths_in_integers(graph):
+        fold_constants(graph, _FOLDING_GROWTH, for_file=True)
     convert_to_scans(graph)
     remove_dead_code(graph)
 

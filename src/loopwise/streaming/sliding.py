@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from loopwise.graph import Node, Value, dims
+from loopwise.ops import definition
 from loopwise.ops import windows as geometry
 from loopwise.ops.convolution import Conv, ConvTranspose
 from loopwise.ops.framing import ShortTimeFourier
+from loopwise.ops.images import BlockShuffle, Col2Im
 from loopwise.ops.operands import shape_of
 from loopwise.ops.pooling import Pool
+from loopwise.ops.quantization import IntegerConv
 from loopwise.ops.resize import Resize, Stretch
 from loopwise.streaming.emitter import Operand, sizes
 from loopwise.streaming.errors import Refusal
@@ -43,7 +46,7 @@ def _own_pads(windows: Sequence[geometry.Window], index: int) -> dict[str, Any]:
 
 
 def _slide(
-    flow: Flow, node: Node, windows: Sequence[geometry.Window], fill: float, **changes: Any
+    flow: Flow, node: Node, windows: Sequence[geometry.Window], fill: Value | float, **changes: Any
 ) -> tuple[Track, Window]:
     source, rest = flow.plain(node), flow.rest(node)
     own = windows[source.axis - 2]
@@ -64,6 +67,17 @@ def convolution(flow: Flow, node: Node) -> Sequence[Track]:
     if not _slides(flow, node):
         return framewise(flow, node)
     return [_slide(flow, node, Conv.windows(node), 0)[0]]
+
+
+@registers(RULES, IntegerConv)
+def integer_convolution(flow: Flow, node: Node) -> Sequence[Track]:
+    op = definition(node)
+    assert isinstance(op, IntegerConv)
+    if not _slides(flow, node):
+        return framewise(flow, node)
+    zero = node.optional(2)
+    fill = flow.emit.reshape(flow.fixed(zero), ()) if zero else 0
+    return [_slide(flow, node, op.windows(node), fill)[0]]
 
 
 @registers(RULES, Pool)
@@ -141,6 +155,46 @@ def transposed_convolution(flow: Flow, node: Node) -> Sequence[Track]:
         return flow.emit.like(node, [frames, *rest], **changes)[0]
 
     return [windowed(flow.draft, source, window, node.outputs[0].type, own.outputs, compute)]
+
+
+@registers(RULES, Col2Im)
+def overlap_add(flow: Flow, node: Node) -> Sequence[Track]:
+    """As a transposed convolution. `fold` spells the end of an inverse STFT this way."""
+    if not _slides(flow, node):
+        return framewise(flow, node)
+    source, windows = flow.plain(node), Col2Im.windows(node)
+    timed = [at for at, window in enumerate(windows) if window.outputs != 1]
+    if len(timed) != 1:
+        raise Refusal("adds blocks along time and another axis", "Fold along time alone")
+    index, own = timed[0], windows[timed[0]]
+    reach = (own.taps - 1) * own.dilation + 1
+    earlier = (reach - 1) // own.stride
+
+    def compute(frames: Value) -> Value:
+        count = sizes(frames)[2]
+        image = [flow.time.fix(w.size) if w is not own else 0 for w in windows]
+        image[index] = (count - 1) * own.stride + max(reach, own.stride)
+        operands: list[Operand] = [frames, image, *flow.rest(node, 2)]
+        (sums,) = flow.emit.like(node, operands, **_own_pads(windows, index))
+        return flow.emit.cut(sums, 2 + index, earlier * own.stride, (count - earlier) * own.stride)
+
+    window = Window(earlier + 1, 1, earlier, own.stride, flow.time.fix(own.before))
+    source, like = padded(flow.draft, source, 0, earlier > 0, True), node.outputs[0].type
+    return [windowed(flow.draft, source, window, like, own.size, compute, 2 + index)]
+
+
+@registers(RULES, BlockShuffle)
+def shuffle_blocks(flow: Flow, node: Node) -> Sequence[Track]:
+    if not _slides(flow, node):
+        return framewise(flow, node)
+    source, block, result = flow.plain(node), node.get("blocksize"), node.outputs[0]
+    window = Window(burst=block) if node.op_type == "DepthToSpace" else Window(block, block)
+
+    def compute(frames: Value) -> Value:
+        return flow.emit.like(node, [frames])[0]
+
+    length = shape_of(result)[source.axis]
+    return [windowed(flow.draft, source, window, result.type, length, compute)]
 
 
 @registers(RULES, ShortTimeFourier)
