@@ -5,7 +5,7 @@ import pytest
 
 import loopwise as lw
 from tests.streaming.driver import Streamed
-from tests.streaming.test_operators import END, POSITIONS, model
+from tests.streaming.test_operators import END, GAP, POSITIONS, attention, model
 from tests.support import noise
 
 IMAGE = "float[?,?,?,?] y"
@@ -49,7 +49,52 @@ def assigned(frames):
     )
 
 
+def relative(padding):
+    return attention(
+        f"{GAP}  far = Abs(gap)  near = Less(far, three)  t = Shape<start=1, end=2>(x)"
+        " a = Sub(middle, t)  b = Add(middle, t)  c = Sub(b, second)"
+        " rows = Slice(table, a, c, second)  m = MatMul(rows, weights)  r = Add(bias, m)"
+        f" u = Transpose<perm=[0,2,1]>(r)  all = MatMul(x, u)  {padding}"
+        " turned = Concat<axis=0>(second, back, t)  tall = Reshape(padded, turned)"
+        " rest = Slice(tall, second, end, second)  whole = Shape(all)"
+        " wide = Reshape(rest, whole)  own = Slice(wide, first, t, third)"
+        " both = Add(scores, own)  masked = Where(near, both, low)",
+        middle=[20],
+        back=[-1],
+        front=[0, 0, 1, 0, 0, 0],
+        behind=[0, 0, 0, 0, 0, 1],
+        table=noise(1, 39, 3),
+        weights=noise(3, 2),
+        bias=noise(2),
+    )
+
+
+def interpolated(factor):
+    return model(
+        "s = Shape(x)  n = Gather(s, two)  m = Mul(n, factor)  p = Range(zero, m, one)"
+        " f = Cast<to=1>(p)  a = Add(f, half)  b = Mul(a, step)  c = Sub(b, half)"
+        " at = Clip(c, nought)  i = Cast<to=7>(at)  j = Add(i, one)  top = Sub(n, one)"
+        " k = Clip(j, , top)  t = Transpose<perm=[2,0,1]>(x)  ii = Unsqueeze(i, last)"
+        " kk = Unsqueeze(k, last)  g = GatherND(t, ii)  h = GatherND(t, kk)"
+        " u = Transpose<perm=[1,2,0]>(g)  v = Transpose<perm=[1,2,0]>(h)  e = Cast<to=1>(i)"
+        " d = Sub(at, e)  share = Clip(d, nought, unit)  w = Sub(v, u)  z = Mul(w, share)"
+        " y = Add(u, z)",
+        "float[1,2,T] x",
+        factor=factor,
+        step=np.float32(1 / factor),
+        half=np.float32(0.5),
+        unit=np.float32(1),
+        last=[-1],
+    )
+
+
 CASES = {
+    "relative positions, skewed with Pad": relative("padded = Pad(all, front)"),
+    "relative positions, skewed with Concat": relative(
+        "size = Concat<axis=0>(second, t, second)  z = ConstantOfShape(size)"
+        " padded = Concat<axis=-1>(z, all)"
+    ),
+    "linear interpolation by indices": interpolated(4),
     "overlap and add": folded(8, 2),
     "overlap and add, cropped and dilated": folded(3, 2, 2, (1, 2)),
     "blocks with gaps between them": folded(2, 3),
@@ -119,6 +164,20 @@ def test_it_streams_exactly(name):
 
 
 REFUSED = {
+    "a skew that pads the other side": relative("padded = Pad(all, behind)"),
+    "interpolation by a step that is rounded": interpolated(3),
+    "a constant stretched to the length": model(
+        "s = Shape(x)  e = Resize(shape, , , s)  y = Add(x, e)", shape=noise(1, 3, 2)
+    ),
+    "a pattern that runs on from one sequence into the next": model(
+        "s = Shape<start=1>(x)  z = Concat<axis=0>(s, third)  e = Expand(pair, z)"
+        " f = Reshape(e, flat)  g = Reshape(x, flat)  a = Add(f, g)  y = Reshape(a, back)",
+        "float[2,T] x",
+        "float[?,?] y",
+        pair=np.float32([1, 5]),
+        flat=[-1],
+        back=[2, -1],
+    ),
     "frames assigned to other frames": assigned("i = Div(p, two)"),
     "an element of the first frame alone": model(
         "y = ScatterElements<axis=2>(x, at, u)", at=[[[1]]], u=noise(1, 1, 1)

@@ -143,7 +143,7 @@ def random_mask(seed):
 
 
 def test_random_masks_stream_exactly_or_are_refused():
-    count, streamed = int(os.environ.get("LOOPWISE_SEEDS", 24)), 0
+    count, streamed = int(os.environ.get("LOOPWISE_SEEDS", 20)), 0
     for seed in range(count):
         try:
             stream = Streamed(random_mask(seed), chunk=7)

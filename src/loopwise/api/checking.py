@@ -9,7 +9,7 @@ import numpy as np
 from loopwise import pipeline
 from loopwise.api.model import Model, compile
 from loopwise.errors import EditError, FeedError, ModelError, UnsupportedError
-from loopwise.graph import Array, Graph, Shape, dims
+from loopwise.graph import Array, DType, Graph, Shape, dims
 from loopwise.rewrite.cse import is_pure
 from loopwise.rewrite.simplify import PASS_NAMES
 
@@ -30,15 +30,26 @@ def random_feeds(graph: Graph, size: int) -> dict[str, Array]:
             raise FeedError(
                 f"Cannot make up a feed for {value}: it is no tensor of numbers with a known rank."
             )
-        shape = _sized(value.shape, size)
-        is_real = value.dtype.kind == "f"
-        drawn = random.standard_normal(shape) if is_real else random.integers(0, 2, shape)
-        feeds[value.name] = np.asarray(drawn).astype(value.dtype)
+        feeds[value.name] = random_array(random, _sized(value.shape, size), value.dtype)
     return feeds
+
+
+def random_array(random: np.random.Generator, shape: list[int], dtype: DType) -> Array:
+    drawn = random.standard_normal(shape) if dtype.kind == "f" else random.integers(0, 2, shape)
+    return np.asarray(drawn).astype(dtype)
 
 
 def _sized(shape: Shape, size: int) -> list[int]:
     return [dim if isinstance(dim, int) else size for dim in shape]
+
+
+def relative_errors(actual: Array, expected: Array) -> Array:
+    """Relative to the largest magnitude, or to 1 if that is more. A wrong NaN is infinitely off."""
+    got, wanted = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    with np.errstate(all="ignore"):
+        errors = abs(got - wanted) / abs(wanted[np.isfinite(wanted)]).max(initial=1)
+    is_same = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
+    return np.where(is_same, 0, np.where(np.isnan(errors), np.inf, errors))
 
 
 def disagreement(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> str | None:
@@ -53,9 +64,8 @@ def disagreement(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> 
                 f"instead of {wanted.dtype}{list(wanted.shape)}"
             )
         if wanted.dtype.kind == "f":
-            scale = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=1))
-            bound = max(_BOUND, 2 * float(np.finfo(wanted.dtype).eps)) * scale
-            is_wrong = ~np.isclose(got, wanted, rtol=0, atol=bound, equal_nan=True)
+            bound = max(_BOUND, 2 * float(np.finfo(wanted.dtype).eps))
+            is_wrong = relative_errors(got, wanted) > bound
         else:
             is_wrong = got != wanted
         if is_wrong.any():

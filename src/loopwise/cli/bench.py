@@ -12,6 +12,7 @@ import typer
 from rich.table import Table
 
 import loopwise
+from loopwise.api.checking import random_array, relative_errors
 from loopwise.api.feeds import Input
 from loopwise.api.model import Model
 from loopwise.cli import options
@@ -63,21 +64,17 @@ def _random_feed(wanted: Input) -> Array:
             f'Cannot make up a feed for "{wanted.name}" ({wanted}): its shape is not fixed.\n'
             f"  Give a file, or the sizes to time, like --shapes {wanted.name}={example}."
         )
-    random = np.random.default_rng(0)
-    values = random.standard_normal(shape) if wanted.dtype.kind == "f" else np.ones(shape)
-    return np.asarray(values, wanted.dtype)
+    if wanted.dtype.kind != "f":
+        return np.ones(shape, wanted.dtype)  # A 0 could be a length, and leave nothing to time.
+    return random_array(np.random.default_rng(0), shape, wanted.dtype)
 
 
 def largest_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
-    """Relative to each output's largest magnitude, or to 1 if that is more."""
     worst = 0.0
     for got, wanted in zip(actual, expected, strict=True):
         if np.shape(got) != np.shape(wanted):
             return np.inf
-        ours, theirs = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
-        differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
-        errors = np.nan_to_num(abs(ours[differs] - theirs[differs]), nan=np.inf, posinf=np.inf)
-        worst = max(worst, errors.max(initial=0) / abs(theirs[np.isfinite(theirs)]).max(initial=1))
+        worst = max(worst, relative_errors(got, wanted).max(initial=0))
     return worst
 
 

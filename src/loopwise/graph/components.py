@@ -39,3 +39,8 @@ def strong_components(
                 low.update(dict.fromkeys(found[-1], sys.maxsize))
                 del waiting[place:]
     return found
+
+
+def is_cycle(component: list[Vertex], sources: Callable[[Vertex], Iterable[Vertex]]) -> bool:
+    """One vertex alone is a cycle only if it reads from itself."""
+    return len(component) > 1 or component[0] in sources(component[0])

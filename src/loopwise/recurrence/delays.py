@@ -11,7 +11,7 @@ import numpy as np
 
 from loopwise.errors import ModelError
 from loopwise.graph import Dim, Editor, Graph, Node, Port, Value
-from loopwise.graph.components import strong_components
+from loopwise.graph.components import is_cycle, strong_components
 from loopwise.graph.core import Twins, copy_node
 from loopwise.ops.operands import shape_of
 from loopwise.recurrence.emit import END, Emitter
@@ -40,9 +40,7 @@ class DelayLoop:
 def find_loops(graph: Graph) -> list[Node | DelayLoop]:
     """The nodes in an order that can run, in which each loop is one block."""
     return [
-        component[0]
-        if len(component) == 1 and component[0] not in _sources(component[0])
-        else _as_loop(component)
+        _as_loop(component) if is_cycle(component, _sources) else component[0]
         for component in strong_components(graph.nodes(), _sources)
     ]
 
@@ -67,7 +65,7 @@ def _as_loop(members: list[Node]) -> DelayLoop:
             )
     order = strong_components(members, same_step)
     for group in order:
-        if len(group) > 1 or group[0] in same_step(group[0]):
+        if is_cycle(group, same_step):
             raise ModelError(
                 f"The graph has a cycle with no delay: {_path(_cycle_in(group))}.\n  "
                 "A value cannot depend on itself at the same step. Read its past or its future."

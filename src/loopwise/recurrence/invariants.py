@@ -10,6 +10,7 @@ from loopwise.ops.elementwise import Division, Elementwise
 from loopwise.ops.indexing import regular_positions
 from loopwise.recurrence.emit import Emitter
 from loopwise.recurrence.form import add_capture, drop_unused
+from loopwise.rewrite.dead_code import with_nested
 
 _CHECK_THEIR_DATA = ("Gather", "Scatter", "TensorScatter", "ReverseSequence", "MaxUnpool")
 _FINE_WHEN_EMPTY = frozenset({"Transpose", "Unsqueeze", "Identity", "Shape", "Slice", "MatMul"})
@@ -21,8 +22,7 @@ def hoist_invariants(emit: Emitter, body: Graph, captures: list[Value], steps: D
     invariant, inputs = set(body.captures), set(body.inputs)
     has_moved = False
     for node in body.nodes():
-        op = definition(node)
-        if op is None or not is_pure(node):
+        if not all((op := definition(each)) and op.pure for each in with_nested(node)):
             continue
         if all(_is_spelled(emit, value) for value in node.outputs):
             results = [_spell(emit, value) for value in node.outputs]
@@ -43,11 +43,6 @@ def hoist_invariants(emit: Emitter, body: Graph, captures: list[Value], steps: D
         editor.remove(node)
     drop_unused(body, captures)
     return has_moved
-
-
-def is_pure(node: Node) -> bool:
-    nested = (inner for body in node.subgraphs for each in body.walk() for inner in each.members)
-    return all((op := definition(each)) and op.pure for each in (node, *nested))
 
 
 def _is_spelled(emit: Emitter, value: Value) -> bool:

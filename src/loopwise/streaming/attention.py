@@ -13,6 +13,7 @@ from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import RULES, Flow, registers
 from loopwise.streaming.framewise import Operands, framewise
 from loopwise.streaming.masks import find_band
+from loopwise.streaming.relative import by_distance
 from loopwise.streaming.timing import Span, Timeline
 from loopwise.streaming.tracks import Track
 
@@ -51,6 +52,8 @@ def softmax(flow: Flow, node: Node) -> Sequence[Track]:
 @registers(RULES, MatMul, "Einsum")
 def product(flow: Flow, node: Node) -> Sequence[Track]:
     """A sum over time streams if one factor is zero outside a band."""
+    if tracks := by_distance(flow, node):
+        return tracks
     operands = Operands(flow, node)
     summed = operands.mixed()
     pairwise = [(slot, axis) for slot, axis in summed if len(operands.tracks[slot].lines) > 1]

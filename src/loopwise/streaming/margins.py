@@ -6,14 +6,12 @@ y = Concat(Tile(x[:1], 3), x, x[-2:-4:-1])    =>    y = Pad(Pad(x, edge, 3, 0), 
 from collections.abc import Sequence
 from contextlib import suppress
 
-import numpy as np
-
-from loopwise.graph import Dim, Editor, Graph, Node, Value, dims
-from loopwise.graph.types import INT64
-from loopwise.ops import KeepTypes
+from loopwise.graph import Dim, Graph, Node, Value, dims
 from loopwise.ops.base import Undetermined
 from loopwise.ops.operands import shape_of
 from loopwise.ops.slicing import Slice
+from loopwise.recurrence.emit import Emitter, integers, rank_of
+from loopwise.recurrence.form import count_to
 from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.lengths import TimeAxis
@@ -22,15 +20,15 @@ _DEEPEST = 6
 
 
 def margins_to_pads(graph: Graph, time: TimeAxis) -> None:
-    editor = Editor(graph, [KeepTypes()])
+    emit = Emitter(graph)
     for node in graph.nodes():
         if node.op_type == "Concat" and node.schema and node.outputs[0].shape:
             with suppress(Undetermined, Refusal):
-                _rewrite(editor, node, time)
+                _rewrite(emit, node, time)
     remove_dead_code(graph)
 
 
-def _rewrite(editor: Editor, node: Node, time: TimeAxis) -> None:
+def _rewrite(emit: Emitter, node: Node, time: TimeAxis) -> None:
     parts, rank = [value for value in node.inputs if value], len(shape_of(node.outputs[0]))
     axis = node.get("axis") % rank
     if any(dims.symbols(shape_of(part)[axis]) - {time.symbol} for part in parts):
@@ -39,7 +37,7 @@ def _rewrite(editor: Editor, node: Node, time: TimeAxis) -> None:
     if len(growing) != 1 or len(parts) == 1:
         return
     x, copier = parts[growing[0]], _Copies(parts[growing[0]], axis, time)
-    if growing == [1] and len(parts) == 2 and _keep_first_frames(editor, node, axis, time):
+    if growing == [1] and len(parts) == 2 and _keep_first_frames(emit, node, axis, time):
         return
     head, tail = copier.of(parts[: growing[0]]), copier.of(parts[growing[0] + 1 :])
     length = shape_of(x)[axis]
@@ -51,15 +49,16 @@ def _rewrite(editor: Editor, node: Node, time: TimeAxis) -> None:
     for end, (mode, frames) in enumerate(zip(modes, (head, tail), strict=True)):
         if frames:
             time.assumptions.add(length - 1 - len(frames) * (mode == "reflect"))
-            pads = np.zeros(2 * rank, np.int64)
-            pads[axis + end * rank] = len(frames)
-            x = editor.add(
-                "Pad", [x, Value.constant(pads)], {"mode": mode}, name=node.name
-            ).outputs[0]
-    editor.replace(node.outputs[0], x)
+            x = _pad(emit, node, x, axis + end * rank, len(frames), mode)
+    emit.editor.replace(node.outputs[0], x)
 
 
-def _keep_first_frames(editor: Editor, node: Node, axis: int, time: TimeAxis) -> bool:
+def _pad(emit: Emitter, node: Node, x: Value, place: int, count: int, mode: str | None) -> Value:
+    pads = integers([count * (at == place) for at in range(2 * rank_of(x))])
+    return emit.node("Pad", [x, pads], {"mode": mode}, name=node.name)[0]
+
+
+def _keep_first_frames(emit: Emitter, node: Node, axis: int, time: TimeAxis) -> bool:
     """Concat(x[:n], rest)    =>    Where(frame < n, x, Pad(rest, n)), as in pre-emphasis."""
     cut, rest, shape = node.input(0).producer, node.input(1), shape_of(node.outputs[0])
     if cut is None or cut.op_type != "Slice" or not cut.schema:
@@ -70,17 +69,11 @@ def _keep_first_frames(editor: Editor, node: Node, axis: int, time: TimeAxis) ->
     if [*map(time.eventual, shape_of(x))] != [*map(time.eventual, shape)]:
         return False
     time.assumptions.add(shape_of(x)[axis] - count)
-
-    def add(op_type: str, *operands: Value | int | Sequence[int]) -> Value:
-        values = [
-            v if isinstance(v, Value) else Value.constant(np.array(v, INT64)) for v in operands
-        ]
-        return editor.add(op_type, values, {}, name=node.name).outputs[0]
-
-    frames = add("Range", 0, add("Gather", add("Shape", x), axis), 1)
-    is_first = add("Reshape", add("Less", frames, count), [-1, *[1] * (len(shape) - 1 - axis)])
-    moved = add("Pad", rest, [count * (at == axis) for at in range(2 * len(shape))])
-    editor.replace(node.outputs[0], add("Where", is_first, x, moved))
+    length = emit.op("Gather", emit.op("Shape", x), integers(axis))
+    is_first = emit.op("Less", count_to(emit, length), integers(count))
+    is_first = emit.unsqueeze(is_first, *range(1, len(shape) - axis))
+    moved = _pad(emit, node, rest, axis, count, "constant")
+    emit.editor.replace(node.outputs[0], emit.op("Where", is_first, x, moved))
     return True
 
 

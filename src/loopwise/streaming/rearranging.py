@@ -192,7 +192,8 @@ def reshape(flow: Flow, node: Node) -> Sequence[Track]:
     common, outer = math.gcd(inner, new_inner), ahead // new_ahead
     window = Window(new_inner // common, new_inner // common, burst=inner // common)
     line = window.follow(source.line, source.line.length * window.burst // window.stride)
-    line = replace(line, outer=outer, uniform=source.line.uniform)
+    # The parts of one frame may differ from each other, and so may sequences that share an axis.
+    line = replace(line, outer=outer, uniform=source.line.uniform and window.burst == outer == 1)
 
     def read(span: Span) -> Value:
         inputs, skipped = window.sources(span)

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loopwise.graph import Editor, Graph, Node, Value
+from loopwise.graph import Graph, Node, Value
 from loopwise.graph.types import CODE_OF_DTYPE, FLOAT32, FLOAT64, INT64
-from loopwise.ops import KeepTypes, infer_node
+from loopwise.ops import infer_node
+from loopwise.recurrence.emit import Emitter, integers
 
 _FINEST = 1 << 8  # The largest denominator of a constant. That of 0.1 is 2**27.
 
@@ -29,7 +30,7 @@ class _Ratio(NamedTuple):
 
 def round_lengths_in_integers(graph: Graph) -> bool:
     """Returns whether anything changed. The graph is inferred, and stays so."""
-    editor, has_changed = Editor(graph, [KeepTypes()]), False
+    emit, has_changed = Emitter(graph), False
     ratios: dict[Value, _Ratio] = {}
     for node in graph.nodes():
         if has_changed:
@@ -44,8 +45,8 @@ def round_lengths_in_integers(graph: Graph) -> bool:
         elif ratio and (
             node.op_type in ("Floor", "Ceil") or (node.op_type == "Cast" and is_integer)
         ):
-            whole = _rounded(editor, node, ratio)
-            editor.replace(result, whole)
+            whole = _rounded(emit, node, ratio)
+            emit.editor.replace(result, whole)
             if not is_integer:
                 ratios[whole] = _Ratio(whole, Fraction(1), Fraction(0), True)
             has_changed = True
@@ -74,21 +75,18 @@ def _combined(node: Node, ratios: dict[Value, _Ratio]) -> _Ratio | None:
     if not x.is_exact or (node.op_type == "Div" and (slot or not number)):
         return None
     factor = number if node.op_type == "Mul" else 1 / number
-    return _Ratio(x.length, x.scale * factor, x.offset * factor, factor.denominator.bit_count() == 1)
+    is_exact = factor.denominator.bit_count() == 1
+    return _Ratio(x.length, x.scale * factor, x.offset * factor, is_exact)
 
 
-def _rounded(editor: Editor, node: Node, x: _Ratio) -> Value:
-    def add(op_type: str, value: Value, *numbers: int, **attributes: int) -> Value:
-        constants = (Value.constant(np.array(number, INT64)) for number in numbers)
-        return editor.add(op_type, [value, *constants], attributes, name=node.name).outputs[0]
-
+def _rounded(emit: Emitter, node: Node, x: _Ratio) -> Value:
     denominator = math.lcm(x.scale.denominator, x.offset.denominator)
-    count = add("Cast", x.length, to=CODE_OF_DTYPE[INT64])
     offset = int(x.offset * denominator) + (denominator - 1) * (node.op_type == "Ceil")
-    whole = add("Add", add("Mul", count, int(x.scale * denominator)), offset)
+    length = emit.op("Cast", x.length, to=CODE_OF_DTYPE[INT64])
+    scaled = emit.op("Mul", length, integers(int(x.scale * denominator)))
+    whole = emit.op("Add", scaled, integers(offset))
     if node.op_type != "Cast":  # Div rounds towards zero, as only Cast does.
-        rest = add("Mod", whole, denominator)
-        whole = editor.add("Sub", [whole, rest], {}, name=node.name).outputs[0]
+        whole = emit.op("Sub", whole, emit.op("Mod", whole, integers(denominator)))
     dtype = node.outputs[0].dtype
     assert dtype is not None
-    return add("Cast", add("Div", whole, denominator), to=CODE_OF_DTYPE[dtype])
+    return emit.op("Cast", emit.op("Div", whole, integers(denominator)), to=CODE_OF_DTYPE[dtype])

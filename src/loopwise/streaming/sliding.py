@@ -214,6 +214,8 @@ def short_time_fourier(flow: Flow, node: Node) -> Sequence[Track]:
 @registers(RULES, Resize)
 def resize(flow: Flow, node: Node) -> Sequence[Track]:
     """The node itself runs on the frames and their neighbours, and its margins are dropped."""
+    if node.input(0) not in flow.tracks:
+        raise Refusal(f"stretches {node.input(0)} to the final length", "Repeat it with Expand")
     source, stretches = flow.plain(node), Resize.stretches(node)
     axis, length = source.axis, source.line.length
     unchanged = Stretch(axis, length, length, 1, (0, 1))

@@ -18,9 +18,11 @@ from loopwise.streaming.draft import Draft
 from loopwise.streaming.errors import Refusal, StreamError
 from loopwise.streaming.flow import Flow
 from loopwise.streaming.hops import slide_window
+from loopwise.streaming.interpolation import recognise_interpolation
 from loopwise.streaming.lengths import TimeAxis
 from loopwise.streaming.margins import margins_to_pads
 from loopwise.streaming.preparation import freeze_structure, in_recent_opset, over_all_time
+from loopwise.streaming.relative import skews_to_lookups
 from loopwise.streaming.request import Request, close_shape, time_axes
 from loopwise.streaming.steps import scan_over_steps
 
@@ -41,7 +43,8 @@ def to_chunks(graph: Graph, request: Request, options: Options) -> ChunkModel:
         axes = time_axes(graph, None)
     graph, time = over_all_time(graph, axes, int(request.chunk or 1))
     margins_to_pads(graph, time)
-    simplify(graph, options, native=True)
+    simplify(graph, options, native=True, rules=[recognise_interpolation])
+    skews_to_lookups(graph, time)
     step = math.lcm(
         *map(time.period, {dim for value in _values(graph) for dim in value.shape or ()})
     )

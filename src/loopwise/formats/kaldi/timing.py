@@ -12,7 +12,7 @@ from typing import NamedTuple
 from loopwise.errors import ModelError, UnsupportedError, quoted
 from loopwise.formats.kaldi.descriptors import Call, Descriptor, Read, deciding_reads, reads
 from loopwise.formats.kaldi.network import Layer
-from loopwise.graph.components import strong_components
+from loopwise.graph.components import is_cycle, strong_components
 
 
 class Extent(NamedTuple):
@@ -189,7 +189,7 @@ def extent_of(term: Descriptor, extents: Mapping[str, Extent]) -> Extent:
 def _sorted(names: list[str], sources: Callable[[str], list[str]], fault: str) -> list[str]:
     order = strong_components(names, sources)
     for group in order:
-        if len(group) > 1 or group[0] in sources(group[0]):
+        if is_cycle(group, sources):
             raise ModelError(
                 f"it has a cycle {fault}, through {quoted(group[:12])}.\n  "
                 "A recurrence reads its input, and its own past as IfDefined(Offset(node, -1))."
