@@ -10,6 +10,7 @@ from loopwise.errors import OptionError as OptionError
 from loopwise.errors import UnsupportedError as UnsupportedError
 
 if TYPE_CHECKING:
+    from loopwise.api.batch import StreamBatch as StreamBatch
     from loopwise.api.builder import Builder as Builder
     from loopwise.api.explain import explain as explain
     from loopwise.api.export import Export as Export
@@ -65,6 +66,7 @@ _HOMES = {
     "Model": "loopwise.api.model",
     "compile": "loopwise.api.model",
     "Stream": "loopwise.api.stream",
+    "StreamBatch": "loopwise.api.batch",
     "stream": "loopwise.api.streaming",
     "StreamError": "loopwise.streaming",
     "to_streaming": "loopwise.api.streaming",

@@ -13,14 +13,17 @@ from loopwise.graph import Array, Assumptions, Dim, Graph, Symbol, dims
 from loopwise.kernel.program import Program
 from loopwise.kernel.target import Target
 from loopwise.options import Options
+from loopwise.recurrence.draws import needs_key
 from loopwise.rewrite import simplify as simplification
 from loopwise.rewrite.dead_code import remove_dead_code
+from loopwise.rewrite.deciding import deciding_inputs
 from loopwise.rewrite.expansion import expand_functions, require_supported
 from loopwise.rewrite.specialize import apply_options, fix_constants
 from loopwise.runtime.executable import Executable, require_memory
 from loopwise.schedule import program as scheduling
 from loopwise.schedule.stream import schedule_stream
 from loopwise.streaming import ChunkModel
+from loopwise.streaming.packing import pack_state
 
 PASSES = (*simplification.PASS_NAMES, *recurrence.PASS_NAMES, *scheduling.PASSES)
 
@@ -166,3 +169,27 @@ def compile_stream(model: ChunkModel, options: Options) -> Executable:
     return _observer.get().generate(
         schedule_chunks(model, options, target), [], target, flushes_denormals=True
     )
+
+
+def compile_batch(
+    step: Graph,
+    options: Options,
+    shapes: Mapping[str, dims.Shape],
+    pairs: Mapping[str, str],
+    results: Collection[str],
+    members: int,
+) -> Executable | None:
+    """Code that runs `step` for several members at once, with their states packed.
+
+    None if a run needs Python: for fresh random keys, or for shapes that depend on data.
+    """
+    if needs_key(step) or deciding_inputs(step):
+        return None
+    graph, target = specialize(step, options, shapes, {}, {}), native_target()
+    if recurrence.end_stage(graph):
+        return None
+    pack_state(graph, pairs, results)
+    _simplify(graph, options)
+    _optimize_loops(graph, options)
+    program = scheduling.schedule(graph, options, target, members)
+    return _observer.get().generate(program, [], target, flushes_denormals=True)

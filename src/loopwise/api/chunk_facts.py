@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -79,6 +79,12 @@ def no_frames(model: ChunkModel) -> dict[str, Array]:
 
 def cut(array: Array, axis: int, start: int, stop: int | None = None) -> Array:
     return array[(slice(None),) * axis + (slice(start, stop),)]
+
+
+def frames_of(
+    feeds: dict[str, Array], axes: Mapping[str, int], start: int, stop: int | None = None
+) -> dict[str, Array]:
+    return feeds | {name: cut(feeds[name], axis, start, stop) for name, axis in axes.items()}
 
 
 def _formula(dim: Dim) -> Formula:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 
 from loopwise.api import pickles
-from loopwise.api.chunk_facts import ChunkFacts, cut, no_frames
+from loopwise.api.chunk_facts import ChunkFacts, cut, frames_of, no_frames
 from loopwise.api.feeds import Input, checked_feeds, declared_inputs, run_failure
 from loopwise.api.recipe import Recipe
 from loopwise.api.stream import Stream
@@ -30,6 +30,7 @@ from loopwise.runtime.state import (
 )
 
 if TYPE_CHECKING:
+    from loopwise.api.lockstep import Lockstep
     from loopwise.graph import Graph
     from loopwise.streaming import ChunkModel
 
@@ -77,7 +78,7 @@ class ChunkSource:
 
         request = Request(**self.request)
         axes = time_axes(self.graph, request.time)
-        inputs = (_with_time(each, axes.get(each.name)) for each in declared_inputs(self.graph))
+        inputs = (each.with_time(axes.get(each.name)) for each in declared_inputs(self.graph))
         return _Outline(tuple(inputs), tuple(port.name for port in self.graph.ports), axes)
 
     def chunks(self, signature: Signature) -> ChunkModel:
@@ -98,6 +99,23 @@ class ChunkSource:
         model = self.chunks(signature)
         executable = pipeline.compile_stream(model, self.options)
         return _Compiled(ChunkFacts.of(model), executable)
+
+    def batched(self, signature: Signature) -> Executable | None:
+        return self.recall(("batch", signature), partial(self._batch, signature)) or None
+
+    def _batch(self, signature: Signature) -> Executable | Literal[False]:
+        from loopwise import pipeline
+        from loopwise.api.lockstep import BLOCK
+        from loopwise.rewrite.specialize import fix_constants
+
+        model = self.chunks(signature)
+        graph = model.steady
+        fix_constants(graph, {"stream.frames": model.chunk})
+        shapes = {value.name: value.shape or () for value in graph.inputs}
+        pairs = {f"stream.state.{i}": f"stream.next.{i}" for i in range(len(model.states))}
+        # These round differently, and a stream of its own has neither.
+        options = replace(self.options, skip=self.options.skip | {"winograd", "integer_products"})
+        return pipeline.compile_batch(graph, options, shapes, pairs, model.outputs, BLOCK) or False
 
     def analyse_open(self) -> Feeds:
         """Refuses what cannot stream, with 1 for each open size, unless that size does not fit."""
@@ -123,6 +141,7 @@ class ChunkStream(Stream):
         self._source = source = ChunkSource(recipe, request)
         self.inputs, self.output_names, self._axes = source.recall("outline", source.outline)
         self._compiled = lru_cache(8)(source.compiled)  # Forks share it.
+        self._batched = lru_cache(8)(source.batched)
         self._running: _Running | None = None
         self._steady: Callable[[object], Any] = _decline
         required = {each.name: each.shape or () for each in self.inputs if not each.is_optional}
@@ -185,6 +204,47 @@ class ChunkStream(Stream):
         twin._adopt(self._running and self._running.fork())
         return twin
 
+    def _started(self) -> _Running:
+        assert self._running is not None
+        return self._running
+
+    def _progress(self) -> tuple[Signature, int]:
+        return self._started().signature, self._started().length
+
+    def _lockstep(self) -> Lockstep:
+        from loopwise.api.lockstep import Lockstep
+
+        running = self._started()
+        model, own = running.compiled
+        states = [(place.dtype, place.shape) for place in own.states]
+        return Lockstep(
+            self._batched(running.signature) if Lockstep.may_pay(states, own) else None,
+            [Input(*slot) for slot in own.inputs],
+            model.inputs,
+            {name: output.axis for name, output in model.outputs.items()},
+            model.blank(),
+            states,
+            may_fail=bool(own.messages),
+            chunk=model.chunk,
+            warmup=model.warmup,
+            longest=model.longest,
+            keeps_feeds=bool(running.timeless),
+        )
+
+    def _lend(self) -> tuple[list[Array], Feeds | None]:
+        running = self._started()
+        states = read_state(running.compiled.executable.states, running.state)
+        if not (running.waiting or running.timeless):
+            return states, None
+        waiting = {name: array.copy() for name, array in running.staged.items()}
+        return states, frames_of(waiting, self._axes, 0, running.waiting)
+
+    def _take_back(self, states: Sequence[Array]) -> None:
+        running = self._started()
+        write_state(running.compiled.executable.states, running.state, states)
+        running.waiting = 0
+        self._adopt(running)
+
     def __reduce__(self) -> pickles.Reduced:
         running = self._running and self._running.portable()
         request = self._source.request
@@ -201,11 +261,6 @@ class ChunkStream(Stream):
             resumed.resume(running)
             stream._adopt(resumed)
         return stream
-
-
-def _with_time(declared: Input, axis: int | None) -> Input:
-    shape = enumerate(declared.shape or ())
-    return declared._replace(shape=tuple("time" if at == axis else size for at, size in shape))
 
 
 class _Running:

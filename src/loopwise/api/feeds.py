@@ -30,6 +30,10 @@ class Input(NamedTuple):
         dims = "..." if self.shape is None else ", ".join(map(str, self.shape))
         return f"{self.dtype}[{dims}]"
 
+    def with_time(self, axis: int | None) -> Input:
+        shape = enumerate(self.shape or ())
+        return self._replace(shape=tuple("time" if at == axis else size for at, size in shape))
+
 
 def declared_inputs(graph: Graph) -> tuple[Input, ...]:
     return tuple(

@@ -5,10 +5,10 @@ Its steps become a Scan, so in a push of many steps all that is not recurrent ru
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -19,10 +19,11 @@ from loopwise.api.runner import Runner
 from loopwise.api.stream import Stream
 from loopwise.errors import FeedError, LoopwiseError
 from loopwise.options import Options
-from loopwise.runtime.executable import Stepper
+from loopwise.runtime.executable import Executable, Stepper
 from loopwise.runtime.memory import Array
 
 if TYPE_CHECKING:
+    from loopwise.api.lockstep import Lockstep
     from loopwise.graph import Graph
 
 Feeds = dict[str, Array]
@@ -35,6 +36,11 @@ class _Feed(NamedTuple):
     shape: tuple[int, ...]  # Of one step.
     is_stacked: bool
     value: int | None  # Of a whole number for all steps, such as a sample rate.
+
+    @property
+    def single_shape(self) -> tuple[int, ...]:
+        """In a push of one step."""
+        return (1,) * self.is_stacked + self.shape
 
 
 class _Compiled(NamedTuple):
@@ -93,6 +99,19 @@ class StepSource:
         zeros = recipe.recall("zeros", lambda: self._zeros(graph()))
         return _Compiled(zeros, Runner(recipe), Runner(recipe))
 
+    def batched(self, feeds: tuple[_Feed, ...]) -> Executable | None:
+        return self.recipe.recall((self.label, feeds, "batch"), partial(self._batch, feeds)) or None
+
+    def _batch(self, feeds: tuple[_Feed, ...]) -> Executable | Literal[False]:
+        from loopwise import pipeline
+        from loopwise.api.lockstep import BLOCK
+
+        graph, pairs = self._scanned(feeds), self.step[1]
+        shapes = {name: array.shape for name, array in self._zeros(graph).items()}
+        shapes |= {feed.name: feed.single_shape for feed in feeds if feed.value is None}
+        results = [port.name for port in graph.ports if port.name not in pairs.values()]
+        return pipeline.compile_batch(graph, self.options, shapes, pairs, results, BLOCK) or False
+
     def _scanned(self, feeds: tuple[_Feed, ...]) -> Graph:
         return _scan(*self.step, feeds, self.options)
 
@@ -115,6 +134,7 @@ class StepStream(Stream):
         self.inputs = tuple(map(_stacked, self._declared.values()))
         self.output_names = tuple(self._blank)
         self._compiled = lru_cache(8)(source.compiled)  # Forks share it.
+        self._batched = lru_cache(8)(source.batched)
         self._state: Feeds = {}  # Out of date while there is a stepper, which then holds it.
         self._signature: tuple[_Feed, ...] = ()
         self._code: _Compiled | None = None
@@ -208,6 +228,36 @@ class StepStream(Stream):
         twin._state = {name: array.copy() for name, array in self._current_state().items()}
         twin._adopt(None)
         return twin
+
+    def _progress(self) -> tuple[tuple[_Feed, ...], int]:
+        return self._signature, 1
+
+    def _lockstep(self) -> Lockstep:
+        from loopwise.api.lockstep import Lockstep
+
+        feeds, executable = self._signature, self._batched(self._signature)
+        return Lockstep(
+            executable,
+            [Input(f.name, self._declared[f.name].dtype, f.single_shape) for f in feeds],
+            {feed.name: 0 for feed in feeds if feed.is_stacked},
+            dict.fromkeys(self.output_names, 0),
+            self._blank,
+            [(array.dtype, array.shape) for array in self._lend()[0]],
+            may_fail=executable is None or bool(executable.messages),
+            settings={feed.name: feed.value for feed in feeds if feed.value is not None},
+        )
+
+    def _lend(self) -> tuple[list[Array], Feeds | None]:
+        state = self._current_state()
+        return [state[name].copy() for name in self._pairs], None
+
+    def _take_back(self, states: Sequence[Array]) -> None:
+        current = self._current_state()
+        for name, array in zip(self._pairs, states, strict=True):
+            if self._stepper:
+                current[name][...] = array
+            else:  # Two states that one output feeds may be one array.
+                current[name] = array.copy()
 
     def __reduce__(self) -> pickles.Reduced:
         return pickles.reduced(

@@ -1,12 +1,18 @@
 """`Stream`: the one interface to all three kinds of streamed model."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from loopwise.api.feeds import Input
 from loopwise.api.recipe import Recipe
 from loopwise.runtime.memory import Array
+
+if TYPE_CHECKING:
+    from loopwise.api.batch import StreamBatch
+    from loopwise.api.lockstep import Lockstep
 
 
 class Stream(ABC):
@@ -37,6 +43,30 @@ class Stream(ABC):
     @abstractmethod
     def fork(self) -> Self:
         """An independent copy that shares code and weights."""
+
+    def batch(self) -> StreamBatch:
+        """An empty batch, in which many streams of this model advance with one call."""
+        from loopwise.api.batch import StreamBatch
+
+        return StreamBatch(self)
+
+    # What a batch needs of a stream that has started.
+
+    @abstractmethod
+    def _progress(self) -> tuple[Hashable, int]:
+        """The signature of its feeds, and the frames so far. Steps need not be counted past one."""
+
+    @abstractmethod
+    def _lockstep(self) -> Lockstep:
+        """For streams of the same signature."""
+
+    @abstractmethod
+    def _lend(self) -> tuple[list[Array], dict[str, Array] | None]:
+        """Copies of its states, and of any feeds that it holds for the next chunk or the end."""
+
+    @abstractmethod
+    def _take_back(self, states: Sequence[Array]) -> None:
+        """Go on from these, with no frames waiting."""
 
     def __copy__(self) -> Self:
         return self.fork()

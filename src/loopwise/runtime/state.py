@@ -49,3 +49,8 @@ def write_state(places: Sequence[StatePlace], block: Array, states: Sequence[Arr
     control_words(block)[CHUNKS] = states[0]
     for view, state in zip(state_views(places, block), states, strict=True):
         view[...] = state
+
+
+def packed_names(dtype: np.dtype[Any]) -> tuple[str, str]:
+    """Of the input and the output that hold all states of one type, in the code for a batch."""
+    return f"<{dtype.kind}{dtype.itemsize} state>", f"<next {dtype.kind}{dtype.itemsize} state>"

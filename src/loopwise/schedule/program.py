@@ -15,6 +15,7 @@ from loopwise.rewrite.quantized import use_integer_products
 from loopwise.runtime.pool import available_cores
 from loopwise.schedule import loop_nest
 from loopwise.schedule.arena import plan_state, plan_weights
+from loopwise.schedule.batching import batch_members
 from loopwise.schedule.blocking import run_in_blocks
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.fusion import Fusion
@@ -30,7 +31,8 @@ PASSES = ("fuse", "layout", "inplace", "order", "winograd", "block", "integer_pr
 _CACHED_WEIGHTS = 4 << 20  # More than this, and each run fetches them from afar.
 
 
-def schedule(graph: Graph, options: Options, target: Target) -> Program:
+def schedule(graph: Graph, options: Options, target: Target, members: int | None = None) -> Program:
+    """With `members`, one run does the work of that many, stacked on a new axis 0."""
     if options.runs("integer_products"):
         use_integer_products(graph)
     assumptions = graph.context.assumptions
@@ -44,7 +46,7 @@ def schedule(graph: Graph, options: Options, target: Target) -> Program:
         outputs.append(Buffer(tensor.dtype, tensor.shape, Role.OUTPUT, port.name))
         build.write(outputs[-1], tensor)
     program = schedule_items(
-        [graph], build.items, inputs, outputs, Estimate(example), options, target
+        [graph], build.items, inputs, outputs, Estimate(example), options, target, members
     )
     program.sizes = list(example)
     return program
@@ -80,6 +82,7 @@ def schedule_items(
     estimate: Estimate,
     options: Options,
     target: Target,
+    members: int | None = None,
 ) -> Program:
     fuses = options.runs("fuse")
     commands = build_kernels(items, Fusion(items, estimate, fuses), fuses)
@@ -87,6 +90,8 @@ def schedule_items(
     if options.runs("inplace"):
         update_in_place(commands, kept, options.cycle_detection)
         drop_unread_fills(commands)
+    if members is not None:
+        batch_members(commands, [*inputs, *outputs], members)
     if options.runs("block"):
         run_in_blocks(commands, estimate)
     trips = trip_counts(commands, estimate)

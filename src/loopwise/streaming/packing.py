@@ -1,0 +1,45 @@
+"""Gives a graph one state of each type in place of many, so that a caller has few arrays to move.
+
+    (a, b) -> (a2, b2)    =>    s -> Concat(a2, b2), where a = s[:n] and b = s[n:]
+
+Scheduling turns the slices into offsets, and has each new state written straight to its place.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from loopwise.graph import DType, Editor, Graph, Port, Value
+from loopwise.rewrite.dead_code import remove_dead_code
+from loopwise.runtime.state import packed_names
+from loopwise.streaming.emitter import Emitter, sizes
+
+
+def pack_state(graph: Graph, pairs: Mapping[str, str], results: Collection[str]) -> None:
+    """`pairs` says which output feeds each state input. Of the others, only `results` stay."""
+    emit, editor = Emitter(graph), Editor(graph)
+    inputs = {value.name: value for value in graph.inputs}
+    by_type: dict[DType, list[Value]] = {}
+    for state in map(inputs.pop, pairs):
+        assert state.dtype is not None
+        if 0 in sizes(state):
+            editor.replace(state, emit.constant(np.zeros(sizes(state), state.dtype)))
+        else:
+            by_type.setdefault(state.dtype, []).append(state)
+    graph.inputs = list(inputs.values())
+    for dtype, states in by_type.items():
+        counts, start = [math.prod(sizes(state)) for state in states], 0
+        graph.inputs.append(packed := Value(packed_names(dtype)[0], dtype, (sum(counts),)))
+        for state, count in zip(states, counts, strict=True):
+            editor.replace(state, emit.reshape(emit.cut(packed, 0, start, count), sizes(state)))
+            start += count
+
+    outputs = {port.name: value for port, value in zip(graph.ports, graph.outputs, strict=True)}
+    graph.clear_outputs()
+    for name in results:
+        graph.add_output(outputs[name], Port(name))
+    for dtype, states in by_type.items():
+        rows = (emit.reshape(outputs[pairs[s.name]], [math.prod(sizes(s))]) for s in states)
+        graph.add_output(emit("Concat", *rows, axis=0), Port(packed_names(dtype)[1]))
+    remove_dead_code(graph)
