@@ -15,7 +15,7 @@ def try_case(worker, source, number, folder):
     try:
         case = worker.call(make_case, source, number)
     except Died as death:
-        return death.verdict
+        return Verdict("no reference", death.verdict.detail)  # Making a case takes no loopwise.
     verdict = worker.verdict(judge, case)
     if verdict.kind not in (*campaign.FAULTS, "disputed"):
         return verdict

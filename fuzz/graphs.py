@@ -96,7 +96,7 @@ class Graph(Layers, Operators, Network):
     def grow(self, family, x, shape):
         try:
             return family(x, shape)
-        except (IndexError, TypeError, ValueError, ZeroDivisionError, defs.SchemaError):
+        except (IndexError, TypeError, ValueError, ArithmeticError, defs.SchemaError):
             return None  # The family does not suit this shape or this opset.
 
     def evaluate(self, result):

@@ -69,7 +69,7 @@ def actual_results(case, guards):
         if case.way == "optimize":
             run = _onnx_runtime(lw.optimize(case.model, **case.options))
         elif case.way == "to_streaming":
-            run = Streamed(case.model, **case.request).run
+            run = _where_exact(Streamed(case.model, **case.request))
         elif case.way == "stream":
             stream, choose = (
                 lw.stream(case.model, **case.request, **case.options),
@@ -87,6 +87,18 @@ def actual_results(case, guards):
 
 def _onnx_runtime(model):
     return lambda feeds: reference(model, feeds)
+
+
+def _where_exact(streamed):
+    """Streaming ONNX cannot raise as `flush` does. Its metadata states the lengths."""
+
+    def run(feeds):
+        name, axis = next(iter(streamed.chunks.inputs.items()))
+        if not streamed.chunks.lengths.accepts(feeds[name].shape[axis]):
+            raise lw.UnsupportedError(f"It is exact for {streamed.chunks.lengths}.")
+        return streamed.run(feeds)
+
+    return run
 
 
 def _pushed(stream, feeds, axes, choose, guards):

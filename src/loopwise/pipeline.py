@@ -1,6 +1,5 @@
 """The passes in order: from what a user gives to native code."""
 
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,7 +18,7 @@ from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.rewrite.deciding import deciding_inputs
 from loopwise.rewrite.expansion import expand_functions, require_supported
 from loopwise.rewrite.specialize import apply_options, fix_constants
-from loopwise.runtime.executable import Executable, require_memory
+from loopwise.runtime.executable import Executable
 from loopwise.schedule import program as scheduling
 from loopwise.schedule.stream import schedule_stream
 from loopwise.streaming import ChunkModel
@@ -139,10 +138,6 @@ def _optimize_loops(graph: Graph, options: Options) -> None:
 def schedule(graph: Graph, options: Options, target: Target) -> Program:
     """Of one stage: `recurrence.end_stage` has taken away all that is sized from its results."""
     _optimize_loops(graph, options)
-    for node in graph.members:
-        for value in node.outputs:
-            if (shape := dims.static(value.shape)) is not None and math.prod(shape) >> 48:
-                require_memory(math.prod(shape))
     return scheduling.schedule(graph, options, target)
 
 

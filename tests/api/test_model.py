@@ -199,10 +199,10 @@ def test_integer_division_by_zero_is_an_error(op):
         lw.compile(model, constants={"a": [1, 2, 3], "b": [1, 0, 1]}).run({})
 
 
-@pytest.mark.parametrize("size", [2**20, 2**40])
-def test_a_result_too_large_for_memory_is_refused(size):
+@pytest.mark.parametrize(("size", "reason"), [(2**20, "memory"), (2**40, "the limit is")])
+def test_a_result_too_large_for_memory_is_refused(size, reason):
     model = parse("g (float[1] x) => (float[A, B] y) { y = Expand(x, s) }", s=[size, size])
-    with pytest.raises(lw.LoopwiseError, match="memory"):
+    with pytest.raises(lw.LoopwiseError, match=reason):
         lw.compile(model).run({"x": noise(1)})
 
 
