@@ -64,6 +64,7 @@ def main():
         parser.add_argument(name, type=lambda text: Path(text).absolute())
     arguments = parser.parse_args()
     model = arguments.model.read_bytes()  # It goes to the actors, so they need no copy of the file.
+    lw.stream(model, chunk=CHUNK)  # If it cannot stream, say so here and not in every actor.
     files = sorted(arguments.recordings.iterdir())
     rows = [{"path": str(path)} for path in files if path.suffix.lower() in (".wav", ".flac")]
     if not rows:
