@@ -52,7 +52,8 @@ class Graph(Layers, Operators, Network):
             shape = [pick((1, 1, 2, 3) if rank - axis > 2 else SIZES) for axis in range(rank)]
             changing, others = [rank - 1], (24, 36, 41, 48, 60, 67, 96)
             if self.style != "timed":
-                changing = self.random.sample(range(rank), min(rank, pick((1, 1, 1, 2))))
+                if self.chance(0.5):  # Many layers need fixed channels.
+                    changing = self.random.sample(range(rank), min(rank, pick((1, 1, 2))))
                 others = (*SIZES, 1, 6, 9, 15, 31, 64, 65, *[0] * (self.chance(0.15) * 8))
         is_static = self.is_static or (self.style != "timed" and self.chance(0.35))
         runs = [[pick(others) if a in changing else n for a, n in enumerate(shape)] for _ in "1234"]
@@ -61,7 +62,8 @@ class Graph(Layers, Operators, Network):
             n if is_static or axis not in changing else ("T", "N")[changing.index(axis)]
             for axis, n in enumerate(runs[0])
         ]
-        dtypes = {"x": np.float32}
+        may_vary = self.style in ("small", "special") and not self.is_static
+        dtypes = {"x": self.number_type() if may_vary and self.chance(0.3) else np.float32}
         if self.chance(0.4):
             dtypes = {"z": self.number_type() if self.chance(0.5) else np.float32, **dtypes}
         feeds = [{n: self.values(dtype, run) for n, dtype in dtypes.items()} for run in runs]
@@ -91,7 +93,8 @@ class Graph(Layers, Operators, Network):
             heavy = self.add_plain_conv, self.add_attention, self.add_matmul, self.add_dense
             return everything + [*heavy] * 20 + [self.add_unary, self.add_binary] * 10
         # A few families, so that they meet one another.
-        return self.random.sample(everything, self.random.choice((4, 8, 20, len(everything))))
+        few = self.random.sample(everything, self.random.choice((4, 8, 20, len(everything))))
+        return few + [self.add_function, self.add_arithmetic] * (len(few) // 8)
 
     def grow(self, family, x, shape):
         try:

@@ -3,15 +3,23 @@
 import ctypes
 import math
 import mmap
+import pkgutil
 import random
-import sys
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from unittest.mock import patch
 
 import numpy as np
 
+import loopwise
 from loopwise.runtime import bridge, memory
 
+# All of them now, since one that is imported later would escape the patches.
+_MODULES = [
+    import_module(found.name)
+    for found in pkgutil.walk_packages(loopwise.__path__, "loopwise.")
+    if not found.name.endswith("__main__")
+]
 _GUARD = 64 * mmap.PAGESIZE  # Wide, because a tile's rows lie far apart.
 _CANARY = 0xFF  # As a float it is NaN, which shows if a result depends on it.
 _WORD = ctypes.c_void_p
@@ -73,8 +81,8 @@ def guarded(seed):
     guards, original = Guards(seed), memory.aligned_bytes
     new_array = _NewArray(guards.output)
     with ExitStack() as patches:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("loopwise.") and vars(module).get("aligned_bytes") is original:
+        for module in _MODULES:
+            if vars(module).get("aligned_bytes") is original:
                 patches.enter_context(patch.object(module, "aligned_bytes", guards.aligned_bytes))
         address = ctypes.cast(new_array, _WORD).value
         patches.enter_context(patch.object(bridge._bridge(), "new_array", address))

@@ -63,6 +63,8 @@ class Operators:
         op = self.pick(*_UNARY[self.dtype(x).kind].split())
         if op in ("Log", "Sqrt", "Acosh") and not self.specials:
             x = self.node("Add", self.node("Abs", x), self.number(x, 1))
+        if op in ("Acos", "Asin", "Atanh") and not self.specials:
+            x = self.node("Softsign", x)
         names = ("alpha", "beta", "gamma", "bias", "lambd")
         attributes = {name: self.pick(0.1, 0.5, 1.0, 2.0) for name in names if self.chance(0.5)}
         attributes |= self.flags("detect_negative", "detect_positive")
@@ -82,10 +84,10 @@ class Operators:
             operands.append(self.partner(x, shape))
         return self.node(op, *operands, fmod=int(kind == "f" or self.chance(0.5)))
 
-    add_another_function, add_more_arithmetic = add_function, add_arithmetic
-
     def add_shift(self, x, shape):
-        amount = self.number(x, self.random.randrange(8 * self.dtype(x).itemsize))
+        dtype = np.dtype(self.pick("u1", "u4", "u8"))
+        amount = dtype.type(self.random.randrange(8 * dtype.itemsize))
+        x = self.cast(self.node("Abs", x), dtype)
         return self.node("BitShift", x, amount, direction=self.pick("LEFT", "RIGHT"))
 
     def add_cast(self, x, shape):
@@ -158,7 +160,9 @@ class Operators:
 
     def add_blocks(self, x, shape):
         op, mode = self.pick("DepthToSpace", "SpaceToDepth"), self.pick("DCR", "CRD")
-        return self.node(op, x, blocksize=self.pick(2, 2, 3), mode=mode)
+        size = self.pick(2, 2, 3)
+        repeats = [1, size * size, 1, 1] if op == "DepthToSpace" else [1, 1, size, size]
+        return self.node(op, self.node("Tile", x, repeats), blocksize=size, mode=mode)
 
     def add_triangle(self, x, shape):
         return self.node("Trilu", x, np.int64(self.pick(0, 0, 1, -2, 7)), **self.flags("upper"))

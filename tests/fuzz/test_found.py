@@ -34,9 +34,11 @@ def test_the_diagonal_of_trilu_is_one_number(offset):
 
 def test_notes_that_are_not_utf8_do_not_stop_optimize():
     model = parse("g (float[3] x) => (float[3] y) { y = Neg(x) }")
-    model.doc_string = model.graph.doc_string = "caf#"
+    model.doc_string = model.graph.doc_string = model.graph.name = model.graph.node[0].name = "caf#"
     optimized = lw.optimize(model.SerializeToString().replace(b"caf#", "café".encode("latin-1")))
-    assert optimized.doc_string == optimized.graph.doc_string == "caf\ufffd"
+    assert (
+        optimized.doc_string == optimized.graph.name == optimized.graph.node[0].name == "caf\ufffd"
+    )
 
 
 def test_a_state_may_come_from_an_operator_that_is_not_known():

@@ -9,7 +9,7 @@ from onnx.shape_inference import InferenceError
 
 from loopwise.errors import UnsupportedError
 from loopwise.formats.reader import Reader, read_model, read_opsets
-from loopwise.formats.schemas import OLDEST_OPSET
+from loopwise.formats.schemas import OLDEST_OPSET, as_text
 from loopwise.formats.writer import write_model
 from loopwise.graph import Context, Graph
 
@@ -53,6 +53,6 @@ def read_any_model(model: onnx.ModelProto, folder: Path | None) -> Graph:
 def add_metadata(graph: Graph, entries: Mapping[str, object]) -> None:
     """The model that `graph` came from stays as it is."""
     model = write_model(Graph(graph.context))
-    kept = {entry.key: entry.value for entry in model.metadata_props}
+    kept = {as_text(entry.key): as_text(entry.value) for entry in model.metadata_props}
     onnx.helper.set_model_props(model, kept | {key: str(text) for key, text in entries.items()})
     graph.context.origin = model

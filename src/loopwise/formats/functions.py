@@ -8,6 +8,7 @@ from onnx import AttributeProto
 
 from loopwise.formats.own_functions import has_own_function, own_function
 from loopwise.formats.reader import Reader, read_opsets
+from loopwise.formats.schemas import as_text
 from loopwise.formats.writer import declare, write_attribute
 from loopwise.graph import Graph, Node
 
@@ -25,8 +26,8 @@ def function_body(node: Node) -> Graph | None:
     given = [name for slot, name in enumerate(function.input) if node.optional(slot)]
     body = onnx.GraphProto(
         node=function.node,
-        input=[onnx.ValueInfoProto(name=name) for name in given],
-        output=[onnx.ValueInfoProto(name=name) for name in _outputs(node, function)],
+        input=[onnx.ValueInfoProto(name=as_text(name)) for name in given],
+        output=[onnx.ValueInfoProto(name=as_text(name)) for name in _outputs(node, function)],
     )
     _bind(body.node, attributes, set(function.input).difference(given))
     for inner in body.node:
@@ -105,7 +106,7 @@ def _bind(
 ) -> None:
     """Put the call's attributes in place of references, and blank the inputs that it omits."""
     for node in nodes:
-        node.input[:] = ["" if name in absent else name for name in node.input]
+        node.input[:] = ["" if name in absent else as_text(name) for name in node.input]
         for attribute in list(node.attribute):
             name, reference = attribute.name, attribute.ref_attr_name
             if reference in attributes:

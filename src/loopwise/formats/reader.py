@@ -13,6 +13,7 @@ from loopwise.errors import ModelError, UnsupportedError
 from loopwise.formats.schemas import (
     NEWEST_OPSET,
     OLDEST_OPSET,
+    as_text,
     find_schema,
     plain_attribute,
     standard_domain,
@@ -87,7 +88,7 @@ class Reader:
     def graph(self, proto: onnx.GraphProto, scope: _Scope | None = None) -> Graph:
         is_root = scope is None
         scope = scope or _Scope(None)
-        graph = Graph(self.context, proto.name)
+        graph = Graph(self.context, as_text(proto.name))
         graph.origin = proto
         stored = {t.name: read_weights(t, self.folder) for t in proto.initializer}
         for sparse in proto.sparse_initializer:
@@ -130,7 +131,7 @@ class Reader:
             return int(proto.dim_value)
         if proto.dim_param in _ANONYMOUS_DIMS:
             return Symbol()
-        return self.symbols.setdefault(proto.dim_param, Symbol(str(proto.dim_param)))
+        return self.symbols.setdefault(proto.dim_param, Symbol(as_text(proto.dim_param)))
 
     def _node(
         self, graph: Graph, scope: _Scope, proto: onnx.NodeProto, results: list[Value]
@@ -138,7 +139,13 @@ class Reader:
         if not isinstance(proto.op_type, str):
             raise ModelError(f"The operator name {proto.op_type!r} is not UTF-8 text.{_REEXPORT}")
         node = Node(
-            graph, proto.op_type, (), results, {}, proto.name, standard_domain(proto.domain)
+            graph,
+            proto.op_type,
+            (),
+            results,
+            {},
+            as_text(proto.name),
+            standard_domain(proto.domain),
         )
         node.origin = proto
         names = list(proto.input)
@@ -175,7 +182,7 @@ class Reader:
             plain = plain_attribute(proto)
             return proto.SerializeToString() if plain is None else plain
 
-        node.attributes = {proto.name: attribute(proto) for proto in protos}
+        node.attributes = {as_text(proto.name): attribute(proto) for proto in protos}
         node.inputs += captures.values.values()
         node.captured = len(captures.values)
         for graph, scope in scopes.items():

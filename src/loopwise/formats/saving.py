@@ -54,13 +54,23 @@ def save_graph(graph: Graph, path: str | os.PathLike[str], *, external: bool = F
             else:
                 model = write_model(graph)
             is_text = target.suffix.lower() in TEXT_SUFFIXES
-            draft.write(onnx.printer.to_text(model).encode() if is_text else _encoded(model))
+            draft.write(_printed(model) if is_text else _encoded(model))
             _publish(draft, target)
     except OSError as error:
         raise OptionError(
             f'Cannot write "{path}": {error.strerror}.\n  Check the folder and its free space.'
         ) from error
     return files
+
+
+def _printed(model: onnx.ModelProto) -> bytes:
+    try:
+        return onnx.printer.to_text(model).encode()
+    except UnicodeError as error:
+        raise OptionError(
+            "Cannot write the model as text: some of its strings are not UTF-8.\n  "
+            "Write an .onnx file instead."
+        ) from error
 
 
 def _encoded(model: onnx.ModelProto) -> bytes:

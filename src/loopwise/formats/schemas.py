@@ -12,9 +12,14 @@ OLDEST_OPSET = 7
 NEWEST_OPSET: int = defs.onnx_opset_version()
 
 
+def as_text(field: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return field if isinstance(field, str) else field.decode(errors="replace")
+
+
 def standard_domain(name: str) -> str:
     """The default domain has two spellings."""
-    return "" if name == "ai.onnx" else name
+    return "" if name == "ai.onnx" else as_text(name)
 
 
 def plain_attribute(proto: AttributeProto) -> Any:

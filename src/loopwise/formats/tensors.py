@@ -8,6 +8,7 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from loopwise import limits
 from loopwise.errors import ModelError
+from loopwise.formats.schemas import as_text
 from loopwise.graph import Array, DType, Weights
 
 
@@ -120,7 +121,7 @@ def describe_weights(weights: Weights, proto: TensorProto) -> None:
     if isinstance(weights.origin, TensorProto):
         proto.metadata_props.extend(weights.origin.metadata_props)
         if weights.origin.doc_string:
-            proto.doc_string = weights.origin.doc_string
+            proto.doc_string = as_text(weights.origin.doc_string)
 
 
 def raw_bytes(weights: Weights) -> memoryview:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import onnx
 from onnx import AttributeProto, helper
 
-from loopwise.formats.schemas import standard_domain
+from loopwise.formats.schemas import as_text, standard_domain
 from loopwise.formats.tensors import write_weights
 from loopwise.graph import Graph, Node, Symbol, Value, Weights
 
@@ -49,7 +49,7 @@ def _copy_fields(source: Any, target: Any, excluded: Collection[str]) -> None:
         if field.name in excluded:
             continue
         if field.type == field.TYPE_STRING and isinstance(content, bytes):
-            setattr(target, field.name, content.decode(errors="replace"))  # It is not UTF-8.
+            setattr(target, field.name, as_text(content))
         elif isinstance(content, str | bytes | int | float):
             setattr(target, field.name, content)
         else:
