@@ -3,12 +3,13 @@
     python benchmarks/exported.py [--target avx2] [--seconds 1] [NAME ...]
 
 Each is exported, built, checked against its test vector, and run from file to file on other data.
-With --seconds 0 nothing is timed. On x86-64, --target neon runs under qemu-aarch64-static, untimed,
-and needs aarch64-linux-gnu-gcc.
+Python is timed on the same target, and with --seconds 0 nothing is. On x86-64, --target neon runs
+untimed under qemu-aarch64-static, and needs aarch64-linux-gnu-gcc.
 """
 
 import argparse
 import json
+import os
 import platform
 import re
 import subprocess
@@ -16,6 +17,7 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from steps import DATA, noise, real_time_steps
@@ -49,7 +51,7 @@ int main(void) {{
     for (int i = 0; i < {warm_up}; i++) status |= {call};
     for (double start = now(), round = start; round - start < {seconds}; round = now()) {{
         int calls = 0;
-        do {{ status |= {call}; }} while (++calls % 16 || now() - round < 0.01);
+        do {{ status |= {call}; }} while (++calls % 16 || now() - round < 1e-4);
         printf("%g\\n", (now() - round) / calls);
     }}
     return status;
@@ -154,7 +156,9 @@ def measure(folder, target, seconds, title, path, feeds, fixed, streaming):
     (folder / "in").write_bytes(b"".join(piece.tobytes() for piece in pieces))
     files = [f"out{index}" for index in range(len(outputs))]
     run([*example, "in", *files], check=True)
-    expected, call = in_python(path, feeds, fixed, streaming, inputs, outputs)
+    is_timed = seconds and not is_foreign
+    with patch.dict(os.environ, {"LOOPWISE_TARGET": written.target} if is_timed else {}):
+        expected, call = in_python(path, feeds, fixed, streaming, inputs, outputs)
     error = max(
         np.abs(np.fromfile(folder / file, y.dtype).reshape(y.shape) - y).max()
         / np.abs(y).max(initial=1)
@@ -162,7 +166,7 @@ def measure(folder, target, seconds, title, path, feeds, fixed, streaming):
     )
 
     times = ["", ""]
-    if seconds and not is_foreign:
+    if is_timed:
         for _ in range(WARM_UP_CALLS if streaming else 1):
             call()
         in_c = seconds_in_c(folder, header, streaming is not None, seconds)

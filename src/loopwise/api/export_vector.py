@@ -120,7 +120,9 @@ def _nudged(array: Array) -> Array:
     """Whole numbers stay, since they may be masks or counts."""
     if array.dtype.kind != "f":
         return array
-    factors = 1 + _NUDGE * np.random.default_rng(0).choice(np.float32([-1, 1]), array.shape)
+    factors = 1 + _NUDGE * np.random.default_rng(0).choice(
+        np.array([-1, 1], np.float32), array.shape
+    )
     return np.where(array == np.trunc(array), array, array * factors).astype(array.dtype)
 
 
