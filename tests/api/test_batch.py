@@ -67,6 +67,7 @@ def blocks(monkeypatch):
 
     monkeypatch.setattr(lockstep.Lockstep, "run", counted)
     monkeypatch.setattr(lockstep, "_fewest_worth_a_block", lambda code: 2 if code else np.inf)
+    monkeypatch.setattr(lockstep, "_LONG_BLOCK", 0)
     return sizes
 
 
@@ -187,6 +188,41 @@ def test_members_with_a_long_past_run_one_by_one(blocks):
     stream = lw.stream(model, chunk=100)
     compare_with_own_streams(stream, lambda _, n, seed: {"x": noise(1, 4, n, seed=seed)}, 100)
     assert not blocks
+
+
+def test_several_steps_of_a_small_model_run_member_by_member(blocks, monkeypatch):
+    monkeypatch.setattr(lockstep, "_LONG_BLOCK", np.inf)
+    model, options, make_feeds = CASES["steps, with a setting that changes"]
+    stream = lw.stream(model, **options)
+    stream.batch().push({key: make_feeds(key, 5, 1) for key in range(9)})
+    assert not blocks
+    compare_with_own_streams(stream, make_feeds, 1)
+    assert blocks
+
+
+@pytest.mark.parametrize("name", ["an input with no time", "seeded draws"])
+def test_the_code_for_a_batch_is_cached(name, blocks, tmp_path, monkeypatch):
+    model, options, make_feeds = CASES[name]
+    monkeypatch.setenv("LOOPWISE_CACHE", str(tmp_path / "cache"))
+    for _ in ("cold", "warm"):
+        blocks.clear()
+        compare_with_own_streams(lw.stream(model, **options), make_feeds, 3, pushes=5)
+        assert blocks
+        monkeypatch.setattr("loopwise.pipeline.compile_batch", None)
+
+
+def test_with_its_own_estimates_a_batch_uses_blocks_for_large_weights(monkeypatch):
+    monkeypatch.undo()
+    model = parse(
+        "g (float[T, 512] x) => (float[T, 512] y) { a = MatMul(x, w)  y = CumSum(a, zero) }",
+        w=noise(512, 512),
+        zero=np.array(0),
+    )
+    batch = lw.stream(model, chunk=1).batch()
+    for _ in range(2):
+        results = batch.push({key: {"x": noise(1, 512)} for key in range(9)})
+    assert results[0]["y"].base is results[7]["y"].base is not None
+    assert results[8]["y"].base is None  # One member is too few for a block.
 
 
 def test_members_without_a_seed_draw_apart():

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from weakref import WeakValueDictionary
 
@@ -88,8 +88,10 @@ class _Member:
         return frames_of(feeds, self.lockstep.axes, 0, count)
 
     def run_alone(self, feeds: Feeds) -> None:
-        with _naming(self.key):
+        try:
             self.parts.append(self.own_stream().push(feeds))
+        except LoopwiseError as error:
+            raise _about(self.key, error) from None
 
     def next_chunk(self) -> Feeds:
         lockstep = self.lockstep
@@ -152,7 +154,11 @@ class StreamBatch:
         others: list[_Member] = []
         for key, feeds in pushes.items():
             member = self._members.get(key)
-            if member and member.is_cruising and member.lockstep.is_one_chunk(feeds):
+            if (
+                member
+                and member.is_cruising
+                and member.lockstep.has_frames(feeds, member.lockstep.chunk)
+            ):
                 member.feeds = feeds
                 usual[member.lockstep].append(member)
             else:
@@ -190,9 +196,11 @@ class StreamBatch:
                     member = member or _Member(key, self._fresh.fork(), lockstep, 0)
                     return member.expecting(*fitted)
         stream = (member.own_stream() if member else self._fresh).fork()
-        with _naming(key):
+        try:
             results = stream.push(feeds)
-            member = self._enrolled(key, stream)
+        except LoopwiseError as error:
+            raise _about(key, error) from None
+        member = self._enrolled(key, stream)
         member.parts.append(results)
         return member
 
@@ -204,8 +212,10 @@ class StreamBatch:
     def flush(self, key: Hashable) -> Feeds:
         """End one stream, and give its remaining frames. The key is then free."""
         member = self._members.get(key)
-        with _naming(key):
+        try:
             results = (member.own_stream() if member else self._fresh).flush()
+        except LoopwiseError as error:
+            raise _about(key, error) from None
         self.reset(key)
         return results
 
@@ -240,7 +250,9 @@ def _advance(lockstep: Lockstep, members: list[_Member]) -> None:
         return
     chunk, warm = lockstep.chunk, lockstep.warm
     for member in members:
-        if member.length < warm:
+        if member.count > lockstep.most_frames:
+            member.run_alone(member.take(member.count))
+        elif member.length < warm:
             member.run_alone(member.take(min(member.count, warm - member.length)))
     members = [member for member in members if member.count or not member.parts]
     while members:
@@ -275,9 +287,5 @@ def _run_together(lockstep: Lockstep, members: list[_Member]) -> None:
         member.wait(frames_of(chunk, lockstep.axes, 0, 0))
 
 
-@contextmanager
-def _naming(key: Hashable) -> Iterator[None]:
-    try:
-        yield
-    except LoopwiseError as error:
-        raise type(error)(f"In the stream {key!r}: {error}") from None
+def _about(key: Hashable, error: LoopwiseError) -> LoopwiseError:
+    return type(error)(f"In the stream {key!r}: {error}")

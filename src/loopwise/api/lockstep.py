@@ -26,6 +26,8 @@ BLOCK = 8
 
 _WEIGHT_BYTES_PER_CYCLE = 32  # At which a stream on its own reads them.
 _BLOCK_CYCLES = 30_000  # Spent in Python on each call.
+_LONG_BLOCK = 800_000  # In cycles. Beside it, cutting a push into its steps costs little.
+_LEAST_GAIN = 1.35  # Less may be lost, since the activations of a block take more of the cache.
 _SMALL_STATE = 8 << 10  # In bytes. Copying it costs less than a call from Python.
 _WEIGHTS_PER_STATE = 8
 
@@ -58,12 +60,17 @@ class Lockstep:
     longest: int | None = None
     settings: Mapping[str, int] = field(default_factory=dict)  # Feeds that are compiled in.
     keeps_feeds: bool = False  # `flush` needs the latest of those that have no time axis.
+    scans: bool = False  # Alone, the steps of one push share their passes over the weights.
 
     def __post_init__(self) -> None:
-        self._arrays = [each[:3] for each in self.inputs if each.name not in self.settings]
+        self._arrays = [
+            (i.name, i.dtype, i.shape or ()) for i in self.inputs if i.name not in self.settings
+        ]
         self._feeders = dict(packed_names(dtype) for dtype, shape in self.states if 0 not in shape)
         self.warm = max(self.warmup, 1) * self.chunk  # The first push starts a member's stream.
         self.is_plain = not (self.may_fail or self.longest or self.keeps_feeds)
+        is_long = self.executable is not None and self.executable.work >= _LONG_BLOCK
+        self.most_frames = 1 if self.scans and not is_long else math.inf  # In a push, for blocks.
         self.fewest = _fewest_worth_a_block(self.executable)
 
     @staticmethod
@@ -72,10 +79,12 @@ class Lockstep:
         nbytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape in states)
         return nbytes <= max(_SMALL_STATE, alone.weights.nbytes // _WEIGHTS_PER_STATE)
 
-    def is_one_chunk(self, feeds: Any) -> bool:
-        """A quick test for the usual push. It may miss."""
+    def has_frames(self, feeds: Any, count: int) -> bool:
+        """A quick test for a usual push of so many frames. It may miss."""
         try:
             for name, dtype, shape in self._arrays:
+                if count != self.chunk and (axis := self.axes.get(name)) is not None:
+                    shape = (*shape[:axis], count, *shape[axis + 1 :])
                 array = feeds[name]
                 if type(array) is not np.ndarray or array.shape != shape or array.dtype != dtype:
                     return False
@@ -96,8 +105,12 @@ class Lockstep:
 
     def fitted(self, given: Any) -> tuple[Feeds, int] | None:
         """The feeds as arrays, and their number of frames, if this code takes them."""
-        if self.is_one_chunk(given):
-            return given, self.chunk
+        name, axis = next(iter(self.axes.items()))
+        try:
+            if self.has_frames(given, count := given[name].shape[axis]):
+                return given, count
+        except (LookupError, TypeError, AttributeError):
+            pass
         with suppress(FeedError):
             feeds = checked_feeds(given, self._of_any_length, {})
             counts = {feeds[name].shape[axis] for name, axis in self.axes.items()}
@@ -193,4 +206,4 @@ def _fewest_worth_a_block(executable: Executable | None) -> float:
     if executable is None:
         return math.inf
     alone = executable.work / BLOCK + executable.weights.nbytes / _WEIGHT_BYTES_PER_CYCLE
-    return (executable.work + _BLOCK_CYCLES) / max(alone, 1)
+    return _LEAST_GAIN * (executable.work + _BLOCK_CYCLES) / max(alone, 1)

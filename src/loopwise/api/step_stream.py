@@ -245,6 +245,7 @@ class StepStream(Stream):
             [(array.dtype, array.shape) for array in self._lend()[0]],
             may_fail=executable is None or bool(executable.messages),
             settings={feed.name: feed.value for feed in feeds if feed.value is not None},
+            scans=True,
         )
 
     def _lend(self) -> tuple[list[Array], Feeds | None]:
