@@ -3,7 +3,8 @@
 import random
 import sys
 import tempfile
-from contextlib import nullcontext, suppress
+import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from fuzz import campaign
 from fuzz.cases import make_case, standard_cases
 from fuzz.damage import damage_bytes, damage_fields, damage_text
 from fuzz.guards import guarded
-from fuzz.worker import Died, Verdict, Worker, raw_error, reference_at_work
+from fuzz.worker import Died, Verdict, Worker, may_run_long, raw_error
 from tests.formats.test_kaldi import NETWORKS
 from tests.rewrite.checks import feeds_for
 from tests.support import noise
@@ -89,20 +90,19 @@ def _optimize(path, mutant, guards):
     lw.optimize_file(path, path.with_name("optimized.onnx"))
 
 
-def _endless_if_asked(mutant):
-    """A damaged condition can make a Loop that never ends, which is then the right result."""
-    return reference_at_work() if b"Loop" in mutant.data else nullcontext()
-
-
 def _compile(path, mutant, guards):
-    model = lw.compile(path)
-    with _endless_if_asked(mutant):
+    with warnings.catch_warnings(
+        record=True, action="always", category=lw.ReferenceWarning
+    ) as slow:
+        model = lw.compile(path)
+    # A damaged condition can make a Loop endless, and onnx.reference takes its own time.
+    with may_run_long(b"Loop" in mutant.data or bool(slow)):
         model.run(guards.feeds(_feeds(model.inputs, mutant.feeds)))
 
 
 def _stream(path, mutant, guards):
     stream = lw.stream(path, **mutant.request)
-    with _endless_if_asked(mutant):
+    with may_run_long(b"Loop" in mutant.data):
         stream.push(guards.feeds(_feeds(stream.inputs, mutant.feeds)))
         stream.flush()
 
@@ -139,7 +139,7 @@ def try_mutant(worker, form, origins, number, folder):
         stem = folder / f"mutant-{number}"
         stem.with_suffix(mutant.suffix).write_bytes(mutant.data)
         stem.with_suffix(".log").write_text(f"{mutant.request}\n{verdict.kind}: {verdict.detail}\n")
-    return Verdict("endless loop") if verdict.kind == "no reference" else verdict
+    return verdict
 
 
 def main():

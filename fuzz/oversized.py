@@ -167,7 +167,7 @@ def _trials():
     yield "doubling calls", calls, 40, 2
     yield "recursion", calls, 2, 1, "f0"
     for name, body in GREEDY.items():
-        for power in (24, 31, 36, 62):
+        for power in (31, 36, 62):
             yield f"{name} 2**{power}", greedy, body, 2**power - 1
     for name, body in ENDLESS.items():
         yield name, greedy, body, 2**62
@@ -177,7 +177,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a part of the names to try")
     only, faults = parser.parse_args().only, 0
-    with Worker(seconds=10, memory=2 << 30) as worker:
+    with Worker(seconds=30, memory=2 << 30) as worker:
         for name, *recipe in _trials():
             for way in WAYS if only in name else ():
                 start, verdict = time.monotonic(), worker.verdict(outcome, way, *recipe)

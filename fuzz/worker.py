@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 _PROCESSES = multiprocessing.get_context("fork")
-_in_reference = _PROCESSES.RawValue("b")
+_NOTHING, _LONG_RUN, _ANY_END = range(3)
+_excuse = _PROCESSES.RawValue("b")  # The parent reads it once the child has died.
 
 
 class Verdict(NamedTuple):
@@ -27,13 +28,22 @@ class Died(Exception):
 
 
 @contextmanager
-def reference_at_work():
-    """A crash or a hang in here is not loopwise's."""
-    before, _in_reference.value = _in_reference.value, True
+def _excusing(excuse):
+    before, _excuse.value = _excuse.value, excuse
     try:
         yield
     finally:
-        _in_reference.value = before
+        _excuse.value = before
+
+
+def reference_at_work():
+    """A crash or a hang in here is not loopwise's."""
+    return _excusing(_ANY_END)
+
+
+def may_run_long(is_allowed):
+    """Running out of time in here is no fault. A crash still is."""
+    return _excusing(_LONG_RUN if is_allowed else _NOTHING)
 
 
 def raw_error(error):
@@ -86,7 +96,7 @@ class Worker:
             self.process = _PROCESSES.Process(target=_serve, args=settings, daemon=True)
             self.process.start()
             theirs.close()
-        _in_reference.value = False
+        _excuse.value = _NOTHING
         self.connection.send((function, arguments, self.seconds))
         try:
             # A deadlock uses no processor time.
@@ -100,10 +110,11 @@ class Worker:
             self.process.join()
             cause = -self.process.exitcode
         self.stop()
-        if _in_reference.value:
+        if _excuse.value == _ANY_END:
             raise Died("no reference")
         if cause == signal.SIGPROF:
-            raise Died("hang", f"no result after {self.seconds} s")
+            kind = "long run" if _excuse.value == _LONG_RUN else "hang"
+            raise Died(kind, f"no result after {self.seconds} s")
         raise Died("crash", signal.strsignal(cause) if cause > 0 else f"exit status {-cause}")
 
     def verdict(self, function, *arguments):
