@@ -24,6 +24,8 @@ from loopwise.recurrence.emit import Emitter, integers, rank_of
 Operands: TypeAlias = Sequence[Any]  # A value for each slot, or None where it is left out.
 Batched: TypeAlias = Callable[[Operands], Value | list[Value]]
 
+_LITERAL_ZEROS = 14  # The opset from which Reshape has `allowzero`.
+
 
 @dataclass(slots=True)
 class Site:
@@ -153,7 +155,18 @@ def _reshape(site: Site) -> Batched | None:
         return lambda xs: emit.with_axes(node.op_type, xs[0], moved)
     if 0 in shape or not emit.can_spell(shape):
         return None
-    return lambda xs: emit.reshape(xs[0], (0, *shape))
+    old = shape_of(node.input(0))
+    moved_sizes = (size for axis, size in enumerate(shape) if old[axis : axis + 1] != (size,))
+    if all(emit.context.at_most(1, size) for size in moved_sizes):
+        return lambda xs: emit.reshape(xs[0], (0, *shape))
+    if emit.context.opset < _LITERAL_ZEROS:
+        return None  # A size that turns out to be 0 would copy another.
+
+    def batched(xs: Operands) -> Value:
+        steps = emit.cut(emit.op("Shape", xs[0]), 0, 1)
+        return emit.op("Reshape", xs[0], emit.concat([steps, emit.sizes(shape)]), allowzero=1)
+
+    return batched
 
 
 def _reduce(site: Site, op: Reduction) -> Batched | None:
