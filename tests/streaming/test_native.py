@@ -4,7 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-import loopwise as lw
+from loopwise.api.model import Model
+from loopwise.api.recipe import Recipe
+from loopwise.options import Options
 from tests.streaming.driver import Streamed
 from tests.streaming.test_operators import CASES
 
@@ -13,7 +15,8 @@ class Compiled:
     """As much of a session as the driver uses."""
 
     def __init__(self, graph):
-        self.model = lw.compile(graph)
+        # `lw.compile` takes only graphs that can be written as ONNX.
+        self.model = Model(Recipe(graph.clone, Options(), None, ""), Options())
 
     def get_outputs(self):
         return [SimpleNamespace(name=name) for name in self.model.output_names]
