@@ -23,6 +23,7 @@ from loopwise.schedule import program as scheduling
 from loopwise.schedule.stream import schedule_stream
 from loopwise.streaming import ChunkModel
 from loopwise.streaming.packing import pack_state
+from loopwise.streaming.preparation import in_recent_opset
 
 PASSES = (*simplification.PASS_NAMES, *recurrence.PASS_NAMES, *scheduling.PASSES)
 
@@ -78,9 +79,11 @@ def load(model: ModelSource, options: Options) -> Graph:
     return graph
 
 
-def prepare(model: ModelSource, options: Options) -> Graph:
+def prepare(model: ModelSource, options: Options, *, for_stream: bool = False) -> Graph:
     """All that does not depend on the shapes of a run."""
     graph = load(model, options)
+    if for_stream:
+        graph = in_recent_opset(graph)  # Now, since bodies bring nodes of other opsets.
     expand_functions(graph)
     require_supported(graph)
     _observer.get().loaded("expand functions", graph)

@@ -48,3 +48,24 @@ def test_a_state_may_come_from_an_operator_that_is_not_known():
     )
     model.opset_import.add(domain="own", version=1)
     assert "Cell" in onnx.printer.to_text(lw.to_streaming(model, state={"h": "next"}))
+
+
+def test_a_loop_that_is_left_with_nothing_to_do_compiles():
+    model = parse(
+        """g (float[6] x, float[6] z) => (float[6] y) { y, other, all = Loop<body = b
+        (int64 i, bool go, float[6] p, float[6] q) => (more, p2, q2, each) {
+        s = Add(p, z)  more = Identity(go)  p2 = Identity(p)  q2 = Tanh(s)  each = Identity(q)
+        }>(n, yes, x, z) }""",
+        9,
+        n=3,
+        yes=True,
+    )
+    check("compile", model, {"x": noise(6), "z": noise(6, seed=1)})
+
+
+def test_expanding_an_operator_does_not_make_an_old_model_look_malformed():
+    model = parse(
+        "g (float[4] x, float[4] h) => (y, next) { next = Add(x, h)  y = NonZero(x) }", 12
+    )
+    with pytest.raises(lw.UnsupportedError, match="depends on computed data"):
+        lw.stream(model, state={"h": "next"}).push({"x": noise(2, 4)})

@@ -66,7 +66,7 @@ class ChunkSource:
         """The options' shapes and constants have been applied to it."""
         from loopwise.streaming.preparation import freeze_structure
 
-        graph = self.recipe.prepared()
+        graph = self.recipe.prepared(for_stream=True)
         freeze_structure(graph)
         return graph
 

@@ -118,7 +118,8 @@ def _analyse_stream(
     """The model in chunks, or why there is none."""
 
     def cut(options: Options) -> ChunkModel:
-        graph = pipeline.without_defaults(pipeline.prepare(model, options), request.state or ())
+        graph = pipeline.prepare(model, options, for_stream=True)
+        graph = pipeline.without_defaults(graph, request.state or ())
         rest = replace(options, shapes={}, constants={})
         return to_chunks(graph, replace(request, open_size=1), rest)
 

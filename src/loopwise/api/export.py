@@ -28,7 +28,6 @@ from loopwise.recurrence.stages import is_sized_throughout
 from loopwise.rewrite.deciding import deciding_inputs
 from loopwise.rewrite.expansion import NeedsReference
 from loopwise.streaming import ChunkModel, Request, to_chunks
-from loopwise.streaming.preparation import in_recent_opset
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +106,7 @@ def _default_name(model: ModelSource) -> str:
 
 def _native_graph(model: ModelSource, request: Request, options: Options) -> Graph:
     try:
-        graph = pipeline.prepare(model, options)
+        graph = pipeline.prepare(model, options, for_stream=request != Request())
     except NeedsReference as error:
         raise UnsupportedError(
             f"Cannot export a model that needs Python to run.\n{error}"
@@ -117,7 +116,6 @@ def _native_graph(model: ModelSource, request: Request, options: Options) -> Gra
 
 def _chunk_model(graph: Graph, request: Request, options: Options) -> ChunkModel:
     if request.state and needs_key(graph):
-        graph = in_recent_opset(graph)
         request = replace(
             request, state={**request.state, **add_key_state(graph, options.seed or 0)}
         )

@@ -48,11 +48,11 @@ class Recipe:
         options = replace(self.options, shapes={}, constants={}, **changes)
         return Recipe(read, options, self.cache, digest(self._key(label)) if self.cache else "")
 
-    def prepared(self) -> Graph:
+    def prepared(self, *, for_stream: bool = False) -> Graph:
         """A new graph, to which the options' shapes and constants have been applied."""
         from loopwise import pipeline
 
-        return pipeline.prepare(self.read(), self.options)
+        return pipeline.prepare(self.read(), self.options, for_stream=for_stream)
 
     def recall(self, label: object, make: Callable[[], T]) -> T:
         """The result of `make`, which `label` tells from all else that is made from this recipe."""

@@ -69,13 +69,11 @@ class StepSource:
         """The graph, with the options' shapes and constants applied, and its pairs of state."""
         from loopwise.recurrence.draws import add_key_state, needs_key
         from loopwise.streaming import Request
-        from loopwise.streaming.preparation import in_recent_opset
         from loopwise.streaming.steps import require_state_pairs
 
         pairs = dict(Request(**self.request).state or {})
-        graph = self.recipe.prepared()
+        graph = self.recipe.prepared(for_stream=True)
         require_state_pairs(graph, pairs)
-        graph = in_recent_opset(graph)
         if self.options.seed is not None and needs_key(graph):
             # Draws then follow the step's number, however the steps are divided among pushes.
             pairs |= add_key_state(graph, self.options.seed)

@@ -114,7 +114,7 @@ class ModuleGenerator:
             return self._call([command])
         if isinstance(command, Loop):
             cell = [each for each in command.body if isinstance(each, Kernel) and not each.sharing]
-            if len(cell) == len(command.body) <= _LARGEST_CELL:
+            if 0 < len(cell) == len(command.body) <= _LARGEST_CELL:
                 return self._call(cell, command.counter)
             return For(command.counter, self._block(command.body))
         if isinstance(command, Branch):
