@@ -137,7 +137,13 @@ class Operators:
         axes = self.random.sample(range(len(shape)), self.random.randint(1, len(shape)))
         starts = self.several(len(axes), 0, 0, 1, 2, -1, -3, -20, 9, _END)
         ends = self.several(len(axes), _END, _END, -1, -2, 3, 16, 40, -_END)
-        return self.node("Slice", x, starts, ends, axes, self.several(len(axes), 1, 1, 1, 2, -1))
+        steps = self.several(len(axes), 1, 1, 1, 2, -1)
+        # Going backward, ONNX Runtime takes the largest end for the smallest.
+        ends = [
+            end * step if end == _END and step < 0 else end
+            for end, step in zip(ends, steps, strict=True)
+        ]
+        return self.node("Slice", x, starts, ends, axes, steps)
 
     def add_split(self, x, shape):
         axis = self.signed_axis(shape)

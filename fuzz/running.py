@@ -119,17 +119,12 @@ def _pushed(stream, feeds, axes, choose, guards):
 
 
 def joined(parts, expected):
-    """Joins each output along the one axis on which the parts differ from the whole."""
+    """Joins each output along the axis on which the parts differ: among them, or from the whole."""
     results = {}
-    for name in parts[0]:
+    for name, first in parts[0].items():
         arrays = [part[name] for part in parts]
-        wanted = expected[name].shape if name in expected else ()
-        axes = (
-            a
-            for x in arrays
-            for a, (n, m) in enumerate(zip(x.shape, wanted, strict=False))
-            if n != m
-        )
-        axis = next(axes, None)
-        results[name] = arrays[0] if axis is None else np.concatenate(arrays, axis)
+        others = [*arrays, expected.get(name, first)] if len(parts) > 1 else []
+        sizes = (enumerate(zip(first.shape, x.shape, strict=False)) for x in others)
+        axis = next((axis for pairs in sizes for axis, (n, m) in pairs if n != m), None)
+        results[name] = first if axis is None else np.concatenate(arrays, axis)
     return results
