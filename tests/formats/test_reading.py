@@ -7,6 +7,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import loopwise as lw
+from loopwise.formats.snapshot import Snapshot
 from loopwise.formats.sources import load_graph
 from loopwise.formats.writer import write_model
 from loopwise.graph import verify
@@ -185,3 +186,14 @@ def test_external_data_that_is_missing_or_short(external):
         lw.compile(external("w.bin", offset=8, length=256))
     with pytest.raises(lw.ModelError, match="without a path"):
         lw.compile(external("w.bin").read_bytes())
+
+
+def test_large_weights_are_read_where_they_lie_in_the_file(tmp_path):
+    weights = {"same": noise(700, 800), "twin": noise(700, 800), "small": noise(700)}
+    body = "a = MatMul(small, same)  b = MatMul(x, twin)  y = Add(a, b)"
+    model = parse(f"g (float[700] x) => (float[800] y) {{ {body} }}", **weights)
+    graph = Snapshot(content := model.SerializeToString()).graph()
+    arrays = [v.array for node in graph.members for v in node.inputs if v.name in ("same", "twin")]
+    assert all(np.shares_memory(each, np.frombuffer(content, np.uint8)) for each in arrays)
+    feeds = {"x": noise(700, seed=1)}
+    assert_close(lw.compile(content).run(feeds), reference(model, feeds))

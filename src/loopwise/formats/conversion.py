@@ -1,7 +1,6 @@
 """Changes to the parts of a model that graphs do not hold: its opset and its metadata."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 import onnx
 import onnx.version_converter
@@ -10,6 +9,7 @@ from onnx.shape_inference import InferenceError
 from loopwise.errors import UnsupportedError
 from loopwise.formats.reader import Reader, read_model, read_opsets
 from loopwise.formats.schemas import OLDEST_OPSET, as_text
+from loopwise.formats.tensors import Outside
 from loopwise.formats.writer import write_model
 from loopwise.graph import Context, Graph
 
@@ -38,16 +38,16 @@ def in_opset(graph: Graph, opset: int) -> Graph:
         ) from error
 
 
-def read_any_model(model: onnx.ModelProto, folder: Path | None) -> Graph:
+def read_any_model(model: onnx.ModelProto, outside: Outside) -> Graph:
     """Below the oldest opset, and if ONNX cannot convert the model, all its nodes are opaque."""
     opsets = read_opsets(model.opset_import)
     if not 0 < opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
-        return read_model(model, folder)
+        return read_model(model, outside)
     try:
-        return read_model(onnx.version_converter.convert_version(model, OLDEST_OPSET), folder)
+        return read_model(onnx.version_converter.convert_version(model, OLDEST_OPSET), outside)
     except (RuntimeError, onnx.version_converter.ConvertError, InferenceError):
         context = Context(opsets, lambda *_: None, model)
-        return Reader(context, folder, overridable=model.ir_version >= 4).graph(model.graph)
+        return Reader(context, outside, overridable=model.ir_version >= 4).graph(model.graph)
 
 
 def add_metadata(graph: Graph, entries: Mapping[str, object]) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from graphlib import CycleError, TopologicalSorter
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -18,7 +17,7 @@ from loopwise.formats.schemas import (
     plain_attribute,
     standard_domain,
 )
-from loopwise.formats.tensors import dtype_of, read_sparse_weights, read_weights
+from loopwise.formats.tensors import Outside, dtype_of, read_sparse_weights, read_weights
 from loopwise.graph import Context, Dim, Graph, Node, Port, Symbol, Value
 from loopwise.graph.core import RANK_GAP
 
@@ -31,7 +30,7 @@ def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {standard_domain(entry.domain): entry.version for entry in imports}
 
 
-def read_model(model: onnx.ModelProto, folder: Path | None = None) -> Graph:
+def read_model(model: onnx.ModelProto, outside: Outside = None) -> Graph:
     """The graph of `model`, which it refers to but never changes."""
     context = Context(read_opsets(model.opset_import), find_schema, model)
     if "" in context.opsets and not OLDEST_OPSET <= context.opset <= NEWEST_OPSET:
@@ -40,7 +39,7 @@ def read_model(model: onnx.ModelProto, folder: Path | None = None) -> Graph:
             f"The model uses opset {context.opset}; opsets {OLDEST_OPSET} to {NEWEST_OPSET} "
             f"can be read.\n  {remedy if context.opset < OLDEST_OPSET else 'Upgrade onnx.'}"
         )
-    return Reader(context, folder, overridable=model.ir_version >= 4).graph(model.graph)
+    return Reader(context, outside, overridable=model.ir_version >= 4).graph(model.graph)
 
 
 class _Captures:
@@ -79,9 +78,9 @@ class _Scope:
 
 
 class Reader:
-    def __init__(self, context: Context, folder: Path | None, overridable: bool = False) -> None:
+    def __init__(self, context: Context, outside: Outside, overridable: bool = False) -> None:
         self.context = context
-        self.folder = folder
+        self.outside = outside
         self.overridable = overridable
         self.symbols: dict[str, Symbol] = {}
 
@@ -90,9 +89,9 @@ class Reader:
         scope = scope or _Scope(None)
         graph = Graph(self.context, as_text(proto.name))
         graph.origin = proto
-        stored = {t.name: read_weights(t, self.folder) for t in proto.initializer}
+        stored = {t.name: read_weights(t, self.outside) for t in proto.initializer}
         for sparse in proto.sparse_initializer:
-            stored[sparse.values.name] = read_sparse_weights(sparse, self.folder)
+            stored[sparse.values.name] = read_sparse_weights(sparse, self.outside)
         for info in proto.input:
             if info.name in stored and not self.overridable:
                 continue
@@ -170,11 +169,11 @@ class Reader:
         def attribute(proto: AttributeProto) -> Any:
             match proto.type:
                 case AttributeProto.TENSOR:
-                    return read_weights(proto.t, self.folder)
+                    return read_weights(proto.t, self.outside)
                 case AttributeProto.TENSORS:
-                    return tuple(read_weights(tensor, self.folder) for tensor in proto.tensors)
+                    return tuple(read_weights(tensor, self.outside) for tensor in proto.tensors)
                 case AttributeProto.SPARSE_TENSOR:
-                    return read_sparse_weights(proto.sparse_tensor, self.folder)
+                    return read_sparse_weights(proto.sparse_tensor, self.outside)
                 case AttributeProto.GRAPH:
                     return subgraph(proto.g)
                 case AttributeProto.GRAPHS:

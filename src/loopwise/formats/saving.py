@@ -14,7 +14,7 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from loopwise.errors import OptionError
-from loopwise.formats.sources import TEXT_SUFFIXES
+from loopwise.formats.kinds import TEXT_SUFFIXES
 from loopwise.formats.tensors import describe_weights, is_sparse, raw_bytes, write_weights
 from loopwise.formats.writer import write_model
 from loopwise.graph import Graph, Weights

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -13,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from loopwise.errors import ModelError
+from loopwise.formats.kinds import KALDI_PATH, KALDI_START, TEXT_SUFFIXES
 
 if TYPE_CHECKING:
     import onnx
@@ -21,9 +20,7 @@ if TYPE_CHECKING:
 
 Extent: TypeAlias = tuple[str, int, int]  # Of external data: location, offset and length.
 
-_SUBSAMPLED = re.compile(r"(.+):subsampling=([0-9]{1,9})")
-_KALDI_START = re.compile(rb"\0B|\s*<(Nnet3|TransitionModel)>")
-_TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".txt")
+_LEAST_SHARED = 1 << 16  # Smaller tensors are simply copied.
 _LARGEST_FILE = 1 << 31
 
 
@@ -69,20 +66,23 @@ class Snapshot:
             return None
 
     def extents(self) -> list[Extent]:
-        return list(dict.fromkeys(map(_extent, _external_tensors(self._parsed()))))
+        from loopwise.formats.tensors import extent_of
+
+        return list(dict.fromkeys(map(extent_of, _external_tensors(self._parsed()))))
 
     def graph(self) -> Graph:
         from loopwise.formats.sources import load_graph
 
         try:
-            return load_graph(self._readable(), any_opset=True)
+            external: dict[Extent, bytes | memoryview] = dict(self.external)
+            return load_graph(self._readable(external), any_opset=True, external=external or None)
         except (ModelError, UnicodeError) as error:
             problem = error
         if self.path is not None:
             load_graph(self.path, any_opset=True)  # Its message names the file.
         raise problem if isinstance(problem, ModelError) else _unreadable(problem)
 
-    def _readable(self) -> Any:
+    def _readable(self, external: dict[Extent, bytes | memoryview]) -> Any:
         if not isinstance(self.content, bytes):
             return self.content
         if self.form == "kaldi":
@@ -90,14 +90,9 @@ class Snapshot:
 
             return read_kaldi(self.content, f'"{self.path or "the model"}"', self.subsampling)
         if self.external:
-            model = self._parsed()
-            for tensor in _external_tensors(model):
-                tensor.raw_data = self.external[_extent(tensor)]
-                tensor.ClearField("data_location")
-                tensor.ClearField("external_data")
-            return model
+            return self._parsed()
         if self.form == "binary":
-            return self.content
+            return _without_weights(self.content, external) or self.content
         text = self.content.decode("utf-8-sig")
         return text if "=>" in text and "{" in text else self._parsed()
 
@@ -114,20 +109,57 @@ class Snapshot:
             raise _unreadable(error) from error
 
 
+def _without_weights(
+    content: bytes, external: dict[Extent, bytes | memoryview]
+) -> onnx.ModelProto | None:
+    """The model, with its large weights left in `content` and listed in `external`.
+
+    The message and the arrays would otherwise each hold another copy.
+    """
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    from loopwise.formats.sizes import require_within_limits
+
+    if len(content) < 64 * _LEAST_SHARED or KALDI_START.match(content):
+        return None
+    try:
+        model = onnx.load_model_from_string(content)
+    except DecodeError:
+        return None
+    require_within_limits(model)  # Copying recurses.
+    if next(_external_tensors(model), None):
+        return None
+    end = 0
+    for tensor in model.graph.initializer:
+        data = tensor.raw_data
+        if len(data) >= _LEAST_SHARED and (start := content.find(data, end)) >= 0:
+            end = start + len(data)
+            external["", start, len(data)] = memoryview(content)[start:end]
+            tensor.ClearField("raw_data")
+            tensor.ClearField("external_data")
+            tensor.data_location = tensor.EXTERNAL
+            tensor.external_data.add(key="offset", value=str(start))
+            tensor.external_data.add(key="length", value=str(len(data)))
+    light = onnx.ModelProto()
+    light.CopyFrom(model)  # Only a new message gives the memory back.
+    return light
+
+
 def _unreadable(error: Exception) -> ModelError:
     return ModelError(f"Cannot read the model: {error}.\n  Copy or export it again.")
 
 
 def _of_file(name: str, find_extents: Callable[[Snapshot], list[Extent]]) -> Snapshot | None:
-    parts = _SUBSAMPLED.fullmatch(name)
+    parts = KALDI_PATH.fullmatch(name)
     path = Path(parts[1] if parts else name)
     if not path.is_file() or path.stat().st_size > _LARGEST_FILE:
         return None
     data = path.read_bytes()
     if parts:
         return Snapshot(data, "kaldi", int(parts[2]), path=name)
-    is_kaldi = bool(_KALDI_START.match(data))
-    is_text = path.suffix.lower() in _TEXT_SUFFIXES and not is_kaldi
+    is_kaldi = bool(KALDI_START.match(data))
+    is_text = path.suffix.lower() in TEXT_SUFFIXES and not is_kaldi
     snapshot = Snapshot(data, "text" if is_text else "binary", path=name)
     if is_kaldi or b"location" not in data:
         return snapshot
@@ -143,16 +175,6 @@ def _read(folder: Path, location: str, offset: int, length: int) -> bytes:
     with path.open("rb") as file:
         file.seek(offset)
         return file.read(length)
-
-
-def _extent(tensor: onnx.TensorProto) -> Extent:
-    from loopwise.formats.tensors import dtype_of
-
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    dtype = dtype_of(tensor.data_type)
-    whole = 0 if dtype is None else math.prod(tensor.dims) * dtype.itemsize
-    offset, length = int(entries.get("offset", 0)), int(entries.get("length", whole))
-    return entries.get("location", ""), offset, length
 
 
 def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

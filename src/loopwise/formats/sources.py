@@ -1,7 +1,6 @@
 """Opens whatever a user passes as a model."""
 
 import os
-import re
 from pathlib import Path
 from typing import TypeAlias
 
@@ -12,15 +11,14 @@ from google.protobuf.message import DecodeError
 from loopwise.errors import ModelError
 from loopwise.formats.conversion import read_any_model
 from loopwise.formats.kaldi import is_kaldi, read_kaldi
+from loopwise.formats.kinds import KALDI_PATH, TEXT_SUFFIXES
 from loopwise.formats.reader import read_model
 from loopwise.formats.sizes import require_within_limits
+from loopwise.formats.tensors import Outside
 from loopwise.graph import Graph
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto | Graph
 
-TEXT_SUFFIXES = frozenset({".onnxtxt", ".onnxtext", ".txt"})
-# A Kaldi file does not store its subsampling factor, so its path may: "final.mdl:subsampling=3".
-_KALDI_PATH = re.compile(r"(.+):subsampling=([0-9]{1,9})")
 # Files that are often taken for ONNX models, by their first bytes.
 _LOOKALIKES = {
     b"version https://git-lfs": "It is a Git LFS pointer. Fetch the model with `git lfs pull`.",
@@ -30,20 +28,25 @@ _LOOKALIKES = {
 }
 
 
-def load_graph(source: ModelSource, *, snapshot: bool = False, any_opset: bool = False) -> Graph:
+def load_graph(
+    source: ModelSource,
+    *,
+    snapshot: bool = False,
+    any_opset: bool = False,
+    external: Outside = None,
+) -> Graph:
     """A graph that the caller may edit. With `snapshot`, later changes to `source` miss it.
 
     With `any_opset`, a model in an opset that is too old is converted, or else left opaque.
     """
     if isinstance(source, Graph):
         return source.clone()
-    folder = None
     if isinstance(source, onnx.ModelProto):
         label, model = "the model", source
     elif isinstance(source, str) and "=>" in source and "{" in source:
         label = "the text given"
         model = _parse_text(source, label)
-    elif isinstance(source, str | os.PathLike) and (parts := _KALDI_PATH.fullmatch(str(source))):
+    elif isinstance(source, str | os.PathLike) and (parts := KALDI_PATH.fullmatch(str(source))):
         return read_kaldi(*read_file(parts[1]), int(parts[2]))
     elif isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         data, label = read_file(source)
@@ -51,7 +54,7 @@ def load_graph(source: ModelSource, *, snapshot: bool = False, any_opset: bool =
             return read_kaldi(data, label)
         is_text = False
         if isinstance(source, str | os.PathLike):
-            folder = Path(source).absolute().parent
+            external = Path(source).absolute().parent
             is_text = Path(source).suffix.lower() in TEXT_SUFFIXES
         model = _parse_text(_decoded(data, label), label) if is_text else _parse_binary(data, label)
     else:
@@ -69,7 +72,7 @@ def load_graph(source: ModelSource, *, snapshot: bool = False, any_opset: bool =
     if snapshot and model is source:
         model = onnx.ModelProto()
         model.CopyFrom(source)
-    return (read_any_model if any_opset else read_model)(model, folder)
+    return (read_any_model if any_opset else read_model)(model, external)
 
 
 def read_file(source: object) -> tuple[bytes, str]:

@@ -1,7 +1,9 @@
 """Weights in and out of `TensorProto`, external data included."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
@@ -11,6 +13,9 @@ from loopwise.errors import ModelError
 from loopwise.formats.schemas import as_text
 from loopwise.graph import Array, DType, Weights
 
+# Where external data lies: in a folder, or in memory under its extents.
+Outside: TypeAlias = Path | Mapping[tuple[str, int, int], bytes | memoryview] | None
+
 
 def dtype_of(code: int) -> DType | None:
     try:
@@ -19,7 +24,7 @@ def dtype_of(code: int) -> DType | None:
         return None
 
 
-def read_weights(proto: TensorProto, folder: Path | None) -> Weights:
+def read_weights(proto: TensorProto, outside: Outside) -> Weights:
     dtype, shape = dtype_of(proto.data_type), tuple(proto.dims)
     if dtype is None or any(size < 0 for size in shape):
         raise ModelError(
@@ -29,12 +34,12 @@ def read_weights(proto: TensorProto, folder: Path | None) -> Weights:
     limits.check_shape(f'Tensor "{proto.name}"', shape)
     if proto.data_location == TensorProto.EXTERNAL:
         # Read now: a compiled model must not change, or crash, when the file later does.
-        return Weights(dtype, shape, _read_external(proto, dtype, folder), proto)
+        return Weights(dtype, shape, _read_external(proto, dtype, outside), proto)
     return Weights(dtype, shape, lambda: _decode(proto), proto)
 
 
-def read_sparse_weights(proto: SparseTensorProto, folder: Path | None) -> Weights:
-    values, indices = read_weights(proto.values, folder), read_weights(proto.indices, folder)
+def read_sparse_weights(proto: SparseTensorProto, outside: Outside) -> Weights:
+    values, indices = read_weights(proto.values, outside), read_weights(proto.indices, outside)
     shape = tuple(proto.dims)
     limits.check_shape(f'Tensor "{proto.values.name}"', shape)
 
@@ -67,7 +72,29 @@ def _decode(proto: TensorProto) -> Array:
         ) from error
 
 
-def _read_external(proto: TensorProto, dtype: DType, folder: Path | None) -> Array:
+def extent_of(proto: TensorProto) -> tuple[str, int, int]:
+    """The location, offset and length of external data."""
+    entries = {entry.key: entry.value for entry in proto.external_data}
+    dtype = dtype_of(proto.data_type)
+    whole = 0 if dtype is None else math.prod(proto.dims) * dtype.itemsize
+    offset, length = int(entries.get("offset", 0)), int(entries.get("length", whole))
+    return entries.get("location", ""), offset, length
+
+
+def _read_external(proto: TensorProto, dtype: DType, outside: Outside) -> Array:
+    if isinstance(outside, Mapping):
+        data = np.frombuffer(outside[extent_of(proto)], np.uint8)
+    else:
+        data = _read_file(proto, dtype, outside)
+    if data.size == math.prod(proto.dims) * dtype.itemsize and not dtype.hasobject:
+        return data.view(dtype).reshape(tuple(proto.dims))
+    packed = TensorProto(
+        name=proto.name, data_type=proto.data_type, dims=proto.dims, raw_data=data.tobytes()
+    )
+    return _decode(packed)
+
+
+def _read_file(proto: TensorProto, dtype: DType, folder: Path | None) -> Array:
     entries = {entry.key: entry.value for entry in proto.external_data}
     location = entries.get("location", "")
     problem = f'Cannot read the weights of "{proto.name}" from "{location}".\n  '
@@ -90,15 +117,9 @@ def _read_external(proto: TensorProto, dtype: DType, folder: Path | None) -> Arr
         length = int(entries.get("length", min(count * dtype.itemsize, available)))
         if offset < 0 or not 0 <= length <= available:
             raise ValueError(f"it is too short for {length} bytes at offset {offset}")
-        data = np.fromfile(path, np.uint8, length, offset=offset)
+        return np.fromfile(path, np.uint8, length, offset=offset)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise ModelError(f"{problem}{error}. Copy or export the model again.") from error
-    if length == count * dtype.itemsize and not dtype.hasobject:
-        return data.view(dtype).reshape(tuple(proto.dims))
-    packed = TensorProto(
-        name=proto.name, data_type=proto.data_type, dims=proto.dims, raw_data=data.tobytes()
-    )
-    return _decode(packed)
 
 
 def write_weights(weights: Weights, proto: TensorProto) -> None:

@@ -15,9 +15,9 @@ from loopwise.formats.kaldi.descriptors import (
     parse_descriptor,
     reads,
 )
-from loopwise.formats.kaldi.scanner import BINARY_MARK, LARGEST_DIM, CorruptError, Fields, Scanner
+from loopwise.formats.kaldi.scanner import LARGEST_DIM, CorruptError, Fields, Scanner
+from loopwise.formats.kinds import KALDI_START
 
-_TEXT_START = re.compile(rb"\s*<(Nnet3|TransitionModel)>")
 _KEY = re.compile(r"\s([\w-]+)=")
 _NODE_KINDS = ("input-node", "component-node", "dim-range-node", "output-node")
 
@@ -50,7 +50,7 @@ class _Line(NamedTuple):
 
 
 def is_kaldi(data: bytes) -> bool:
-    return data.startswith(BINARY_MARK) or bool(_TEXT_START.match(data))
+    return bool(KALDI_START.match(data))
 
 
 def parse_network(data: bytes) -> dict[str, Layer]:
