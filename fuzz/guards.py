@@ -65,7 +65,7 @@ class Guards:
         }
 
     def aligned_bytes(self, size):
-        return self.block(size, memory._SLACK, memory._ALIGNMENT, fill=0)
+        return self.block(size, memory.SLACK, memory._ALIGNMENT, fill=0)
 
     def output(self, _, dtype, rank, sizes):
         shape = sizes[:rank] if rank else []

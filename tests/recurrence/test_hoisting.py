@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+import loopwise as lw
 from loopwise.recurrence import PASS_NAMES
 from tests.recurrence.cells import CELLS, ELMAN, bodies, cell, counted, hoisted, scan, weights
 from tests.support import DATA, assert_close, needs_data, noise, parse, reference
@@ -75,6 +76,25 @@ def test_while_loops_keep_their_number_of_steps(old, new):
     text = CELLS["while"].replace(old, new).replace("float[T,2,#] y", "float[N,2,#] y")
     check(cell(text))
     check(cell(text.replace("T,", "7,")), lengths=[7])
+
+
+@pytest.mark.parametrize(("bound", "loops"), [(7, "Scan"), (2**24, "Loop")])
+def test_tensorflow_passes_the_limit_on_and_compares_it_as_a_float(bound, loops):
+    model = parse(
+        f"""g (float[7,2] x) => (float[2] last, int64 end, int64 same, float[N,2] y)
+        <float[2] h0 = {{1, 2}}, bool yes = {{1}}, int64 one = {{1}}, int64 bound = {{{bound}}},
+         int64 start = {{{bound - 7}}}> {{
+        last, end, same, y = Loop <body = step (int64 i, bool go, float[2] h, int64 j, int64 n)
+            => (bool more, float[2] next, int64 j2, int64 n2, float[2] row) {{
+            j2 = Add(j, one)  n2 = Identity(n)
+            a = Cast <to = 1> (j2)  b = Cast <to = 1> (n)  more = Less(a, b)
+            xt = Gather(x, i)  next = Add(h, xt)  row = Exp(next)
+        }}> ("", yes, h0, start, bound) }}"""
+    )
+    feeds, result = {"x": noise(7, 2)}, hoisted(model)
+    assert [n.op_type for n in result.graph.node if n.op_type in ("Scan", "Loop")] == [loops]
+    assert_close(reference(result, feeds), reference(model, feeds))
+    assert_close(lw.compile(model).run(feeds), reference(model, feeds))
 
 
 def test_a_loop_of_fixed_length_becomes_a_scan():

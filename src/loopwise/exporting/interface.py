@@ -11,10 +11,8 @@ from loopwise.kernel.program import Program
 from loopwise.kernel.target import ALIGNMENT, Target
 from loopwise.kernel.tensors import Buffer
 from loopwise.recurrence.draws import KEY
-from loopwise.runtime.memory import _SLACK as SLACK
+from loopwise.runtime.memory import SLACK
 from loopwise.streaming import ChunkModel
-
-__all__ = ["SLACK", "STATUSES", "Interface", "Layout", "Tensor", "describe"]
 
 # The errors of the interface itself. Those of a model's checks on its data are positive.
 STATUSES = {"cpu": -1, "memory": -2, "argument": -3, "length": -4, "order": -5}

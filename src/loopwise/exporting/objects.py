@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from loopwise.codegen.program import ModuleGenerator, take_weights
 from loopwise.errors import UnsupportedError
-from loopwise.exporting.interface import SLACK, STATUSES, Interface
+from loopwise.exporting.interface import STATUSES, Interface
 from loopwise.exporting.text import STAMP, encoded, llvm_bytes, template
 from loopwise.graph import dims
 from loopwise.graph.types import INT64
@@ -14,9 +14,11 @@ from loopwise.kernel.program import Program
 from loopwise.kernel.scalar import as_scalar
 from loopwise.kernel.target import ALIGNMENT
 from loopwise.kernel.tensors import Buffer, Role
-from loopwise.recurrence.draws import KEY, key_of
+from loopwise.recurrence.draws import KEY
 from loopwise.runtime.executable import RUN
+from loopwise.runtime.keys import SPREAD
 from loopwise.runtime.machine import assemble
+from loopwise.runtime.memory import SLACK
 from loopwise.streaming import ChunkModel
 
 _MOST_WEIGHT_BYTES = 2_000_000_000  # Code reaches its data by signed 32-bit distances.
@@ -162,7 +164,7 @@ def _model_calls(interface: Interface, program: Program) -> str:
         sizes=_numbers([tensor.nbytes for tensor in (*interface.inputs, *interface.outputs)]),
         words=_table("words", ["%arena", "%weights", "%state", *fed, *outputs]),
         seed=(interface.seed or 0) % 2**64,
-        spread=key_of(1, 0)[0],
+        spread=SPREAD,
         seed_linkage="internal" if interface.seed is None else "",
     )
 

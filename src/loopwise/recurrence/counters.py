@@ -9,6 +9,7 @@ from loopwise.ops.inference import infer_subgraph
 from loopwise.ops.loops import LoopParts, origin_of_copy
 
 _NO_LIMIT = 1 << 31  # Exporters spell "no limit" as the largest int32 or int64.
+_EXACT_FLOAT = (1 << 24) - 1
 # For each comparison: the slot of its larger side, and whether equality passes.
 _COMPARISONS = {"Less": (1, 0), "LessOrEqual": (1, 1), "Greater": (0, 0), "GreaterOrEqual": (0, 1)}
 
@@ -50,16 +51,18 @@ def derived_steps(node: Node) -> Dim | None:
     for state, update, first in zip(body.inputs[2:], body.outputs[1:], parts.initial, strict=False):
         if found := progression(state, update, first):
             assume_number(state, found[0] + found[1] * step)
+        elif origin_of_copy(update) is state and (bound := number_in(first)) is not None:
+            assume_number(state, bound)  # TensorFlow passes even the limit on from step to step.
     infer_subgraph(node, body)
     counts = []
-    for margin in _margins(body.outputs[0], body.inputs[1]) or ():
+    for margin in _margins(body.outputs[0], body.inputs[1], step) or ():
         fall = dims.stride(-margin, step)
         if not isinstance(fall, int) or fall < 1:
             return None
         counts.append(dims.ceil_div(dims.substitute(margin, {step: 0}), fall) + 1)
     if not counts:
         return None
-    steps, entry = reduce(dims.minimum, counts), _margins(parts.condition, None)
+    steps, entry = reduce(dims.minimum, counts), _margins(parts.condition, None, step)
     # The first step is tested outside. That must agree with the test inside.
     if entry is None or not context.at_most(0, steps):
         return None
@@ -79,7 +82,27 @@ def _agree(context: Context, margin: Dim, steps: Dim) -> bool:
     return margin == steps or (context.at_most(1, margin) and context.at_most(1, steps))
 
 
-def _margins(condition: Value, truth: Value | None) -> list[Dim] | None:
+def _compared(node: Node, step: Symbol) -> list[Dim | None]:
+    """TensorFlow compares integers as floats. That is exact if one of them is not too large."""
+    sides = [node.input(0), node.input(1)]
+    if sides[0].dtype != "float32":
+        return list(map(number_in, sides))
+    numbers = list(map(_whole_number_in, sides))
+    fixed = (n for n in numbers if n is not None and step not in dims.symbols(n))
+    at_most = node.context.at_most
+    is_exact = any(at_most(-_EXACT_FLOAT, n) and at_most(n, _EXACT_FLOAT) for n in fixed)
+    return numbers if is_exact else [None, None]
+
+
+def _whole_number_in(real: Value) -> Dim | None:
+    if real.array is not None and real.array.size == 1:
+        number = real.array.item()
+        return int(number) if number.is_integer() and abs(number) <= _EXACT_FLOAT else None
+    node = origin_of_copy(real).producer
+    return number_in(node.input(0)) if node and node.schema and node.op_type == "Cast" else None
+
+
+def _margins(condition: Value, truth: Value | None, step: Symbol) -> list[Dim] | None:
     """Numbers that are all positive exactly when `condition` holds."""
     margins: list[Dim] = []
     pending, seen = [condition], set()
@@ -97,7 +120,8 @@ def _margins(condition: Value, truth: Value | None) -> list[Dim] | None:
         larger, slack = _COMPARISONS.get(node.op_type, (None, 0))
         if larger is None:
             return None
-        high, low = number_in(node.input(larger)), number_in(node.input(1 - larger))
+        sides = _compared(node, step)
+        high, low = sides[larger], sides[1 - larger]
         if high is None or low is None:
             return None
         margins.append(high - low + slack)

@@ -7,21 +7,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 
-import numpy as np
-
 from loopwise.errors import UnsupportedError
-from loopwise.graph import Array, Editor, Graph, Node, Port, Value
+from loopwise.graph import Editor, Graph, Node, Port, Value
 from loopwise.graph.types import INT64
 from loopwise.ops.random import NUMBER, draws
 from loopwise.recurrence.emit import Emitter, integers
 from loopwise.rewrite.dead_code import with_nested
+from loopwise.runtime.keys import SPREAD, key_of
 
 KEY = "<random key>"
-_SPREAD = 0x5851F42D4C957F2D  # Odd and large, so that the steps of different keys do not meet.
-
-
-def key_of(seed: int, call: int) -> Array:
-    return np.array([(seed * _SPREAD + call) % 2**64, call], np.uint64).view(INT64)
 
 
 def needs_key(graph: Graph) -> bool:
@@ -61,11 +55,11 @@ def _hand_down(graph: Graph, key: Value, numbers: Iterator[int]) -> None:
             node.schema = replace(node.schema, type_objection=lambda t, o=objection: o(t[:-1]))  # type: ignore[misc]
             _append_input(node, key)
         elif node.op_type == "Scan":
-            state = _add_counting_state(node, emit.op("Mul", key, integers(_SPREAD)))
+            state = _add_counting_state(node, emit.op("Mul", key, integers(SPREAD)))
             _hand_down(node.get("body"), state, numbers)
         else:
             is_loop = node.op_type == "Loop"
-            _append_input(node, emit.op("Mul", key, integers(_SPREAD)) if is_loop else key)
+            _append_input(node, emit.op("Mul", key, integers(SPREAD)) if is_loop else key)
             node.captured += 1
             for body in node.subgraphs:
                 body.captures.append(inner := _new_key())

@@ -9,9 +9,7 @@ like any other: compiled for the first sizes that it meets, and for all sizes on
 import math
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from loopwise.graph import Array, Context, Editor, Graph, Node, Port, Symbol, Value, dims
+from loopwise.graph import Context, Editor, Graph, Node, Port, Symbol, Value, dims
 from loopwise.graph.core import CONTENT_LIMIT, Twins, copy_node
 from loopwise.graph.types import BOOL, CODE_OF_DTYPE
 from loopwise.ops import definition
@@ -28,12 +26,6 @@ class NextStage:
     graph: Graph
     sizes: dict[str, list[str]]  # For a deciding value, the inputs that carry its elements.
     outputs: list[str]  # Of the whole. Each comes from this stage if it has one of that name.
-
-
-def as_shape(number: int) -> Array:
-    """An array of no bytes, whose first size less its second is `number`."""
-    reach = np.iinfo(np.int64).max >> 1
-    return np.empty((min(max(number, 0), reach), min(max(-number, 0), reach), 0), BOOL)
 
 
 def is_sized(value: Value, context: Context) -> bool:

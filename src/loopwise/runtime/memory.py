@@ -1,5 +1,7 @@
 """Blocks of memory that generated code may use."""
 
+import math
+import mmap
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,11 +10,20 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 
 _ALIGNMENT = 64
-_SLACK = 1024  # Kernels may read, and ignore, a few vectors beyond either end.
+_LARGE = 1 << 18
+SLACK = 1024  # Kernels may read, and ignore, a few vectors beyond either end.
 
 
 def aligned_bytes(size: int) -> Array:
     """Zeroed, aligned to a cache line, and with readable memory on both sides."""
-    block = np.zeros(size + 2 * _SLACK + _ALIGNMENT, np.uint8)
-    start = _SLACK + -block.ctypes.data % _ALIGNMENT
+    block = np.zeros(size + 2 * SLACK + _ALIGNMENT, np.uint8)
+    start = SLACK + -block.ctypes.data % _ALIGNMENT
     return block[start : start + size]
+
+
+def transient_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """A large array gets pages of its own, which go back to the system when it is dropped."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _LARGE:
+        return np.zeros(shape, dtype)
+    return np.frombuffer(mmap.mmap(-1, nbytes), dtype).reshape(shape)
