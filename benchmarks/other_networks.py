@@ -3,6 +3,8 @@
 Each entry gives a network and the shapes of its inputs. In a stream, "T" is the time axis.
 """
 
+import itertools
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -132,12 +134,14 @@ class Bands(nn.Module):
 
 
 def dense(*widths):
-    pairs = zip(widths, widths[1:], strict=False)
+    pairs = itertools.pairwise(widths)
     return nn.Sequential(*[each for pair in pairs for each in (nn.Linear(*pair), nn.ReLU())][:-1])
 
 
 def feed_forward(width, inner):
-    return Residual(nn.LayerNorm(width), nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width))
+    return Residual(
+        nn.LayerNorm(width), nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width)
+    )
 
 
 def keyword_spotter(width):
@@ -150,7 +154,7 @@ def keyword_spotter(width):
 
 def activity(*widths):
     layers = [Swap()]
-    for pair in zip(widths, widths[1:], strict=False):
+    for pair in itertools.pairwise(widths):
         layers += [nn.Conv1d(*pair, 5, padding=2), nn.ReLU(), nn.MaxPool1d(2)]
     tail = nn.AdaptiveAvgPool1d(1), nn.Flatten(), dense(widths[-1], 50, 7), nn.Softmax(-1)
     return nn.Sequential(*layers, *tail)

@@ -91,6 +91,7 @@ class Graph(Layers, Operators, Network):
         everything = super().families()
         if self.style == "large":
             heavy = self.add_plain_conv, self.add_attention, self.add_matmul, self.add_dense
+            everything += [self.add_short_time_transform] * 8
             return everything + [*heavy] * 20 + [self.add_unary, self.add_binary] * 10
         # A few families, so that they meet one another.
         few = self.random.sample(everything, self.random.choice((4, 8, 20, len(everything))))

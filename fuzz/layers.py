@@ -17,7 +17,7 @@ class Layers:
 
     def add_plain_conv(self, x, shape):
         """The forms that networks use most, and that have fast paths."""
-        rank, taps = len(shape) - 2, self.pick(1, 3, 3, 3, 3, 5, 7)
+        rank, taps = len(shape) - 2, self.pick(1, 2, 3, 3, 3, 3, 4, 5, 7, 9)
         groups = self.pick(1, 1, 1, shape[1])
         filters, depth = self.pick(*self.sizes) if groups == 1 else groups, shape[1] // groups
         weights = self.normal(filters, depth, *[taps] * rank, fan_in=depth * taps**rank)
@@ -30,7 +30,23 @@ class Layers:
         )
         bias = self.pick("", self.normal(filters))
         strides = [self.pick(1, 1, 1, 2)] * rank
+        if "pads" in padding and self.chance(0.3):
+            padding["dilations"] = [self.pick(1, 2, 3) for _ in range(rank)]
+        if self.chance(0.2):
+            weights = weights.astype(np.float16).astype(weights.dtype)
         return self.node("Conv", x, weights, bias, group=groups, strides=strides, **padding)
+
+    def add_short_time_transform(self, x, shape):
+        """The channels in turn as one signal, through a short-time transform and perhaps back."""
+        length = self.pick(256, 320, 400, 512)
+        waves = np.fft.rfft(np.diag(np.hanning(length))).T / length**0.5
+        basis = np.vstack([waves.real, waves.imag])[:, None].astype(self.dtype(x))
+        signal = self.node("Reshape", x, np.array([0, 1, -1]))
+        strides = [self.pick(100, 128, 256)]
+        spectra = self.node("Conv", signal, basis, strides=strides, pads=[length // 2] * 2)
+        if self.chance(0.5):
+            return spectra
+        return self.node("ConvTranspose", spectra, basis, strides=strides)
 
     def add_dense(self, x, shape):
         size, flags = self.pick(*self.sizes), self.flags("transA", "transB")

@@ -8,7 +8,9 @@ from unittest.mock import patch
 import numpy as np
 
 import loopwise as lw
-from loopwise.schedule import blocking, program, sharing
+from loopwise.codegen import long_sums
+from loopwise.ops import winograd
+from loopwise.schedule import blocking, packing, program, sharing
 from tests.streaming.driver import Streamed
 from tests.support import reference
 
@@ -16,7 +18,13 @@ _EAGER = {
     (sharing, "_SHORTEST_RUN"): 0,
     (sharing, "_LEAST_SHARE"): 1,
     (blocking, "_BLOCK_BYTES"): 64,
-    (blocking, "_LEAST_ROWS"): 3,
+    (blocking, "_LEAST_REUSE"): 1,
+    (blocking, "_WHOLE_TILES"): (1, 3),
+    (long_sums, "_RUN"): 3,
+    (winograd, "_FEWEST_CHANNELS"): 1,
+    (winograd, "_TRANSFORM"): ((np.inf, 0),),
+    (winograd, "_FETCH"): ((np.inf, 0),),
+    (packing, "_LEAST_HALVED"): 1,
 }
 
 

@@ -34,6 +34,7 @@ def every_program_is_checked():
 def pytest_configure():
     """The checker must see every compile, and the user's own cache must stay as it is."""
     os.environ["LOOPWISE_CACHE"] = "off"
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Tests use no network.
 
 
 @pytest.fixture(autouse=True)

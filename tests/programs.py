@@ -5,8 +5,8 @@ from loopwise.codegen.targets import TARGETS
 from loopwise.options import Options
 
 
-def program_of(model, shapes=None, example=None, target=TARGETS["avx512"], skip=None):
-    options = Options.of(skip=skip)
+def program_of(model, shapes=None, example=None, target=TARGETS["avx512"], skip=None, threads=None):
+    options = Options.of(skip=skip, threads=threads)
     graph = pipeline.prepare(model, options)
     shapes = {value.name: value.shape for value in graph.inputs} | (shapes or {})
     graph = pipeline.specialize(graph, options, shapes, {}, example or {})

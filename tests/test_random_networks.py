@@ -23,7 +23,7 @@ def test_the_same_in_blocks_and_on_three_threads(seed, monkeypatch):
     monkeypatch.setattr(program, "available_cores", lambda: 3)
     monkeypatch.setattr(sharing, "_SHORTEST_RUN", 0)
     monkeypatch.setattr(sharing, "_LEAST_SHARE", 1)
-    for name, number in (("_BLOCK_BYTES", 64), ("_LEAST_ROWS", 3)):
+    for name, number in (("_BLOCK_BYTES", 64), ("_LEAST_REUSE", 1), ("_WHOLE_TILES", (3,))):
         monkeypatch.setattr(blocking, name, number)
     network = Network(seed)
     compiled = lw.compile(network.model)

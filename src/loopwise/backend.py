@@ -15,7 +15,7 @@ from loopwise.graph import Array
 from loopwise.options import Options
 from loopwise.rewrite.expansion import NeedsReference
 
-_OPTIONS = ("shapes", "constants", "skip", "preserve", "threads", "seed")
+_OPTIONS = ("shapes", "constants", "skip", "preserve", "threads", "seed", "cache")
 
 
 def _named(inputs: Any, *choices: Sequence[str]) -> dict[str, Any]:

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import loopwise as lw
-from tests.programs import program_of
 from tests.support import assert_close, noise, parse, reference
 
 
@@ -154,29 +153,11 @@ def test_a_branch_meant_for_other_shapes_fails_only_when_taken():
 
 
 @pytest.mark.parametrize(
-    ("shape", "kernel", "pads"),
-    [
-        ((1, 24, 64), (3,), [1, 1]),
-        ((1, 48, 7, 7), (3, 3), [1, 1, 1, 1]),
-        ((2, 50, 11, 7), (3, 3), [0, 1, 0, 0]),
-        ((1, 48, 10, 9), (3, 1), [2, 0, 0, 0]),
-        ((1, 33, 13, 8), (2, 3), [1, 1, 0, 1]),
-    ],
+    ("shape", "kernel", "stride"),
+    [((2, 35, 9, 17), (3, 3), 1), ((1, 3, 13, 40), (5, 5), 2), ((1, 48, 30), (17,), 1)],
 )
-def test_wide_convolutions_by_winograd(shape, kernel, pads):
-    weights = noise(49, shape[1], *kernel) / 12
-    body = f"a = Conv <pads = {pads}> (x, w)  b = Relu(a)  y = Slice(b, one, far, last)"
-    check(body, shape, w=weights, one=[1], far=[99], last=[-1])
-    model = parse(
-        f"g (float{list(shape)} x) => (float y) {{ y = Conv <pads = {pads}> (x, w) }}", w=weights
-    )
-    assert program_of(model).weight_bytes > program_of(model, skip="winograd").weight_bytes
-
-
-@pytest.mark.parametrize("length", [64, 39])
-def test_winograd_rounds_little_worse_than_the_plain_sum(length):
-    x, w = noise(1, 192, length + 2), noise(96, 192, 3)
-    model = parse("g (float[1, 192, T] x) => (float[1, 96, U] y) { y = Conv(x, w) }", w=w)
-    exact = sum(w[..., tap].astype(float) @ x[0, :, tap : tap + length] for tap in range(3))
-    tiled, plain = (lw.compile(model, skip=s).run({"x": x})["y"] - exact for s in ("", "winograd"))
-    assert tiled.std() < 1.5 * plain.std()
+def test_depthwise_filters_slide_over_their_tiles(shape, kernel, stride, target):
+    attributes = f'group = {shape[1]}, strides = {[stride] * len(kernel)}, auto_pad = "SAME_UPPER"'
+    body = f"a = Relu(x)  b = Conv <{attributes}> (a, w)  y = Conv(b, mix)"
+    weights = {"w": noise(shape[1], 1, *kernel), "mix": noise(7, shape[1], *[1] * len(kernel))}
+    check(body, shape, **weights)

@@ -21,6 +21,15 @@ def test_stft(operands, parts, onesided):
     assert_close(lw.compile(model).run(feeds), reference(model, feeds))
 
 
+def test_pytorch_leaves_out_the_last_axis_of_a_real_signal():
+    text = "g (float[2,T] x) => (float[?,?,?,?] y) { y = STFT(x, step, window) }"
+    model, x = parse(text, step=50, window=noise(120)), noise(2, 420)
+    stream = lw.stream(model, chunk=50)
+    streamed = np.concatenate([stream.push({"x": x})["y"], stream.flush()["y"]], 1)
+    for result in (lw.compile(model).run({"x": x}), {"y": streamed}):
+        assert_close(result, reference(model, {"x": x}))
+
+
 @pytest.mark.parametrize("upper", [0, 1])
 def test_trilu(upper):
     model = parse(

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import loopwise as lw
-from loopwise.kernel.program import kernels
+from loopwise.kernel.program import uses_threads
 from loopwise.runtime.pool import available_cores
 from tests.programs import program_of
 from tests.support import noise, parse
@@ -44,7 +44,7 @@ def in_new_process(tmp_path):
 def test_only_large_kernels_are_shared():
     for rows, is_shared in ((4, False), (1000, True)):
         program = program_of(LAYERS, {"x": (rows, 256)})
-        assert any(kernel.sharing for kernel in kernels(program.commands)) == is_shared
+        assert uses_threads(program.commands) == is_shared
 
 
 def test_results_do_not_depend_on_threads_or_on_other_runs():

@@ -58,7 +58,9 @@ def apply_if_faster(
     feeds = random_feeds(graph, _OPEN_SIZE) if feeds is None else feeds
     # If the compiler ran the transform itself, both versions would be the same.
     skip = {find_transform(transform).name}.intersection(pipeline.PASSES)
-    versions = [runner(each) if runner else compile(each, skip=skip).run for each in (old, new)]
+    versions = [
+        runner(each) if runner else compile(each, skip=skip, cache=False).run for each in (old, new)
+    ]
     expected, actual = (run(feeds) for run in versions)
     if problem := disagreement(actual, expected):
         return Trial(old, False, f"the results change: {problem}")

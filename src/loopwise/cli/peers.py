@@ -1,5 +1,6 @@
 """Other ONNX runtimes, each in its quickest ordinary use from Python, for comparison only."""
 
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -14,6 +15,7 @@ Runner: TypeAlias = Callable[[], Sequence[Array]]  # Gives the outputs in the mo
 
 
 def _onnxruntime(path: Path, feeds: Feeds, threads: int) -> Runner:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -9,7 +9,7 @@ from loopwise.codegen import memory
 from loopwise.codegen.clock import read_clock
 from loopwise.codegen.dot_products import dot
 from loopwise.codegen.instructions import Instructions, Register, literal, literals, type_name
-from loopwise.codegen.vector_math import FORMULAS
+from loopwise.codegen.vector_math import DOMAINS, FORMULAS, fused
 from loopwise.graph import Dim, Symbol, dims
 from loopwise.graph.dims import Binary, Expr
 from loopwise.graph.types import FLOAT32, INT64
@@ -22,6 +22,7 @@ from loopwise.runtime.pool import PARALLEL
 
 # The last two are given only to a function that takes a share.
 ENTRY_PARAMETERS = "ptr %words, i64 %part, i64 %parts"
+_LIKELY = '!prof !{!"branch_weights", i32 999, i32 1}'
 
 
 @dataclass(slots=True)
@@ -225,8 +226,9 @@ class FunctionWriter:
         element = type_name(memory.stored_type(access.dtype))
         offset = self.value(access.args[0]) if access.args else None
 
-        def pointer_at(lane: int) -> str:
-            pointer = self.pointer(access.buffer, access.address + access.stride * lane, element)
+        def pointer_at(lane: int, back: int) -> str:
+            address = access.address + access.stride * lane - back
+            pointer = self.pointer(access.buffer, address, element)
             if offset is None or offset.lanes > 1:
                 return pointer
             return self.code.line(f"getelementptr {element}, ptr {pointer}, {offset}")
@@ -237,8 +239,9 @@ class FunctionWriter:
         )
         offsets = offset if offset and offset.lanes > 1 else None
         has_slack = access.buffer.role not in (Role.INPUT, Role.OUTPUT)
+        shift = access.address.constant if isinstance(access.address, Expr) else access.address
         return memory.Lanes(
-            access.dtype, access.lanes, pointer_at, stride, count, offsets, has_slack
+            access.dtype, access.lanes, pointer_at, stride, count, offsets, has_slack, shift
         )
 
     def vector(self, node: Scalar, lanes: int) -> Register:
@@ -271,9 +274,12 @@ class FunctionWriter:
             first, *rest = (self.vector(arg, node.source_lanes) for arg in node.args)
             return self.code.shuffle(first, rest[0] if rest else None, node.picks)
         assert isinstance(node, Apply)
+        if node.dtype == FLOAT32 and (formula := fused(node)):
+            return self.value(formula)
         args = [self.value(arg) for arg in node.args]
         if node.op in FORMULAS and node.dtype == FLOAT32:
-            return self.value(FORMULAS[node.op](*node.args))
+            result = self.value(FORMULAS[node.op](*node.args))
+            return self._corrected(node, result) if node.op in DOMAINS else result
         if node.op == "sigmoid":
             return self.value(1 / (1 + apply("exp", -node.args[0])))
         lanes = max(arg.lanes for arg in args)
@@ -281,3 +287,17 @@ class FunctionWriter:
         if node.op == "dot":
             return dot(self.code, self.target, *args)
         return self.code.primitive(node.op, node.dtype, args)
+
+    def _corrected(self, node: Apply, result: Register) -> Register:
+        """`result`, with the lanes that lie outside its formula's domain from the C library."""
+        code, holds = self.code, self.vector(DOMAINS[node.op](*node.args), result.lanes)
+        args = [self.vector(arg, result.lanes) for arg in node.args]
+        bits = code.line(f"bitcast {holds} to i{result.lanes}")
+        is_done = code.line(f"icmp eq i{result.lanes} {bits}, -1")
+        test, rare, after = (code.name("block") for _ in range(3))
+        code.lines += [f"br label %{test}", f"{test}:"]
+        code.lines += [f"br i1 {is_done}, label %{after}, label %{rare}, {_LIKELY}", f"{rare}:"]
+        mixed = code.select(holds, result, code.primitive(node.op, node.dtype, args))
+        code.lines += [f"br label %{after}", f"{after}:"]
+        choice = f"phi {result.type} [{result.text}, %{test}], [{mixed.text}, %{rare}]"
+        return code.emit(choice, result.dtype, result.lanes)

@@ -18,11 +18,12 @@ class Lanes(NamedTuple):
 
     dtype: DType
     lanes: int
-    pointer_at: Callable[[int], str]  # To the element that lies so many strides on.
+    pointer_at: Callable[[int, int], str]  # So many strides on, and so many elements back.
     stride: int | Register
     real: int | Register  # How many lanes count.
     offsets: Register | None  # A further distance for each lane, in elements.
     has_slack: bool  # Reading a little past the real lanes is harmless.
+    shift: int  # The constant part of its address.
 
 
 def stored_type(dtype: DType) -> DType:
@@ -52,9 +53,11 @@ class _Access:
     def load(self) -> Register:
         where, code, stride = self.where, self.code, self.near_stride
         if self.lanes == 1 or (where.stride == 0 and where.offsets is None):
-            return self._plain_load(where.pointer_at(0), 1)
+            return self._plain_load(where.pointer_at(0, 0), 1)
         if stride is not None and where.real != 1:
-            pointer, width, places = self._window(stride)
+            # Neighbours then read the same window, and LLVM loads it once.
+            back = where.shift % stride if where.has_slack and stride > 0 else 0
+            pointer, width, places = self._window(stride, back)
             if where.has_slack or (where.real == self.lanes and abs(stride) == 1):
                 wide = self._plain_load(pointer, width)
             else:
@@ -64,7 +67,9 @@ class _Access:
                 )
             return wide if stride == 1 else code.shuffle(wide, None, places)
         if where.offsets is None and isinstance(where.real, int):
-            elements = [self._plain_load(where.pointer_at(lane), 1) for lane in range(where.real)]
+            elements = [
+                self._plain_load(where.pointer_at(lane, 0), 1) for lane in range(where.real)
+            ]
             return code.join(elements, self.lanes)
         mask = self._typed(self._mask())
         return self._masked("gather", self.lanes, [self._pointers(), mask, self._zeros(self.lanes)])
@@ -72,7 +77,7 @@ class _Access:
     def store(self, value: Register) -> None:
         where, code, stride = self.where, self.code, self.near_stride
         if self.lanes == 1:
-            self._plain_store(where.pointer_at(0), value)
+            self._plain_store(where.pointer_at(0, 0), value)
         elif stride == 1 and isinstance(where.real, int):
             # Pieces of whole registers, unlike masked stores, can be forwarded to later loads.
             done = 0
@@ -83,7 +88,7 @@ class _Access:
                     if size == self.lanes
                     else code.shuffle(value, None, range(done, done + size))
                 )
-                self._plain_store(where.pointer_at(done), piece)
+                self._plain_store(where.pointer_at(done, 0), piece)
                 done += size
         elif stride is not None and where.real != 1:
             pointer, width, places = self._window(stride)
@@ -92,16 +97,16 @@ class _Access:
             self._masked("store", width, [self._typed(wide), self._pointer(pointer), mask])
         elif where.offsets is None and isinstance(where.real, int):
             for lane in range(where.real):
-                self._plain_store(where.pointer_at(lane), code.extract(value, lane))
+                self._plain_store(where.pointer_at(lane, 0), code.extract(value, lane))
         else:
             mask = self._typed(self._mask())
             self._masked("scatter", self.lanes, [self._typed(value), self._pointers(), mask])
 
-    def _window(self, stride: int) -> tuple[str, int, list[int]]:
+    def _window(self, stride: int, back: int = 0) -> tuple[str, int, list[int]]:
         """A dense vector that holds all lanes: its start, its width, and where in it they are."""
         lowest = 0 if stride > 0 else self.lanes - 1
-        places = [(lane - lowest) * stride for lane in range(self.lanes)]
-        return self.where.pointer_at(lowest), 1 << max(places).bit_length(), places
+        places = [(lane - lowest) * stride + back for lane in range(self.lanes)]
+        return self.where.pointer_at(lowest, back), 1 << max(places).bit_length(), places
 
     def _inverse(self, width: int, places: list[int]) -> list[int]:
         lane_at = {place: lane for lane, place in enumerate(places)}
@@ -133,7 +138,7 @@ class _Access:
             )
         if self.where.offsets is not None:
             steps = code.binary("add", steps, self.where.offsets)
-        first = self.where.pointer_at(0)
+        first = self.where.pointer_at(0, 0)
         pointers = code.line(f"getelementptr {type_name(self.dtype)}, ptr {first}, {steps}")
         return f"<{self.lanes} x ptr>", f"align {self.dtype.itemsize} {pointers}"
 

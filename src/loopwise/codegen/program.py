@@ -7,10 +7,10 @@ from loopwise.codegen.tiles import tile_function
 from loopwise.graph import Array, Dim, Symbol
 from loopwise.graph.types import BOOL, INT64
 from loopwise.kernel.loops import Call, For, Function, If, Let, Memory, Return, Statement, Store
-from loopwise.kernel.program import Branch, Command, Kernel, Loop, Program, kernels
+from loopwise.kernel.program import Branch, Command, Kernel, Loop, Program, uses_threads
 from loopwise.kernel.scalar import as_scalar
 from loopwise.kernel.target import Target
-from loopwise.kernel.tensors import Buffer, Role
+from loopwise.kernel.tensors import Buffer, Role, extent
 from loopwise.runtime.executable import MEASURE, RUN, Executable, Slot
 from loopwise.runtime.machine import assemble
 from loopwise.runtime.memory import aligned_bytes
@@ -43,7 +43,7 @@ def executable_of(generator: "ModuleGenerator") -> Executable:
         messages=tuple(generator.messages),
         state_bytes=program.state_bytes,
         work=program.work,
-        uses_threads=any(kernel.sharing for kernel in kernels(program.commands)),
+        uses_threads=uses_threads(program.commands),
         states=program.states,
     )
 
@@ -76,6 +76,9 @@ class ModuleGenerator:
             Role.CONSTANT: Buffer(BOOL, (program.weight_bytes,), Role.CONSTANT),
             Role.STATE: Buffer(INT64, (program.state_bytes // 8,), Role.STATE),
         }
+        self.buffers = [*self.blocks.values(), *program.inputs, *program.outputs]
+        self.symbols = [*program.sizes, *program.controls]  # Those that have a value here.
+        self.part = Symbol("part")
         self.module.add_entry(RUN, self._run())
         self.module.add_entry(MEASURE, self._measure(conditions))
 
@@ -84,9 +87,7 @@ class ModuleGenerator:
         body: list[Statement] = [Let(s, Memory(state, at)) for at, s in enumerate(program.controls)]
         body += self._block(program.commands)
         body += [Store(Memory(state, 0), as_scalar(count + 1)) for count in program.controls[:1]]
-        return Function(
-            [*self.blocks.values(), *program.inputs, *program.outputs], program.sizes, body
-        )
+        return Function(self.buffers, program.sizes, body)
 
     def _measure(self, conditions: Sequence[Dim]) -> Function:
         results = [self.program.arena_bytes]
@@ -98,7 +99,8 @@ class ModuleGenerator:
 
     def _pointer(self, buffer: Buffer, element: Dim = 0) -> tuple[Buffer, Dim]:
         base = self.blocks.get(buffer.role, buffer)
-        return base, self.program.offsets.get(buffer, 0) + element * buffer.dtype.itemsize
+        copy = self.part * self.program.own_bytes if buffer in self.program.own else 0
+        return base, self.program.offsets.get(buffer, 0) + copy + element * buffer.dtype.itemsize
 
     def _block(self, commands: Sequence[Command]) -> list[Statement]:
         return [self._command(command) for command in commands]
@@ -109,14 +111,31 @@ class ModuleGenerator:
         threads = cell[0].sharing.threads if cell[0].sharing else None
         return Call(self.module.add_kernel(function), pointers, list(function.sizes), threads)
 
+    def _body(self, loop: Loop[Command]) -> list[Statement]:
+        self.symbols.append(loop.counter)
+        body = self._block(loop.body)
+        self.symbols.pop()
+        return body
+
+    def _shared(self, loop: Loop[Command]) -> Statement:
+        """A function that takes a share of the trips."""
+        parts, sizes = Symbol("parts"), list(self.symbols)
+        first, end = (extent(loop.counter) * each // parts for each in (self.part, self.part + 1))
+        turn = Symbol("turn", end - first)
+        trips = For(turn, [Let(loop.counter, as_scalar(first + turn)), *self._body(loop)])
+        name = self.module.add_kernel(Function(self.buffers, sizes, [trips], (self.part, parts)))
+        return Call(name, [(buffer, 0) for buffer in self.buffers], list(sizes), loop.threads)
+
     def _command(self, command: Command) -> Statement:
         if isinstance(command, Kernel):
             return self._call([command])
+        if isinstance(command, Loop) and command.threads:
+            return self._shared(command)
         if isinstance(command, Loop):
             cell = [each for each in command.body if isinstance(each, Kernel) and not each.sharing]
-            if 0 < len(cell) == len(command.body) <= _LARGEST_CELL:
+            if 0 < len(cell) == len(command.body) <= _LARGEST_CELL and not command.is_parallel:
                 return self._call(cell, command.counter)
-            return For(command.counter, self._block(command.body))
+            return For(command.counter, self._body(command))
         if isinstance(command, Branch):
             flag = Memory(*self._pointer(command.condition))
             return If(flag, self._block(command.if_true), self._block(command.if_false))

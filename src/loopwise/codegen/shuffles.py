@@ -47,6 +47,14 @@ def scatter_columns(stores: Sequence[Store]) -> list[Store]:
         pairs = zip(vectors[:half], vectors[half:], strict=True)
         vectors = [Shuffle(pair, picks, lanes) for pair in pairs for picks in zips]
     assert isinstance(first.count, int)
+    if first.stride == width == len(stores):  # The columns follow each other without a gap.
+        starts = range(0, first.count * width, lanes)
+        counts = (min(first.count * width - start, lanes) for start in starts)
+        places = (
+            Memory(first.buffer, first.address + start, None, lanes, 1, count)
+            for start, count in zip(starts, counts, strict=True)
+        )
+        return list(map(Store, places, vectors))
     result = []
     for lane in range(first.count):
         source, start = divmod(lane * width, lanes)

@@ -20,7 +20,7 @@ TARGETS = {
 }
 _REQUIRED = {
     "avx512": {"+avx512f", "+avx512bw", "+avx512dq", "+avx512vl"},
-    "avx2": {"+avx2", "+fma"},
+    "avx2": {"+avx2", "+fma", "+f16c"},
     "sse": {"+sse4.2"},
 }
 _EXPORTED = {

@@ -7,11 +7,14 @@ out as the familiar block of accumulators with each operand loaded once.
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple, TypeAlias
 
 from loopwise.codegen.carrying import carry_in_registers
+from loopwise.codegen.long_sums import Runs, is_summed_in_runs, plan_runs
 from loopwise.codegen.shuffles import fold_lanes, gather_columns, scatter_columns, tree
 from loopwise.graph import Dim, Symbol, dims
 from loopwise.graph.dims import Binary
@@ -39,6 +42,7 @@ from loopwise.kernel.scalar import (
     identity,
     multiply_add,
     select,
+    walk,
 )
 from loopwise.kernel.target import ALIGNMENT, NEAR_STRIDE
 from loopwise.kernel.tensors import Access, Buffer, Role, dependencies, dims_of, extent, reductions
@@ -114,7 +118,11 @@ class _Generator:
         return self.sweep(loops, {}, self.tile)
 
     def sweep(
-        self, axes: Sequence[Symbol], spans: Spans, body: Callable[[Spans], list[Statement]]
+        self,
+        axes: Sequence[Symbol],
+        spans: Spans,
+        body: Callable[[Spans], list[Statement]],
+        pause: tuple[Runs, Callable[[], list[Statement]]] | None = None,
     ) -> list[Statement]:
         """Cover `axes` with whole tiles, and then what is left over with smaller ones."""
         if not axes:
@@ -127,7 +135,9 @@ class _Generator:
             if count == 0:
                 return []
             at = 0 if count == 1 else Symbol("t", count)
-            inner = self.sweep(axes[1:], {**spans, axis: span_at(at)}, body)
+            inner = self.sweep(axes[1:], {**spans, axis: span_at(at)}, body, pause)
+            if pause and pause[0].axis is axis:
+                return pause[0].loops(at, inner, pause[1]())
             if not isinstance(at, Symbol):
                 return inner
             if spans or self.is_backward == 0:
@@ -142,6 +152,11 @@ class _Generator:
         if isinstance(left, int):
             rest = Span(done, -(-left // width), left % width or None)
             return code + repeat(min(left, 1) * has_rest, lambda _: rest)
+        if self.folds and width == 1 and copies >= 4:
+            # Each pass reads the other operand again, so few rows should not take one each.
+            for size in dict.fromkeys((copies // 2, 2)):
+                code += repeat(left // size * has_rest, lambda at: Span(done + at * size, size))  # noqa: B023
+                done, left = done + left // size * size, left % size
         return code + repeat(
             dims.ceil_div(left, width) * has_rest,
             lambda at: Span(done + at * width, 1, left - at * width if width > 1 else None),
@@ -186,20 +201,37 @@ class _Generator:
         def step(spans: Spans) -> list[Statement]:
             inner = _Tile(self, spans)
             code = self.prefetches(folds, inner) if self.tiling.prefetches else []
-            for turn, offset in enumerate(inner.places(axes)):
-                for key, (fold, place) in wanted.items():
-                    total = sums[key][turn % chains]
-                    code.append(Assign(total, inner.accumulate(fold, total, place | offset)))
+            terms = [
+                (sums[key][turn % chains], fold, place | offset)
+                for turn, offset in enumerate(inner.places(axes))
+                for key, (fold, place) in wanted.items()
+            ]
+            if self.tiling.slides:
+                terms.sort(key=lambda term: inner.distance(*term[1:]))
+            return code + [Assign(to, inner.accumulate(fold, to, at)) for to, fold, at in terms]
+
+        runs = plan_runs(axes, self.tiling, chains)
+        is_long = (key for key, (fold, _) in wanted.items() if runs and is_summed_in_runs(fold))
+        grand = {key: self.accumulator(wanted[key][0]) for key in is_long}
+
+        def collect() -> list[Statement]:
+            code: list[Statement] = []
+            for key, total in grand.items():
+                code.append(Assign(total, total + tree("add", sums[key])))
+                code += [Assign(each, identity("add", each.dtype)) for each in sums[key]]
             return code
 
         code: list[Statement] = []
         for key, (fold, _) in wanted.items():
-            code += [Assign(total, identity(fold.op, fold.dtype)) for total in sums[key]]
-            result = tree(fold.op, sums[key])
+            totals = [grand[key], *sums[key]] if key in grand else sums[key]
+            code += [Assign(total, identity(fold.op, fold.dtype)) for total in totals]
+            result = grand.get(key) or tree(fold.op, sums[key])
             tile.values[key] = (
                 fold_lanes(fold.op, result, self.lanes) if self.vector in axes else result
             )
-        return code + self.sweep(axes, tile.spans, step)
+        return code + self.sweep(
+            axes, tile.spans, step, (runs, collect) if runs and grand else None
+        )
 
     def prefetches(self, folds: list[Reduce], tile: _Tile) -> list[Statement]:
         """While the rows pass over one panel of weights, the next arrives a little at each step."""
@@ -214,7 +246,13 @@ class _Generator:
         address = self.address(packed)
         panel = dims.substitute(address, {column: first[column], **dict.fromkeys(axes, 0)})
         pitch = dims.stride(address, axes[-1])
-        counts = [dims.ceil_div(extent(axis), self.tiling.unroll.get(axis, 1)) for axis in rows]
+        sizes = (dims.bounds(extent(axis))[1] for axis in rows)
+        most = [n if math.isinf(n) else int(n) for n in sizes]
+        if math.inf in most:
+            return []
+        counts = [
+            -(-int(n) // self.tiling.unroll.get(a, 1)) for a, n in zip(rows, most, strict=True)
+        ]
         passes, steps = dims.product(counts), dims.product(map(extent, axes))
         if not isinstance(pitch, int) or not isinstance(passes, int) or passes < 2:
             return []
@@ -337,12 +375,22 @@ class _Tile:
         if self.vector in place and not access.args and isinstance(self.real_lanes(place), int):
             assert self.vector is not None
             stride = dims.stride(access.address, self.vector)
-            if stride is not None and not (isinstance(stride, int) and abs(stride) <= NEAR_STRIDE):
-                for axis in self.spread:
-                    copies = self.spans[axis].copies
-                    if copies <= self.lanes and dims.stride(access.address, axis) == 1:
-                        return [place | {axis: copy} for copy in range(copies)]
+            is_far = abs(stride) > NEAR_STRIDE if isinstance(stride, int) else stride is not None
+            for axis in self.spread:
+                copies = self.spans[axis].copies
+                pays = is_far or (
+                    stride == copies in (2, 4) and access in self.generator.kernel.targets
+                )
+                if pays and copies <= self.lanes and dims.stride(access.address, axis) == 1:
+                    return [place | {axis: copy} for copy in range(copies)]
         return [place]
+
+    def distance(self, fold: Reduce, place: Place) -> int:
+        """Orders terms so that those which read the same data come together."""
+        accesses = (node for node in walk(fold.args) if isinstance(node, Access))
+        data = min(accesses, key=lambda access: access.buffer.role is Role.CONSTANT)
+        moves = ((dims.stride(data.address, axis) or 0) * copy for axis, copy in place.items())
+        return int(dims.evaluate(dims.total(moves), defaultdict(lambda: 1 << 10)))
 
     def accumulate(self, fold: Reduce, total: Local, place: Place) -> Scalar:
         args = [self.value(arg, place) for arg in fold.args]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -81,9 +81,17 @@ def copies(source: Tensor, target: Callable[[Position], Load], origin: str) -> l
     return writes
 
 
+class Methods(NamedTuple):
+    """The fast methods that operators may use, and what they need to judge whether one pays."""
+
+    allowed: Collection[str]
+    lanes: int  # Of float32 in a vector.
+    typical: Callable[[Dim], int]  # The value of a size that comes with each run.
+
+
 class Builder:
-    def __init__(self, uses_winograd: bool = False) -> None:
-        self.uses_winograd = uses_winograd  # It lets a value affect the others of its tile.
+    def __init__(self, methods: Methods) -> None:
+        self.methods = methods
         self.items: list[Item] = []
         self.origin = ""
 

@@ -54,6 +54,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "copysign": np.copysign,
     "sqrt": np.sqrt,
     "exp": np.exp,
+    "decay": np.exp,  # Of float32 that is not positive.
     "log": np.log,
     "tanh": np.tanh,
     "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x.astype(np.float64))),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -20,6 +20,8 @@ class Loop(Generic[Step]):
 
     counter: Symbol
     body: list[Step]
+    is_parallel: bool = False  # The trips are independent, but for scratch that none outlives.
+    threads: int | None = None  # Set if the trips are shared among threads.
 
 
 @dataclass(eq=False, slots=True)
@@ -46,6 +48,7 @@ class Tiling:
     # In a loop, take the outermost tiles backwards at odd steps: the last ones are still in cache.
     alternates: bool = False
     prefetches: bool = False  # The outermost loop walks panels of weights that are not in cache.
+    slides: bool = False  # The rows of a tile read the same data under different taps.
 
 
 class Sharing(NamedTuple):
@@ -108,6 +111,13 @@ def kernels(commands: Sequence[Command]) -> list[Kernel]:
     return [command for command in flatten(commands) if isinstance(command, Kernel)]
 
 
+def uses_threads(commands: Sequence[Command]) -> bool:
+    return any(
+        each.sharing if isinstance(each, Kernel) else isinstance(each, Loop) and each.threads
+        for each in flatten(commands)
+    )
+
+
 @dataclass(slots=True)
 class Program:
     """Every load in its kernels is an `Access`."""
@@ -126,5 +136,8 @@ class Program:
     live_bytes: int = 0  # The most that is live in the arena at once, at typical sizes.
     # The accesses to an output that stand for a scratch buffer, which lies there until then.
     guests: dict[Load, Buffer] = field(default_factory=dict)
+    # The scratch of shared loops. Each part of the work has a copy, `own_bytes` after the last.
+    own: Collection[Buffer] = ()
+    own_bytes: Dim = 0
     state_strides: dict[Buffer, Shape] = field(default_factory=dict)  # In elements.
     states: tuple[StatePlace, ...] = ()  # Of a stream, in the order of its chunk model.

@@ -14,3 +14,8 @@ class Target:
     features: str
     vector_bytes: int
     registers: int
+
+    @property
+    def converts_halves(self) -> bool:
+        """Whether one instruction widens a vector of float16."""
+        return self.name != "sse"

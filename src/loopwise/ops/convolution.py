@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from loopwise.graph import Dim, Node, Shape, TensorType, dims
 from loopwise.kernel import views
-from loopwise.kernel.builder import Builder, filled
-from loopwise.kernel.reductions import contract
+from loopwise.kernel.builder import Builder, filled, view
+from loopwise.kernel.reductions import contract, fold
 from loopwise.kernel.scalar import Const, Scalar
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import replaced
 from loopwise.ops.base import Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.fourier_bases import analyse, find_basis, synthesise
 from loopwise.ops.matmul import operand
 from loopwise.ops.operands import agree, require, require_shape, shape_of, unknown_shape
 from loopwise.ops.windows import (
@@ -47,10 +48,12 @@ def _with_bias(build: Builder, y: Tensor, bias: Tensor | None, like: Tensor) -> 
 def convolve(
     build: Builder, x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int
 ) -> Tensor:
-    if build.uses_winograd and groups == 1 and (tiles := choose_tiles(weights, windows)):
-        return convolve_by_tiles(build, x, weights, windows, *tiles)
+    if groups == 1 and (tiles := choose_tiles(x.shape[0], weights, windows, build.methods)):
+        return convolve_by_tiles(build, x, weights, windows, tiles)
     reader = WindowReader(build, x, windows, Const(0, x.dtype))
     filters, depth = weights.shape[:2]
+    if groups == 1 and (y := _convolve_by_fft(build, reader, weights)):
+        return y
 
     def element(at: Position) -> Scalar:
         batch, channel, outputs = at[0], at[1], at[2:]
@@ -64,6 +67,30 @@ def convolve(
         )
 
     return build.compute((x.shape[0], filters, *(w.outputs for w in windows)), element)
+
+
+def _convolve_by_fft(build: Builder, reader: WindowReader, weights: Tensor) -> Tensor | None:
+    """The samples of a frame lie along one axis: that of the channels, or one of the taps."""
+    sizes = (weights.shape[1], *reader.extents)
+    axis = _long_axis(weights.shape[1:])
+    if axis is None or sizes != weights.shape[1:]:
+        return None
+    basis = find_basis(build, views.reshape(build, weights, (weights.shape[0], sizes[axis])))
+    if basis is None:
+        return None
+
+    def sample(at: Position) -> Scalar:
+        channel, *steps = replaced((0,) * len(sizes), axis, at[-1])
+        return reader.read(at[0], channel, at[1:-1], tuple(steps))
+
+    shape = (reader.padded.shape[0], *(w.outputs for w in reader.windows), sizes[axis])
+    spectra = analyse(build, view(shape, sample), basis)
+    return views.transpose(build, spectra, (0, len(sizes), *range(1, len(sizes))))
+
+
+def _long_axis(sizes: Shape) -> int | None:
+    long = [axis for axis, size in enumerate(sizes) if size != 1]
+    return long[0] if len(long) == 1 else None
 
 
 @operator()
@@ -135,12 +162,39 @@ class ConvTranspose(Op):
         self, node: Node, build: Builder, x: Tensor, weights: Tensor, bias: Tensor | None = None
     ) -> Tensors:
         source, spreads = operand(build, x), self.spreads(node)
+        if node.get("group") == 1 and (y := _spread_by_fft(build, source, weights, spreads)):
+            return _with_bias(build, y, bias, x)
         for axis, spread in enumerate(spreads):
             if spread.stride > 1 and spread.dilation > 1:
                 source = _interleave_zeros(build, source, axis + 2, spread.stride)
                 spreads[axis] = spread._replace(stride=1)
         phases = _Phases(build, source, operand(build, weights), spreads, node.get("group"))
         return _with_bias(build, phases.result(), bias, x)
+
+
+def _spread_by_fft(
+    build: Builder, x: Tensor, weights: Tensor, spreads: list[Spread]
+) -> Tensor | None:
+    """An inverse transform of each frame, and then the sum of the frames where they overlap."""
+    if len(spreads) != 1 or weights.shape[1] != 1 or spreads[0].dilation != 1:
+        return None
+    (outputs, taps, stride, _, before), (batch, _, count) = spreads[0], x.shape
+    basis = find_basis(build, views.pick(build, weights, 1, 0), is_inverse=True)
+    if basis is None:
+        return None
+    frames = synthesise(build, views.transpose(build, x, (0, 2, 1)), basis)
+    rounds, first = -(-taps // stride), before // stride
+    hops = (before + outputs - 1) // stride + 1
+    margins = [(0, 0), (rounds - 1, dims.maximum(hops - count, 0)), (0, -taps % stride)]
+    padded = views.pad(build, frames, margins, Const(0, x.dtype))
+
+    def sample(at: Position) -> Scalar:
+        last = first + at[1] + rounds - 1
+        return fold("add", (rounds,), lambda k: padded[at[0], last - k[0], k[0] * stride + at[2]])
+
+    sums = build.compute((batch, hops - first, stride), sample)
+    signal = views.reshape(build, sums, (batch, 1, (hops - first) * stride))
+    return views.cut(build, signal, 2, before % stride, outputs)
 
 
 def _interleave_zeros(build: Builder, x: Tensor, axis: int, stride: int) -> Tensor:

@@ -136,6 +136,8 @@ def _quotient(node: Node, left: Dim, right: Dim) -> Dim | None:
 
 
 def _remainder(node: Node, left: Dim, right: Dim) -> Dim | None:
+    if not node.get("fmod") and node.context.at_most(1, right):
+        return left % right
     quotient = _quotient(node, left, right)
     return None if quotient is None else left - quotient * right
 

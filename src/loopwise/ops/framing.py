@@ -4,32 +4,33 @@ from typing import Any
 
 import numpy as np
 
-from loopwise.graph import Array, Node, TensorType, dims
-from loopwise.graph.types import FLOAT64
-from loopwise.kernel.builder import Builder, constant
-from loopwise.kernel.reductions import contract
+from loopwise.graph import Array, Node, Shape, TensorType, dims
+from loopwise.kernel.builder import Builder
 from loopwise.kernel.scalar import Const, Scalar, as_scalar, select
 from loopwise.kernel.tensors import Position, Tensor
+from loopwise.kernel.views import reshape
 from loopwise.ops.base import Arrays, Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.fft import fourier
 from loopwise.ops.matmul import operand
 from loopwise.ops.operands import int_list, require, require_order, require_shape, shape_of
 from loopwise.ops.reduction import converted
-from loopwise.ops.spectral import fourier
 
-_LONGEST_DENSE_FRAME = 1024  # The basis of a longer frame would take more than 4 MB.
+
+def _signal_shape(node: Node) -> Shape:
+    """PyTorch leaves out the last axis of a real signal."""
+    shape = shape_of(node.input(0), at_least=2)
+    return (*shape, 1) if len(shape) == 2 else shape_of(node.input(0), 3)
 
 
 @operator("STFT")
 class ShortTimeFourier(Op):
-    """A strided contraction with the Fourier basis, or for long frames a fast transform."""
-
     static_operands = (1, 3)
 
     @staticmethod
     def framing(node: Node) -> tuple[int, int]:
         """The length of a frame, and the step from one to the next."""
         window, steps = node.optional(2), int_list(node, "", 1) or ()
-        spanned = shape_of(window, 1) if window else shape_of(node.input(0), 3)[1:2]
+        spanned = shape_of(window, 1) if window else _signal_shape(node)[1:2]
         lengths = int_list(node, "", 3) or dims.static(spanned)
         if lengths is None:
             raise Undetermined
@@ -39,7 +40,7 @@ class ShortTimeFourier(Op):
         return lengths[0], steps[0]
 
     def infer(self, node: Node) -> Types:
-        (batch, samples, parts), (length, step) = shape_of(node.input(0), 3), self.framing(node)
+        (batch, samples, parts), (length, step) = _signal_shape(node), self.framing(node)
         require_order(node, length, samples, "its signal is shorter than a frame")
         require_order(node, parts, 2, "its signal must be real or complex")
         bins = length // 2 + 1 if node.get("onesided") else length
@@ -51,35 +52,18 @@ class ShortTimeFourier(Op):
         (length, step), shape, signal = (
             self.framing(node),
             shape_of(node.outputs[0]),
-            operand(build, x),
+            reshape(build, operand(build, x), _signal_shape(node)),
         )
-        bins, parts = shape[2], x.shape[2]
+        bins, parts = shape[2], signal.shape[2]
         if not isinstance(bins, int) or not isinstance(parts, int):
             raise Undetermined
-        if length > _LONGEST_DENSE_FRAME:
 
-            def windowed(at: Position) -> Scalar:
-                sample = signal[at[0], at[1] * step + at[2], at[3]]
-                return sample * window[at[2:3]].to(signal.dtype) if window else sample
+        def windowed(at: Position) -> Scalar:
+            sample = signal[at[0], at[1] * step + at[2], at[3]]
+            return sample * window[at[2:3]].to(signal.dtype) if window else sample
 
-            frames = build.compute((*shape[:2], length, parts), windowed)
-            return converted(build, fourier(build, frames, length, bins), x.dtype)
-        turns = np.outer(np.arange(length), np.arange(bins)) % length / length
-        waves = np.exp(-2j * np.pi * turns)[:, None] * np.array([1, 1j])[:parts, None]
-        table = np.stack([waves.real, waves.imag], -1)
-        fixed = node.input(2).array if window else np.ones(length, FLOAT64)
-        table = table if fixed is None else table * fixed.reshape(-1, 1, 1, 1)
-        basis = constant(table.astype(signal.dtype))
-
-        def factors(at: Position, k: Position) -> tuple[Scalar, Scalar]:
-            sample = signal[at[0], at[1] * step + k[0], k[1]]
-            weighted = sample * window[k[:1]].to(signal.dtype) if fixed is None else sample
-            return weighted, basis[*k, *at[2:]]
-
-        spectra = build.compute(
-            shape, lambda at: contract((length, parts), lambda k: factors(at, k))
-        )
-        return converted(build, spectra, x.dtype)
+        frames = build.compute((*shape[:2], length, parts), windowed)
+        return converted(build, fourier(build, frames, length, bins), x.dtype)
 
 
 @operator()

@@ -11,6 +11,7 @@ from loopwise.kernel.scalar import Apply, Scalar
 from loopwise.kernel.tensors import Computed, Load, Position, Tensor
 from loopwise.kernel.views import broadcast_at
 from loopwise.ops.base import Arrays, Op, Tensors, Types, operator
+from loopwise.ops.fourier_bases import analyse, find_basis, synthesise
 from loopwise.ops.operands import agree, broadcast, require_broadcast_to, shape_of, unknown_shape
 from loopwise.ops.reduction import converted, precise, widened
 
@@ -25,6 +26,10 @@ def operand(build: Builder, x: Tensor) -> Tensor:
 def matrix_product(node: Node, build: Builder, left: Tensor, right: Tensor) -> Tensor:
     """Of two stacks of matrices, whose leading axes broadcast."""
     batch = broadcast(node, [left.shape[:-2], right.shape[:-2]])
+    if right.rank == 2 and (basis := find_basis(build, views.transpose(build, right, (1, 0)))):
+        return analyse(build, left, basis)
+    if right.rank == 2 and (basis := find_basis(build, right, is_inverse=True)):
+        return synthesise(build, left, basis)
 
     def element(at: Position) -> Scalar:
         *stack, row, column = at

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from loopwise.graph import Array, DType, Node, TensorType
-from loopwise.graph.types import DTYPE_OF_CODE
+from loopwise.graph.types import DTYPE_OF_CODE, FLOAT32
 from loopwise.kernel.builder import Builder, view
 from loopwise.kernel.scalar import Scalar, apply, select
 from loopwise.kernel.tensors import Position, Tensor
@@ -180,7 +180,8 @@ class Softmax(Op):
         peak = reduce_axes(build, "max", x.shape, axes, wide.__getitem__)
         if node.op_type == "LogSoftmax":
             return _normalize(build, x, peak, [], _log_shares(build, wide, peak, axes))
-        powers = build.compute(x.shape, lambda at: apply("exp", wide[at] - broadcast_at(peak, at)))
+        exp = "decay" if wide.dtype == FLOAT32 else "exp"
+        powers = build.compute(x.shape, lambda at: apply(exp, wide[at] - broadcast_at(peak, at)))
         sums = reduce_axes(build, "add", x.shape, axes, powers.__getitem__)
         scales = build.compute(sums.shape, lambda at: 1 / sums[at])
         return build.compute(

@@ -10,85 +10,12 @@ from loopwise.graph import Array, Dim, DType, Node, TensorType, dims
 from loopwise.graph.types import DTYPE_OF_CODE
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, constant
-from loopwise.kernel.reductions import contract
-from loopwise.kernel.scalar import Const, Scalar
-from loopwise.kernel.tensors import Position, Tensor
+from loopwise.kernel.tensors import Tensor
 from loopwise.ops.base import Arrays, Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.fft import fourier, times
 from loopwise.ops.matmul import operand
 from loopwise.ops.operands import axis_index, dim_list, int_list, require, require_order, shape_of
 from loopwise.ops.reduction import converted
-
-_LONGEST_DENSE = 128  # Up to this length, a transform is one product with its basis.
-_LONGEST_DENSE_PRIME = 512
-
-
-def _as_matrices(numbers: Array, parts: Dim, dtype: DType) -> Tensor:
-    """Complex factors as [..., part of the operand, part of the product]."""
-    products = numbers[..., None] * np.array([1, 1j] if parts == 2 else [1])
-    return constant(np.stack([products.real, products.imag], -1).astype(dtype))
-
-
-def _roots(rows: int, columns: int, length: int, sign: int) -> Array:
-    turns = np.outer(np.arange(rows), np.arange(columns)) % length / length
-    return np.asarray(np.exp(sign * 2j * np.pi * turns))
-
-
-def _times(build: Builder, z: Tensor, numbers: Array) -> Tensor:
-    """`z` times complex constants that lie along its last axes before that of the parts."""
-    table = _as_matrices(numbers, z.shape[-1], z.dtype)
-
-    def element(at: Position) -> Scalar:
-        def term(part: int) -> Scalar:
-            return z[*at[:-1], part] * table[*at[-1 - numbers.ndim : -1], part, at[-1]]
-
-        return term(0) + term(1) if z.shape[-1] == 2 else term(0)
-
-    return build.compute((*z.shape[:-1], 2), element)
-
-
-def _padded(build: Builder, z: Tensor, length: int) -> Tensor:
-    margins = [(0, length - z.shape[-2] if at == z.rank - 2 else 0) for at in range(z.rank)]
-    return views.pad(build, z, margins, Const(0, z.dtype))
-
-
-def _swapped(build: Builder, z: Tensor) -> Tensor:
-    *batch, rows, columns, parts = range(z.rank)
-    return views.transpose(build, z, (*batch, columns, rows, parts))
-
-
-def fourier(build: Builder, z: Tensor, length: int, bins: int, sign: int = -1) -> Tensor:
-    """The first `bins` of the transform of [..., sample, part], padded with zeros to `length`."""
-    *batch, samples, parts = z.shape
-    assert isinstance(samples, int)
-    radix = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
-    if length <= (_LONGEST_DENSE if radix > 1 else _LONGEST_DENSE_PRIME):
-        basis = _as_matrices(_roots(samples, bins, length, sign), parts, z.dtype)
-        return build.compute(
-            (*batch, bins, 2),
-            lambda at: contract(
-                (samples, parts), lambda k: (z[*at[:-2], *k], basis[k[0], at[-2], k[1], at[-1]])
-            ),
-        )
-    if radix == 1:
-        return _by_convolution(build, z, length, bins, sign)
-    # Cooley and Tukey: transform the columns of a matrix, turn each element, transform the rows.
-    rest, rows = length // radix, -(-bins // radix)
-    matrix = views.reshape(build, _padded(build, z, length), (*batch, radix, rest, parts))
-    columns = fourier(build, _swapped(build, matrix), radix, radix, sign)
-    turned = _times(build, columns, _roots(rest, radix, length, sign))
-    spectrum = _swapped(build, fourier(build, _swapped(build, turned), rest, rows, sign))
-    flat = views.reshape(build, spectrum, (*batch, rows * radix, 2))
-    return views.cut(build, flat, len(batch), 0, bins)
-
-
-def _by_convolution(build: Builder, z: Tensor, length: int, bins: int, sign: int) -> Tensor:
-    """Bluestein: a transform of any length is a convolution, which may have a power of two."""
-    size = 1 << (2 * length - 2).bit_length()
-    chirp = np.exp(sign * 1j * np.pi * (np.arange(length) ** 2 % (2 * length)) / length)
-    response = np.concatenate([chirp, np.zeros(size + 1 - 2 * length), chirp[:0:-1]]).conj()
-    spectrum = fourier(build, _times(build, z, chirp), size, size)
-    filtered = _times(build, spectrum, np.fft.fft(response) / size)
-    return _times(build, fourier(build, filtered, size, bins, 1), chirp[:bins])
 
 
 @operator("DFT")
@@ -130,7 +57,7 @@ class Fourier(Op):
         if node.get("inverse"):
             # In half a spectrum, each bin stands for its mirror image too.
             is_doubled = is_real & (2 * np.arange(samples) % length != 0)
-            z = _times(build, z, (1 + is_doubled) / length)
+            z = times(build, z, (1 + is_doubled) / length)
         z = fourier(build, z, length, bins, 1 if node.get("inverse") else -1)
         z = converted(build, views.cut(build, z, x.rank - 1, 0, shape[-1]), x.dtype)
         return views.transpose(build, z, [perm.index(at) for at in range(x.rank)])

@@ -1,81 +1,121 @@
-"""Winograd's minimal filtering along one axis of a convolution.
+"""Winograd's minimal filtering along one or two axes of a convolution.
 
-A tile of `m` outputs under three taps takes `m + 2` products for each pair of channels in place of
-`3 * m`. Inputs and weights are evaluated as polynomials at `m + 2` points, multiplied point by
-point, and interpolated back.
+A tile of `m` outputs under `r` taps takes `m + r - 1` products for each pair of channels in place
+of `m * r`. Inputs and weights are evaluated as polynomials at that many points, multiplied point by
+point, and interpolated back. A longer filter is cut into groups of `m` taps: each group then meets
+the same transformed tiles as the one before, one tile further on.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, reduce
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
 from loopwise.graph import Array, Dim, dims
 from loopwise.graph.types import FLOAT32
-from loopwise.kernel.builder import Builder
+from loopwise.kernel import views
+from loopwise.kernel.builder import Builder, Methods
 from loopwise.kernel.reductions import contract
 from loopwise.kernel.scalar import Const, Scalar, apply, as_scalar, select
 from loopwise.kernel.tensors import Buffer, Position, Tensor
-from loopwise.kernel.views import cut, replaced
-from loopwise.ops.windows import Window, WindowReader
+from loopwise.kernel.views import replaced
+from loopwise.ops.windows import Window
+from loopwise.runtime.memory import transient_zeros
 
-_TAPS = 3
-# For each size of tile; infinity is the last point. Whole numbers would double the rounding error.
-_POINTS = {2: (0, 1, -1), 3: (0, 0.75, -0.75, 1.5), 4: (0, 0.625, -0.625, 1.5, -1.5)}
-# Below these, the transforms or the larger weights cost more than the products that they save.
-_FEWEST_CHANNELS = 24
-_FEWEST_TILES = 12
-# A narrower layer gains only while its transformed tensors stay in the L2 cache.
-_WIDE = 48
-_CACHED_ELEMENTS = 1 << 16
-_CACHED_WEIGHTS = 1 << 20
+# By their number, with infinity as the last. These amplify rounding errors least: 1.3 to 5.5 times.
+_POINTS = {
+    4: (0, 1, -1),
+    5: (0.375, -0.375, 1.25, -1.25),
+    6: (0, 0.75, -0.75, 1.375, -1.375),
+    7: (0.25, -0.25, 0.875, -0.875, 1.75, -1.75),
+    8: (0, 0.5, -0.5, 1, -1, 2, -2),
+}
+_MOST_POINTS = 42  # Over both axes, whose amplifications multiply.
+_FEWEST_CHANNELS = 8  # Fewer is signal processing, where a quiet frame may follow a loud one.
+
+# Costs in multiply-adds, each up to so many elements: of making or using one transformed element,
+# and of fetching one weight.
+_TRANSFORM = ((1 << 18, 7), (math.inf, 14))
+_FETCH = ((1 << 16, 3), (1 << 20, 9), (math.inf, 18))
+_LEAST_GAIN = 1.15
 
 
-def choose_tiles(weights: Tensor, windows: Sequence[Window]) -> tuple[int, int] | None:
-    """The spatial axis to transform and the outputs in a tile, if that pays."""
+class Tile(NamedTuple):
+    """How one axis is transformed."""
+
+    outputs: int
+    taps: int  # In one group.
+
+    @property
+    def points(self) -> int:
+        return self.outputs + self.taps - 1
+
+
+Tiles = dict[int, Tile]  # By spatial axis.
+
+
+def choose_tiles(batch: Dim, weights: Tensor, windows: Sequence[Window], methods: Methods) -> Tiles:
+    """The cheapest way, or no tiles if the plain sum is about as good."""
     if not isinstance(weights, Buffer) or weights.data is None or weights.dtype != FLOAT32:
-        return None
-    if min(weights.data.shape[:2]) < _FEWEST_CHANNELS or not np.isfinite(weights.data).all():
-        return None
-    positions = dims.product(window.outputs for window in windows)
-    channels = min(weights.data.shape[:2])
-    if channels < _WIDE and not dims.at_most(positions * channels, _CACHED_ELEMENTS):
-        return None
-    # Weights that come from memory for each run need more tiles to repay their growth.
-    fewest = _FEWEST_TILES * (1 if weights.data.nbytes <= _CACHED_WEIGHTS else 3)
-    savings = {
-        (axis, size): _saving(window.outputs, size)
-        for size in (4, 3, 2)
-        for axis, window in enumerate(windows)
-        if (window.taps, len(window.live_taps)) == (_TAPS, _TAPS)
-        and window.stride == window.dilation == 1
-        and not dims.at_most(positions + 1, fewest * size)
-    }
-    best = max(savings, key=savings.__getitem__, default=None)
-    return best if best and savings[best] > 1.3 else None
+        return {}
+    filters, depth = map(int, weights.data.shape[:2])
+    allowed, lanes, typical = methods
+    if "winograd" not in allowed or min(filters, depth) < _FEWEST_CHANNELS:
+        return {}
+
+    def cost(tiles: Tiles) -> float:
+        points = math.prod(tile.points for tile in tiles.values())
+        places, terms, is_whole, has_plain_axis = float(typical(batch)), depth, True, False
+        for axis, window in enumerate(windows):
+            size, taps = tiles.get(axis, (1, 1))
+            span = size * window.dilation if axis in tiles else 1
+            is_whole &= window.outputs % span == 0
+            has_plain_axis |= axis not in tiles and typical(window.outputs) >= 2 * lanes
+            places *= -(-typical(window.outputs) // span) * span / size
+            terms *= -(-len(window.live_taps) // taps)
+        count = points * filters * terms
+        fetch = next(price for most, price in _FETCH if count <= most)
+        total: float = count * max(places + _FETCH[0][1], places / 2 + fetch)
+        if not tiles:
+            return total / _LEAST_GAIN
+        # Tiles that hang over the end take a further pass.
+        elements = points * places * (depth + filters * (1 if is_whole else 1.5))
+        total += elements * next(price for most, price in _TRANSFORM if elements <= most)
+        # Without a plain axis to run along, vectors must be filled with channels.
+        return total if has_plain_axis else total * (filters + -filters % lanes) / filters
+
+    choices = [
+        {axis: tile for axis, tile in enumerate(each) if tile}
+        for each in product(*([None, *_tiles_for(window)] for window in windows))
+        if math.prod(tile.points for tile in each if tile) <= _MOST_POINTS
+    ]
+    best = min(choices, key=cost)
+    return best if best and np.isfinite(weights.data).all() else {}
 
 
-def _saving(outputs: Dim, size: int) -> float:
-    """How many times fewer products there are. A tile that hangs over also costs a further pass."""
-    if outputs % size == 0:
-        return _TAPS * size / (size + 2)
-    if not isinstance(outputs, int):
-        return 0
-    return 0.9 * _TAPS * outputs / (-(-outputs // size) * (size + 2))
+def _tiles_for(window: Window) -> Iterator[Tile]:
+    if window.stride == 1 and len(window.live_taps) == window.taps > 1:
+        for outputs in (4, 3, 2):
+            for taps in dict.fromkeys((window.taps, outputs)):
+                if taps <= window.taps and (tile := Tile(outputs, taps)).points in _POINTS:
+                    yield tile
 
 
 @cache
-def _transforms(size: int) -> tuple[Array, Array, Array]:
+def _transforms(tile: Tile) -> tuple[Array, Array, Array]:
     """The matrices for inputs, for weights and for products."""
 
     def evaluation(terms: int) -> Array:
-        finite = np.vander(np.array(_POINTS[size], float), terms, increasing=True)
+        finite = np.vander(np.array(_POINTS[tile.points], float), terms, increasing=True)
         return np.vstack([finite, np.eye(terms)[-1]])
 
-    inputs = np.linalg.inv(evaluation(size + 2)).T
+    inputs = np.linalg.inv(evaluation(tile.points)).T
     # Each row gets a 1, which saves a product. The weights take the factors instead.
     scales = np.array([abs(row[abs(row) > 1e-9]).min() for row in inputs])[:, None]
-    return np.round(inputs / scales, 9), evaluation(_TAPS) * scales, evaluation(size).T
+    return np.round(inputs / scales, 9), evaluation(tile.taps) * scales, evaluation(tile.outputs).T
 
 
 def _row_of(matrix: Array, row: Dim, terms: Sequence[Scalar]) -> Scalar:
@@ -96,48 +136,100 @@ def _row_of(matrix: Array, row: Dim, terms: Sequence[Scalar]) -> Scalar:
     return result
 
 
+def _combined(rows: Sequence[tuple[Array, Dim]], term: Callable[[Position], Scalar]) -> Scalar:
+    """`term` with one row of a matrix applied along each of its axes."""
+    if not rows:
+        return term(())
+    (matrix, row), *rest = rows
+
+    def column(index: int) -> Scalar:
+        return _combined(rest, lambda others: term((index, *others)))
+
+    return _row_of(matrix, row, [column(index) for index in range(matrix.shape[1])])
+
+
+def _transformed_weights(weights: Array, tiles: Tiles) -> Tensor:
+    """[point, ..., filter, channel, tap or group, ...]"""
+    for done, (axis, tile) in enumerate(reversed(tiles.items())):
+        along = done + 2 + axis
+        taps = np.moveaxis(weights, along, 0)
+        taps = np.pad(taps, [(0, -len(taps) % tile.taps)] + [(0, 0)] * (taps.ndim - 1))
+        groups = taps.reshape(-1, tile.taps, *taps.shape[1:])
+        points = np.tensordot(_transforms(tile)[1].astype(FLOAT32), groups, (1, 1))
+        weights = np.moveaxis(points, 1, along + 1)
+    table = transient_zeros(weights.shape, FLOAT32)
+    table[...] = weights
+    return Buffer.constant(table)
+
+
+class _Axis:
+    """With a dilation, outputs that lie that far apart share a tile. Each such tile is a place."""
+
+    def __init__(self, window: Window, tile: Tile | None) -> None:
+        self.size, taps = tile or (1, 1)
+        self.window, self.gap = window, window.dilation if tile else 1
+        self.groups = -(-window.taps // taps)
+        self.places = dims.ceil_div(window.outputs, self.size * self.gap) * self.gap
+        lead = (self.groups - 1) * window.dilation
+        self.inputs = (self.places - 1) * window.stride + lead + 1  # Places that are read.
+        self.length = self.source(self.inputs - 1, self.size + taps - 2) + 1  # Of the padded input.
+
+    def source(self, place: Dim, offset: Dim) -> Dim:
+        return place // self.gap * self.gap * (self.size - 1) + place + offset * self.gap
+
+    def place_of(self, output: Dim) -> Dim:
+        return output // (self.gap * self.size) * self.gap + output % self.gap
+
+
 def convolve_by_tiles(
-    build: Builder, x: Tensor, weights: Tensor, windows: Sequence[Window], axis: int, size: int
+    build: Builder, x: Tensor, weights: Tensor, windows: Sequence[Window], tiles: Tiles
 ) -> Tensor:
     assert isinstance(weights, Buffer)
     assert weights.data is not None
-    to_points, of_weights, from_points = _transforms(size)
-    wanted, windows = windows[axis].outputs, list(windows)
-    tiles = dims.ceil_div(wanted, size)
-    windows[axis] = windows[axis]._replace(outputs=tiles * size)
-    reader = WindowReader(build, x, windows, Const(0, x.dtype))
-    padded, along, points = reader.padded, axis + 2, size + 2
-    first = reader.shifts[axis] - windows[axis].before
+    axes = [_Axis(window, tiles.get(axis)) for axis, window in enumerate(windows)]
+    margins = [
+        (a.window.before, dims.maximum(a.length - a.window.before - a.window.size, 0)) for a in axes
+    ]
+    padded = views.pad(build, x, [(0, 0), (0, 0), *margins], Const(0, x.dtype))
+    filters = _transformed_weights(weights.data, tiles)
+    points, count = filters.shape[: len(tiles)], len(tiles)
 
     def input_point(at: Position) -> Scalar:
-        start = first + at[1 + along] * size
-        terms = [padded[replaced(at[1:], along, start + tap)] for tap in range(points)]
-        return _row_of(to_points, at[0], terms)
+        def sample(offsets: Position) -> Scalar:
+            position = at[count:]
+            for axis, offset in zip(tiles, offsets, strict=True):
+                source = axes[axis].source(position[2 + axis], offset)
+                position = replaced(position, 2 + axis, source)
+            return padded[position]
 
-    inputs = build.compute((points, *replaced(padded.shape, along, tiles)), input_point)
-    taps = np.moveaxis(weights.data, along, 0)
-    filters = Buffer.constant(np.einsum("pt,t...->p...", of_weights.astype(FLOAT32), taps))
-    shape = (x.shape[0], weights.shape[0], *(window.outputs for window in windows))
+        matrices = (_transforms(tile)[0] for tile in tiles.values())
+        return _combined(list(zip(matrices, at, strict=False)), sample)
+
+    inputs = build.compute((*points, *x.shape[:2], *(a.inputs for a in axes)), input_point)
 
     def factors(at: Position, k: Position) -> tuple[Scalar, Scalar]:
-        point, batch, channel, *outputs = at
-        sources = reader.sources(tuple(outputs), k[:-1])
-        moved = tuple(a + b for a, b in zip(sources, reader.shifts, strict=True))
-        return (
-            inputs[point, batch, k[-1], *replaced(moved, axis, outputs[axis])],
-            filters[point, channel, k[-1], *replaced(reader.taps(k[:-1]), axis)],
+        point, (batch, channel, *places) = at[:count], at[count:]
+        sources = (
+            place * a.window.stride + group * a.window.dilation
+            for a, place, group in zip(axes, places, k, strict=False)
         )
+        return inputs[*point, batch, k[-1], *sources], filters[*point, channel, k[-1], *k[:-1]]
 
-    extents = (*replaced(reader.extents, axis, 1), weights.shape[1])
+    extents, leading = (*(a.groups for a in axes), x.shape[1]), (x.shape[0], weights.shape[0])
     products = build.compute(
-        (points, *replaced(shape, along, tiles)),
+        (*points, *leading, *(a.places for a in axes)),
         lambda at: contract(extents, lambda k: factors(at, k)),
     )
 
     def output(at: Position) -> Scalar:
-        terms = [
-            products[point, *replaced(at, along, at[along] // size)] for point in range(points)
+        places = [a.place_of(each) for a, each in zip(axes, at[2:], strict=True)]
+        rows = [
+            (_transforms(tile)[2], at[2 + axis] // axes[axis].gap % tile.outputs)
+            for axis, tile in tiles.items()
         ]
-        return _row_of(from_points, at[along] % size, terms)
+        return _combined(rows, lambda point: products[*point, *at[:2], *places])
 
-    return cut(build, build.compute(shape, output), along, 0, wanted)
+    y = build.compute((*leading, *(a.places * a.size for a in axes)), output)
+    for axis, window in enumerate(windows):
+        y = views.cut(build, y, 2 + axis, 0, window.outputs)
+    return y

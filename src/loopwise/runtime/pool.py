@@ -9,6 +9,7 @@ from loopwise.runtime.machine import Library
 from loopwise.runtime.support import support_object
 
 PARALLEL = "loopwise_parallel"
+PARTS_PER_THREAD = 2  # As `pool.ll` cuts a job.
 _RESET = "loopwise_reset_pool"
 _lock = threading.Lock()
 

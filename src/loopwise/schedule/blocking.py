@@ -2,51 +2,72 @@
 
     s = q @ k;  p = softmax(s);  y = p @ v    =>    for each head, for each block of rows: the same
 
-For attention, that leaves no full matrix of scores in memory.
+For attention, that leaves no full matrix of scores in memory. The transforms and products of a
+Winograd convolution, and layers that only mix channels, form such chains too.
 """
 
+import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from loopwise.graph import Dim, Symbol, dims
 from loopwise.kernel.program import Branch, Command, Kernel, Loop, blocks, kernels
-from loopwise.kernel.scalar import Scalar, transform, walk
-from loopwise.kernel.tensors import Buffer, Load, Role, Tensor, extent, loads, substitute
+from loopwise.kernel.scalar import Scalar, transform
+from loopwise.kernel.tensors import (
+    Buffer,
+    Load,
+    Role,
+    Tensor,
+    dependencies,
+    extent,
+    reductions,
+    substitute,
+)
 from loopwise.kernel.views import replaced
+from loopwise.schedule.chains import Chain, Cut, accesses, chains
 from loopwise.schedule.estimates import Estimate
-from loopwise.schedule.loop_nest import running_axis
 
 _BLOCK_BYTES = 384 << 10
-_LONGEST_CHAIN = 10
-_LEAST_ROWS = 64  # Fewer would not repay reading the other operands again for each block.
+_NEAR_BYTES = 512 << 10  # What each block reads again stays in cache up to here.
+_FAR_BYTES = 16 << 20  # Traffic costs more from here, and so does the memory itself.
+_LONGEST_CHAIN = 12
+_LEAST_REUSE = 24  # How often a block uses each element that it reads again, to fill its tiles.
+_PANEL = 80  # The columns of a typical tile.
+_WHOLE_TILES = (
+    1,
+    2,
+    3,
+    4,
+    6,
+    12,
+    24,
+    48,
+    64,
+    96,
+    128,
+    192,
+)  # Rows that leave few tiles part empty.
 
 
-@dataclass(slots=True)
-class _Chain:
-    loops: dict[Kernel, Symbol] = field(default_factory=dict)  # The one that is cut into blocks.
-    axes: dict[Tensor, int] = field(default_factory=dict)  # Of each buffer that the chain writes.
-    uses: Counter[Tensor] = field(default_factory=Counter)
+class _Operand(NamedTuple):
+    """Of a contraction in a chain."""
+
+    nbytes: int
+    reuse: float  # How often each element is used: in all if it is cut, else for each row.
+    is_cut: bool
+    is_constant: bool
 
 
-def _accesses(kernel: Kernel) -> list[Load]:
-    return [node for node in walk(kernel.roots) if isinstance(node, Load)]
+class _Plan(NamedTuple):
+    chain: Chain
+    rows: int  # Of the first kernel, in each block.
+    saved_bytes: float
 
 
-def _has_weights(kernel: Kernel) -> bool:
-    """Blocks would read those again and again, and leave its tiles too few rows."""
-    return any(
-        fold and fold.is_contraction and load.data is not None
-        for load, fold in loads(kernel.values)
-    )
-
-
-def _axis_along(access: Load, loop: Symbol) -> int | None:
-    """The axis that `loop` indexes, if that is all that it does."""
-    touched = [axis for axis, at in enumerate(access.position) if loop in dims.symbols(at)]
-    if access.args or len(touched) != 1 or access.position[touched[0]] is not loop:
-        return None
-    return touched[0] if access.tensor.shape[touched[0]] == extent(loop) else None
+def _is_square(tensor: Tensor) -> bool:
+    """One that grows with the square of a run-time size will be large sooner or later."""
+    return sum(isinstance(n, dims.Expr) and not dims.nesting(n) for n in tensor.shape[-2:]) == 2
 
 
 def run_in_blocks(commands: list[Command], estimate: Estimate) -> None:
@@ -56,108 +77,131 @@ def run_in_blocks(commands: list[Command], estimate: Estimate) -> None:
 class _Blocker:
     def __init__(self, commands: Sequence[Command], estimate: Estimate) -> None:
         self.estimate = estimate
-        self.uses = Counter(t for k in kernels(commands) for t in {a.tensor for a in _accesses(k)})
+        self.uses = Counter(t for k in kernels(commands) for t in {a.tensor for a in accesses(k)})
 
     def nbytes(self, tensor: Tensor) -> int:
-        return self.estimate.volume(tensor.shape) * tensor.dtype.itemsize
-
-    def is_large(self, tensor: Tensor) -> bool:
-        if not isinstance(tensor, Buffer) or tensor.role is not Role.SCRATCH:
-            return False
-        # One that grows with the square of a run-time size will be large sooner or later.
-        is_square = (
-            sum(
-                isinstance(size, dims.Expr) and not dims.nesting(size) for size in tensor.shape[-2:]
-            )
-            == 2
-        )
-        return is_square or self.nbytes(tensor) > 2 * _BLOCK_BYTES
+        size = self.estimate.volume(tensor.shape) * tensor.dtype.itemsize
+        return max(size, _FAR_BYTES) if _is_square(tensor) else size
 
     def visit(self, commands: list[Command]) -> None:
         index = 0
         while index < len(commands):
-            command = commands[index]
-            if isinstance(command, Kernel) and self.is_large(command.targets[0].tensor):
-                for loop in command.loops:
-                    chain = self.follow(commands[index : index + _LONGEST_CHAIN], loop)
-                    if chain and (blocked := self.cut(chain, command.targets[0].tensor)):
-                        commands[index : index + len(chain.loops)] = [blocked]
-                        break
-            command = commands[index]
-            for block in blocks(command) if isinstance(command, Loop | Branch) else ():
-                self.visit(block)
+            first = commands[index]
+            if isinstance(first, Loop | Branch):
+                for block in blocks(first):
+                    self.visit(block)
+            elif isinstance(first, Kernel) and (
+                plan := self.best_plan(first, commands[index : index + _LONGEST_CHAIN])
+            ):
+                loop = _cut(plan, self.inner(plan.chain))
+                commands[index : index + len(loop.body)] = [loop]
+                if plan.rows == 1:  # One head, or one member of a batch, may be cut again.
+                    self.visit(loop.body)
             index += 1
 
-    def follow(self, commands: Sequence[Command], first: Symbol) -> _Chain | None:
-        """The shortest chain along `first` within which its large buffers are used up."""
-        chain = _Chain()
-        for kernel in commands:
-            if not isinstance(kernel, Kernel) or kernel.ordered or _has_weights(kernel):
-                return None
-            accesses = _accesses(kernel)
-            linked = [access for access in accesses if access.tensor in chain.axes]
-            loop = linked[0].position[chain.axes[linked[0].tensor]] if linked else first
-            if (
-                not isinstance(loop, Symbol)
-                or loop not in kernel.loops
-                or loop is running_axis(kernel)
-            ):
-                return None
-            for target in kernel.targets:
-                axis = _axis_along(target, loop)
-                if axis is None or (
-                    target.tensor in chain.uses and target.tensor not in chain.axes
-                ):
-                    return None
-                chain.axes.setdefault(target.tensor, axis)
-            if any(
-                _axis_along(a, loop) != chain.axes[a.tensor]
-                for a in accesses
-                if a.tensor in chain.axes
-            ):
-                return None
-            chain.loops[kernel] = loop
-            chain.uses.update({access.tensor for access in accesses})
-            sizes = Counter(next(iter(chain.axes)).shape)
-            large = [tensor for tensor in chain.axes if Counter(tensor.shape) == sizes]
-            if all(chain.uses[tensor] == self.uses[tensor] for tensor in large):
-                return chain if len(chain.loops) > 1 else None
+    def best_plan(self, first: Kernel, commands: Sequence[Command]) -> _Plan | None:
+        """Along the outermost loop that gains, the chain that saves most traffic."""
+        if all(self.nbytes(a.tensor) <= _BLOCK_BYTES for a in accesses(first) if a.data is None):
+            return None
+        for loop in first.loops:
+            plans = filter(None, (self.plan(each, extent(loop)) for each in chains(commands, loop)))
+            best = max(plans, key=lambda plan: plan.saved_bytes, default=None)
+            if best and best.saved_bytes > 4 * _BLOCK_BYTES:
+                return best
         return None
 
-    def cut(self, chain: _Chain, largest: Tensor) -> Loop[Command] | None:
-        length = extent(next(iter(chain.loops.values())))
-        rows = 1  # Of heads, or of the sequences of a batch.
-        if chain.axes[largest] >= largest.rank - 2:
-            fitting = _BLOCK_BYTES * self.estimate(length) // self.nbytes(largest)
-            rows = min(max(fitting // _LEAST_ROWS, 1), 2) * _LEAST_ROWS
+    def inner(self, chain: Chain) -> dict[Tensor, Cut]:
+        """The buffers that nothing else touches, which need only hold one block."""
+        return {
+            tensor: cut
+            for tensor, cut in chain.written.items()
+            if cut and chain.uses[tensor] == self.uses[tensor]
+            if isinstance(tensor, Buffer) and tensor.role is Role.SCRATCH
+        }
+
+    def plan(self, chain: Chain, length: Dim) -> _Plan | None:
+        products = list(self.products(chain))
+        operands = [operand for pair in products for operand in pair]
+        # Weights that are cut would mean channels that are, and those fill the vectors.
+        if not products or any(each.is_cut and each.is_constant for each in operands):
+            return None
+        # Uncut, an operand that overflows the cache is fetched for each panel of the other.
+        streamed = [
+            cut
+            for pair in products
+            for cut, whole in (pair, pair[::-1])
+            if cut.is_cut and not whole.is_cut and cut.nbytes / 2 > whole.nbytes > _BLOCK_BYTES
+        ]
+        repeated = [each for each in operands if not each.is_cut]
+        repeated_bytes = sum(each.nbytes for each in repeated)
+        inner_bytes = sum(map(self.nbytes, self.inner(chain)))
+        is_far = repeated_bytes > _NEAR_BYTES or any(map(_is_square, chain.written))
+
+        held_bytes = max([inner_bytes, 1, *(each.nbytes for each in streamed)])
+        fitting = _BLOCK_BYTES * self.estimate(length) / held_bytes
+        least = max((_LEAST_REUSE / each.reuse for each in repeated), default=0) * (
+            1 + 1.5 * is_far
+        )
+        rows = max(n for n in _WHOLE_TILES if n <= max(fitting, _WHOLE_TILES[0]))
+        rows = next((n for n in _WHOLE_TILES if n >= max(rows, least)), _WHOLE_TILES[-1])
+        rows += -rows % math.lcm(*(share.denominator for _, share in chain.loops.values()))
         if dims.at_most(length, rows):
             return None
 
-        block = Symbol("block", dims.ceil_div(length, rows))
-        size = rows if length % rows == 0 else dims.minimum(length - block * rows, rows)
-        inner = [
-            tensor
-            for tensor in chain.axes
-            if chain.uses[tensor] == self.uses[tensor]
-            and isinstance(tensor, Buffer)
-            and tensor.role is Role.SCRATCH
-        ]
-        for kernel, loop in chain.loops.items():
-            _narrow(kernel, loop, block * rows, size, {t: chain.axes[t] for t in inner})
-        for tensor in inner:
-            tensor.shape = replaced(tensor.shape, chain.axes[tensor], rows)
-        return Loop(block, list(chain.loops))
+        saved = inner_bytes * (8 if inner_bytes >= _FAR_BYTES else 2)
+        spared = sum(each.nbytes * each.reuse / _PANEL for each in streamed)
+        spent = repeated_bytes * self.estimate(length) / rows * (0.3 if is_far else 0.1)
+        return _Plan(chain, rows, saved + spared - spent)
+
+    def products(self, chain: Chain) -> Iterator[list[_Operand]]:
+        volume = self.estimate.volume
+        for kernel, (loop, share) in chain.loops.items():
+            needs = dependencies(kernel.values)
+            for fold in reductions(kernel.values):
+                pair = []
+                for operand in fold.args if fold.is_contraction else ():
+                    used, is_cut = needs[operand], loop in needs[operand]
+                    read = volume(extent(a) for a in (*kernel.loops, *fold.axes) if a in used)
+                    reuse = volume(extent(a) for a in kernel.loops if a not in {loop, *used})
+                    size = volume(operand.tensor.shape) if isinstance(operand, Load) else read
+                    pair.append(
+                        _Operand(
+                            min(read, size) * operand.dtype.itemsize,
+                            reuse if is_cut else reuse * float(share),
+                            is_cut,
+                            isinstance(operand, Load) and operand.data is not None,
+                        )
+                    )
+                if pair:
+                    yield pair
 
 
-def _narrow(kernel: Kernel, loop: Symbol, start: Dim, size: Dim, inner: dict[Tensor, int]) -> None:
-    """Make `loop` cover one block. The buffers in `inner` hold only that block."""
+def _cut(plan: _Plan, inner: dict[Tensor, Cut]) -> Loop[Command]:
+    loops, rows = plan.chain.loops, plan.rows
+    length = extent(next(iter(loops.values()))[0])
+    block = Symbol("block", dims.ceil_div(length, rows))
+    starts = {tensor: (axis, block * int(rows * share)) for tensor, (axis, share) in inner.items()}
+    for kernel, (loop, share) in loops.items():
+        own = int(rows * share)
+        size = own if length % rows == 0 else dims.minimum(extent(loop) - block * own, own)
+        _narrow(kernel, loop, block * own, size, starts)
+    for tensor, (axis, share) in inner.items():
+        tensor.shape = replaced(tensor.shape, axis, int(rows * share))
+    return Loop(block, list(loops), is_parallel=True)
+
+
+def _narrow(
+    kernel: Kernel, loop: Symbol, start: Dim, size: Dim, inner: dict[Tensor, tuple[int, Dim]]
+) -> None:
+    """Make `loop` cover one block. `inner` gives the axis and start of what holds only that."""
     row = 0 if size == 1 else Symbol("i", size)
 
     def rebased(node: Scalar) -> Scalar:
         if isinstance(node, Load) and node.tensor in inner:
-            return Load(node.tensor, replaced(node.position, inner[node.tensor], row))
+            axis, first = inner[node.tensor]
+            return Load(node.tensor, replaced(node.position, axis, node.position[axis] - first))
         return node
 
-    kernel.set_roots(substitute(transform(kernel.roots, rebased), {loop: start + row}))
+    kernel.set_roots(transform(substitute(kernel.roots, {loop: start + row}), rebased))
     loops = (row if axis is loop else axis for axis in kernel.loops)
     kernel.loops = tuple(axis for axis in loops if isinstance(axis, Symbol))

@@ -58,12 +58,15 @@ class Survey:
         self.blocks: list[Block] = []
         self.folded: set[Load] = set()  # The loads that lie in a reduction.
         self.conditions: set[Buffer] = set()
+        self.threads = 1
+        self._shared: list[Block] = []
         self._touches: dict[Block, Counter[Buffer]] = {}
         self.top = self._visit(commands)
         everywhere = self._touches[self.top]
         for block, touches in self._touches.items():
             scratch = (buffer for buffer in touches if buffer.role is Role.SCRATCH)
             block.local = {b for b in scratch if touches[b] == everywhere[b]} - self.conditions
+        self.own = {buffer for block in self._shared for buffer in block.local}
 
     def everything(self) -> Effects:
         total = Effects()
@@ -78,6 +81,9 @@ class Survey:
             touches.update(effects.buffers)
             bodies = blocks(command) if isinstance(command, Loop | Branch) else []
             nested = list(map(self._visit, bodies))
+            if isinstance(command, Loop) and command.threads:
+                self._shared += nested
+                self.threads = command.threads
             for inner in nested:
                 touches.update(self._touches[inner])
                 for each in inner.effects:

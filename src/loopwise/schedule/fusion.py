@@ -49,6 +49,7 @@ class _Site:
     positions: int
     reductions: int
     write: Write | None
+    has_choices: bool  # Its tile is spent on unrolling them, so it takes in no reduction.
 
 
 class _Read(NamedTuple):
@@ -129,7 +130,7 @@ class Fusion:
         self, block: Sequence[Item], axes: Position, roots: list[Scalar], write: Write | None
     ) -> None:
         positions = self._estimate.volume(map(extent, loop_symbols(axes)))
-        site = _Site(block, positions, len(reductions(roots)), write)
+        site = _Site(block, positions, len(reductions(roots)), write, bool(choices(roots)))
         self._record(roots, {}, _Read(site, (), (), False, False), 0)
 
     def _record(
@@ -158,6 +159,7 @@ class Fusion:
             self.inlined.add(tensor)
             for read, depth in reads.items():
                 read.site.reductions += len(reductions([tensor.body]))
+                read.site.has_choices |= bool(choices([tensor.body]))
                 self._record([tensor.body], bind(tensor.axes, read.position), read, depth + 1)
             return
         home = self._placement(tensor, reads, block) if self._enabled else None
@@ -174,9 +176,13 @@ class Fusion:
         work = sum(read.site.positions * volume(map(extent, read.summed)) for read in reads)
         if tensor not in self._heavy:
             return work <= volume(tensor.shape) or (len(reads) <= 3 and self._is_cheap(tensor))
-        if choices([tensor.body]) and work != volume(tensor.shape):
+        own, is_choice = reductions([tensor.body]), bool(choices([tensor.body]))
+        if is_choice and work != volume(tensor.shape):
             return False  # Only whole tiles unroll.
-        own = reductions([tensor.body])
+        if (own or is_choice) and any(read.site.has_choices for read in reads):
+            return False
+        if is_choice and any(read.site.reductions for read in reads):
+            return False
         added: defaultdict[_Site, int] = defaultdict(int)
         for read in reads:
             added[read.site] += len(own)

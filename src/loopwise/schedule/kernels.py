@@ -18,6 +18,7 @@ from loopwise.kernel.tensors import (
     Position,
     Tensor,
     View,
+    choices,
     extent,
     loads,
     loop_symbols,
@@ -76,7 +77,7 @@ class _Block:
         else:
             inner = [_Block(self.fusion, self.merge).build(block) for block in blocks(item)]
             command = (
-                Loop(item.counter, *inner)
+                Loop(item.counter, inner[0])
                 if isinstance(item, Loop)
                 else Branch(item.condition, *inner)
             )
@@ -140,6 +141,8 @@ def _merge(guest: Kernel, host: Kernel, awaited: set[Tensor]) -> bool:
     if host.ordered or len(host.loops) != len(guest.loops) or len(host.targets) >= _MOST_STORES:
         return False
     if len(folds) > MOST_REDUCTIONS or any(fold.running for fold in folds):
+        return False
+    if folds and choices([*host.values, *guest.values]):
         return False
     made = {
         t.tensor: (t.position, value) for t, value in zip(host.targets, host.values, strict=True)

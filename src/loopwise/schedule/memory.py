@@ -12,6 +12,7 @@ from loopwise.kernel.program import Branch, Command, Kernel, Loop, kernels
 from loopwise.kernel.scalar import Scalar, transform
 from loopwise.kernel.tensors import Access, Buffer, Load, Role
 from loopwise.options import Options
+from loopwise.runtime.pool import PARTS_PER_THREAD
 from loopwise.schedule.arena import Spans, most_live_bytes, pack_arena, padded_bytes
 from loopwise.schedule.claims import rearrange, redirect, resolved
 from loopwise.schedule.effects import Block, Survey, buffer_of, dependences
@@ -26,6 +27,8 @@ class MemoryPlan:
     arena_bytes: Dim
     live_bytes: int
     guests: dict[Load, Buffer]
+    own: set[Buffer]
+    own_bytes: Dim
 
 
 def preserved_buffers(graphs: Iterable[Graph], commands: list[Command]) -> set[Buffer]:
@@ -145,15 +148,24 @@ class _Arrangement:
         return spans
 
     @cached_property
-    def packed(self) -> tuple[dict[Buffer, Dim], Dim]:
-        return pack_arena(self.spans, self.estimate)
+    def packed(self) -> tuple[dict[Buffer, Dim], Dim, Dim]:
+        """The offsets, the size of the arena, and that of each part's own scratch at its end."""
+        own = self.survey.own
+        common, mine = (
+            {b: s for b, s in self.spans.items() if (b in own) == side} for side in (0, 1)
+        )
+        (offsets, size), (places, own_bytes) = (
+            pack_arena(s, self.estimate) for s in (common, mine)
+        )
+        offsets |= {buffer: size + place for buffer, place in places.items()}
+        return offsets, size + own_bytes * PARTS_PER_THREAD * self.survey.threads, own_bytes
 
     @property
     def size(self) -> int:
         return self.estimate(self.packed[1])
 
     def apply(self) -> MemoryPlan:
-        hosts, (offsets, arena_bytes) = self.hosts, self.packed
+        hosts, (offsets, arena_bytes, own_bytes) = self.hosts, self.packed
         # A copy onto itself is dropped, and its two buffers become one.
         copies = [
             (c.source, c.result)
@@ -187,4 +199,4 @@ class _Arrangement:
                         kernel.set_roots(transform(kernel.roots, lodge))
             rearrange(block, order)
         offsets |= {buffer: offsets[host] for buffer, host in hosts.items() if host in offsets}
-        return MemoryPlan(offsets, arena_bytes, self.live_bytes, guests)
+        return MemoryPlan(offsets, arena_bytes, self.live_bytes, guests, self.survey.own, own_bytes)

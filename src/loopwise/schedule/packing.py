@@ -4,19 +4,22 @@ w[n, k]    =>    packed[n // 64, k, n % 64]
 """
 
 import math
-import mmap
 from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from loopwise.graph import Array, Dim, DType, Symbol, dims
+from loopwise.graph.types import FLOAT32
 from loopwise.kernel.interpret import is_constant, tabulate
 from loopwise.kernel.program import Kernel
 from loopwise.kernel.scalar import Scalar, transform
+from loopwise.kernel.target import Target
 from loopwise.kernel.tensors import Access, Buffer, Load, extent, loads
+from loopwise.runtime.memory import transient_zeros
 
-_LARGE_TABLE = 1 << 19
+_LEAST_HALVED = 1 << 13  # Fewer weights stay in the L1 cache.
+_FEW_USES = 4
 
 
 def _used_axes(load: Load, axes: Sequence[Symbol]) -> tuple[Symbol, ...]:
@@ -38,7 +41,7 @@ def is_packable(load: Load, axes: Sequence[Symbol]) -> bool:
     return is_constant(load, used) and math.prod(map(_size, used)) <= 2 * load.data.size + 1024
 
 
-def pack_constants(kernel: Kernel) -> None:
+def pack_constants(kernel: Kernel, target: Target) -> None:
     """Replace every load that is not yet an `Access` by one into a packed buffer."""
     # Constants that one step of a reduction reads side by side are interleaved.
     bundles: defaultdict[tuple[tuple[Symbol, ...], DType], dict[Load, None]] = defaultdict(dict)
@@ -49,17 +52,22 @@ def pack_constants(kernel: Kernel) -> None:
     packed: dict[Scalar, Scalar] = {}
     for (axes, _), bundle in bundles.items():
         table, address, gap = _pack(kernel, axes, list(bundle))
-        buffer = Buffer.constant(table)
-        packed.update((load, Access(buffer, (address + i * gap,))) for i, load in enumerate(bundle))
+        buffer = Buffer.constant(_narrowest(table, kernel, axes, target))
+        for index, load in enumerate(bundle):
+            packed[load] = Access(buffer, (address + index * gap,)).to(load.dtype)
     kernel.set_roots(transform(kernel.roots, lambda node: packed.get(node, node)))
 
 
-def _zeros(shape: tuple[int, ...], dtype: DType) -> Array:
-    """A large table gets pages of its own, which go back to the system when it is dropped."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _LARGE_TABLE:
-        return np.zeros(shape, dtype)
-    return np.frombuffer(mmap.mmap(-1, nbytes), dtype).reshape(shape)
+def _narrowest(table: Array, kernel: Kernel, axes: tuple[Symbol, ...], target: Target) -> Array:
+    """Half the bytes, for weights that were once float16 and that the kernel would wait for."""
+    uses = dims.product(extent(axis) for axis in kernel.loops if axis not in axes)
+    is_streamed = kernel.tiling.vector in axes and dims.at_most(uses, _FEW_USES)
+    is_large = table.dtype == FLOAT32 and table.size >= _LEAST_HALVED
+    if not (is_large and is_streamed and target.converts_halves):
+        return table
+    with np.errstate(over="ignore"):
+        is_exact = all((each.astype(np.float16) == each).all() for each in (table[:256], table))
+    return table.astype(np.float16) if is_exact else table
 
 
 def _pack(kernel: Kernel, axes: tuple[Symbol, ...], bundle: list[Load]) -> tuple[Array, Dim, int]:
@@ -74,7 +82,7 @@ def _pack(kernel: Kernel, axes: tuple[Symbol, ...], bundle: list[Load]) -> tuple
         )
     tiles = [-(-_size(axis) // widths.get(axis, 1)) for axis in axes]
     shape = (*tiles, len(bundle), *widths.values())
-    table = _zeros(shape, bundle[0].dtype)
+    table = transient_zeros(shape, bundle[0].dtype)
 
     split = [
         n for axis, count in zip(axes, tiles, strict=True) for n in (count, widths.get(axis, 1))

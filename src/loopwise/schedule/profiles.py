@@ -13,8 +13,9 @@ from loopwise.schedule.loop_nest import all_axes, choice_axes, running_axis, sum
 from loopwise.schedule.packing import is_packable
 
 # Instructions for each primitive that needs more than one.
-_INSTRUCTIONS = {"div": 10, "rem": 40, "sqrt": 12, "exp": 18, "log": 24, "erf": 36, "pow": 100}
+_INSTRUCTIONS = {"div": 10, "rem": 40, "sqrt": 12, "exp": 18, "log": 24, "erf": 36, "pow": 80}
 _INSTRUCTIONS |= {"tanh": 26, "sigmoid": 22, "select": 1, "bitcast": 0}
+_INSTRUCTIONS |= {"sin": 24, "cos": 24, "atan": 26, "decay": 14}
 _FAR = 1 << 10  # The least estimate for a stride that depends on a run-time size.
 
 

@@ -4,11 +4,11 @@ import gc
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from loopwise.graph import Graph, Value
-from loopwise.kernel.builder import Builder, Item
-from loopwise.kernel.program import Kernel, Program, kernels
+from loopwise.graph import Graph, Value, dims
+from loopwise.kernel.builder import Builder, Item, Methods
+from loopwise.kernel.program import Command, Kernel, Loop, Program, flatten, kernels
 from loopwise.kernel.target import Target
-from loopwise.kernel.tensors import Buffer, Role, loads
+from loopwise.kernel.tensors import Buffer, Role, extent, loads
 from loopwise.ops.lowering import lower_graph, require_native_type
 from loopwise.options import Options
 from loopwise.rewrite.quantized import use_integer_products
@@ -27,7 +27,7 @@ from loopwise.schedule.sharing import share_among_threads
 from loopwise.schedule.tiling import tile_kernel
 from loopwise.schedule.updates import drop_unread_fills, update_in_place
 
-PASSES = ("fuse", "layout", "inplace", "order", "winograd", "block", "integer_products")
+PASSES = ("fuse", "layout", "inplace", "order", "winograd", "fft", "block", "integer_products")
 _CACHED_WEIGHTS = 4 << 20  # More than this, and each run fetches them from afar.
 
 
@@ -39,17 +39,33 @@ def schedule(graph: Graph, options: Options, target: Target, members: int | None
     example = assumptions.example if assumptions else {}
     # In streaming ONNX, the frames past the end may hold NaN, which must stay where it is.
     has_unreal_frames = any(value.name == "stream.frames" for value in graph.inputs)
-    build = Builder(uses_winograd=options.runs("winograd") and not has_unreal_frames)
+    estimate = Estimate(example)
+    build = Builder(fast_methods(options, target, estimate, has_unreal_frames))
     inputs, outputs = list(map(input_buffer, graph.inputs)), []
     for port, tensor in zip(graph.ports, lower_graph(graph, build, inputs), strict=True):
         build.origin = f'output "{port.name}"'
         outputs.append(Buffer(tensor.dtype, tensor.shape, Role.OUTPUT, port.name))
         build.write(outputs[-1], tensor)
     program = schedule_items(
-        [graph], build.items, inputs, outputs, Estimate(example), options, target, members
+        [graph], build.items, inputs, outputs, estimate, options, target, members
     )
     program.sizes = list(example)
     return program
+
+
+def fast_methods(
+    options: Options, target: Target, estimate: Estimate, has_unreal_frames: bool
+) -> Methods:
+    """Winograd's method lets a frame affect the others of its tile."""
+    names = ["fft"] if has_unreal_frames else ["fft", "winograd"]
+    return Methods(list(filter(options.runs, names)), target.vector_bytes // 4, estimate)
+
+
+def _recurrent_kernels(commands: Sequence[Command]) -> set[Kernel]:
+    """Those that run for step after step."""
+    loops = (each for each in flatten(commands) if isinstance(each, Loop))
+    repeated = (n for n in loops if not (n.is_parallel or dims.at_most(extent(n.counter), 1)))
+    return {kernel for each in repeated for kernel in kernels(each.body)}
 
 
 def _weight_bytes(commands: Iterable[Kernel]) -> int:
@@ -92,22 +108,23 @@ def schedule_items(
         drop_unread_fills(commands)
     if members is not None:
         batch_members(commands, [*inputs, *outputs], members)
+    for kernel in kernels(commands):
+        loop_nest.split_quotients(kernel)  # Blocks and layouts need linear addresses to judge.
+        loop_nest.share_reduction_loops(kernel)
     if options.runs("block"):
         run_in_blocks(commands, estimate)
     trips = trip_counts(commands, estimate)
-    for kernel in trips:
-        loop_nest.split_quotients(kernel)  # Before layout, which needs linear addresses to judge.
-        loop_nest.share_reduction_loops(kernel)
     layouts = choose_layouts(trips, estimate, target) if options.runs("layout") else {}
     cycles = {}
+    recurrent = _recurrent_kernels(commands)
     is_cold = _weight_bytes(trips) > _CACHED_WEIGHTS
     for kernel, count in trips.items():
         apply_layouts(kernel, layouts, loop_nest.all_axes(kernel))
         loop_nest.collapse_loops(kernel)
-        cycles[kernel] = count * tile_kernel(kernel, estimate, target, count > 1, is_cold)
-        pack_constants(kernel)  # After tiling, whose order of reads it follows.
+        cycles[kernel] = count * tile_kernel(kernel, estimate, target, kernel in recurrent, is_cold)
+        pack_constants(kernel, target)  # After tiling, whose order of reads it follows.
     cores = available_cores()
-    share_among_threads(cycles, trips, estimate, min(options.threads or cores, cores))
+    share_among_threads(commands, cycles, trips, estimate, min(options.threads or cores, cores))
 
     memory = plan_memory(commands, kept, estimate, options)
     weights, weight_bytes = plan_weights(commands)
@@ -123,5 +140,7 @@ def schedule_items(
         work=int(sum(cycles[kernel] for kernel in kernels(commands))),
         live_bytes=memory.live_bytes,
         guests=memory.guests,
+        own=memory.own,
+        own_bytes=memory.own_bytes,
         state_strides={buffer: strides_of(buffer.shape, layouts.get(buffer)) for buffer in state},
     )

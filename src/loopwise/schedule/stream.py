@@ -1,6 +1,7 @@
 """Schedules the two graphs of a chunk model as one program, whose state stays in native memory."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from loopwise.graph import Graph, Symbol, dims
 from loopwise.kernel.builder import Builder, Item, view
@@ -13,13 +14,14 @@ from loopwise.ops.lowering import lower_graph
 from loopwise.options import Options
 from loopwise.runtime.state import StatePlace
 from loopwise.schedule.estimates import Estimate
-from loopwise.schedule.program import input_buffer, schedule_items
+from loopwise.schedule.program import fast_methods, input_buffer, schedule_items
 from loopwise.streaming import ChunkModel
 from loopwise.streaming.chunks import State
 
 
 def schedule_stream(model: ChunkModel, options: Options, target: Target) -> Program:
-    chunks, is_steady, real_frames = controls = [Symbol(n) for n in ("chunks", "steady", "frames")]
+    controls = [Symbol("chunks"), Symbol("steady", 2), Symbol("frames")]
+    chunks, is_steady, real_frames = controls
     # Passes replace buffers but keep their origins, so each state is found again by its name.
     names = [f"{each.source} (state {index})" for index, each in enumerate(model.states)]
     states = [
@@ -34,9 +36,13 @@ def schedule_stream(model: ChunkModel, options: Options, target: Target) -> Prog
     for index, state in enumerate(states):
         given[f"stream.state.{index}"] = state.now if isinstance(state, Carry) else state
 
-    build, outputs = Builder(), dict[str, Buffer]()
+    # Layouts are shared, and should suit the path that runs nearly always.
+    estimate = Estimate({is_steady: 1})
+    methods = partial(fast_methods, options, target, estimate)
+    build, outputs = Builder(methods(has_unreal_frames=True)), dict[str, Buffer]()
     for graph, count in ((model.steady, is_steady), (model.general, 1 - is_steady)):
         path: Loop[Item] = Loop(Symbol("path", count), [])
+        build.methods = methods(has_unreal_frames=graph is model.general)
         with build.inside(path.body):
             results = _lower(graph, build, given)
             for name in model.outputs:
@@ -53,8 +59,6 @@ def schedule_stream(model: ChunkModel, options: Options, target: Target) -> Prog
             build.origin = f'history of "{each.source}"'
             state.slide(build)
 
-    # Layouts are shared, and should suit the path that runs nearly always.
-    estimate = Estimate({is_steady: 1})
     graphs, buffers = [model.steady, model.general], list(outputs.values())
     program = schedule_items(graphs, build.items, inputs, buffers, estimate, options, target)
     program.controls = controls

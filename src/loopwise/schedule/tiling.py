@@ -25,6 +25,7 @@ _L1_BYTES = 32 << 10
 _L2_BYTES = 384 << 10
 _CHAINS = 8  # Independent multiply-adds that keep the pipelines full.
 _UNROLLED_WORK = 96  # The most multiply-adds worth writing out to save a loop.
+_FAR_STORE = 8  # Cycles for each line that a transposed store fills a part of.
 _MOST_ROWS = 14  # Each row of a tile may need a pointer.
 
 Tile = dict[int, int]  # By axis, how many vectors or rows.
@@ -53,7 +54,9 @@ def tile_kernel(
     running = running_axis(kernel)
     tile: Tile = {}
     alternates = False
-    if profile.groups:
+    if sliding := search.sliding_tile():
+        tile = sliding
+    elif profile.groups:
         tile = min(search.tiles(), key=search.cost)
         if repeats and (narrow := search.cached_tile(tile)):
             tile, alternates = narrow, True
@@ -73,6 +76,7 @@ def tile_kernel(
         unroll,
         alternates,
         walks_panels and is_cold,
+        bool(sliding),
     )
     return cost
 
@@ -161,6 +165,9 @@ class _Search:
                 rows = row_axis(self.profile, stream)
                 has_rows = rows is not None and tile.get(rows, 1) >= 4
                 cost += size * access_cost(stream, self.vector, self.lanes, has_rows)
+                jump = abs(stream.strides[self.vector or 0] or 0)
+                if rows is not None and has_rows and stream.is_store and jump >= 64:
+                    cost += size * self.lanes / tile[rows] * _FAR_STORE
         for index, group in enumerate(self.profile.groups):
             loads = self._loads(tile, index)
             every = sum(count for count, _ in loads)
@@ -185,6 +192,36 @@ class _Search:
             # Code has a price too: it is compiled, and it passes through the instruction cache.
             total += 0.5 * math.prod(shape.values()) * (self.profile.operations + 4)
         return total
+
+    def sliding_tile(self) -> Tile | None:
+        """For a filter on each channel alone, whose only reuse is from one tap to the next."""
+        profile, vector, loops = self.profile, self.vector, self.profile.loops
+        operands = [stream for stream in profile.streams if stream.group == 0]
+        data = [stream.strides for stream in operands if not stream.is_packed]
+        if len(profile.groups) != 1 or (len(operands), len(data)) != (2, 1):
+            return None
+        (strides,), taps = data, profile.groups[0].axes
+        if vector is None or vector >= loops or not all(strides):
+            return None
+        pairs = [
+            (row, tap)
+            for row, tap in product(range(loops), taps)
+            if row != vector and strides[row] in (strides[tap], 2 * (strides[tap] or 0))
+        ]
+        if not pairs:
+            return None
+        row, tap = max(pairs, key=lambda pair: min(self.counts[pair[0]], 8))
+        most = self.registers // 3
+        tile = {axis: self.counts[axis] for axis in taps}
+        if math.prod(tile.values()) > most:
+            tile = {tap: _even_part(self.counts[tap], most)}
+        room = min(self.registers - math.prod(tile.values()) - 3, _MOST_ROWS)
+        for other, its_tap in pairs:
+            is_across = other != row and its_tap != tap and strides[other] == strides[its_tap]
+            if is_across and its_tap in tile and room >= 8 and self.counts[other] > 1:
+                tile[other], room = 2, room // 2
+        tile[row] = _even_part(self.counts[row], room if self.is_static[row] else min(room, 8))
+        return tile if tile[row] >= 4 else None
 
     def cached_tile(self, tile: Tile) -> Tile | None:
         """For a matrix-vector product whose weights overflow the L1 cache: a tile that fits."""
@@ -220,6 +257,11 @@ class _Search:
                     unrolling[axis] = max(_CHAINS // chains, 2)
                 break
         return unrolling
+
+
+def _even_part(count: int, most: int) -> int:
+    """The size, up to `most`, that cuts `count` into the fewest and most equal parts."""
+    return -(-count // -(-count // most))
 
 
 def _loop_order(profile: Profile, vector: int | None) -> list[int]:

@@ -123,7 +123,9 @@ def finish(draft: Draft, inputs: Mapping[str, int], results: Mapping[str, Result
         for name, (_, axis, line) in results.items()
     }
     lengths = draft.time.lengths()
-    return ChunkModel(general, steady, draft.warmup, draft.chunk, inputs, outputs, states, lengths)
+    # One chunk later, even frames that no output needs are real, so a tile may mix them in.
+    warmup = draft.warmup + 1
+    return ChunkModel(general, steady, warmup, draft.chunk, inputs, outputs, states, lengths)
 
 
 def _state(source: str, like: Value, axis: int | None, frames: int) -> State:

@@ -1,0 +1,52 @@
+"""Takes a long sum of products in runs, which are then added up. That rounds several times less."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from loopwise.graph import Dim, Symbol, dims
+from loopwise.graph.types import FLOAT32
+from loopwise.kernel.loops import For, Let, Statement
+from loopwise.kernel.program import Tiling
+from loopwise.kernel.scalar import Index, Reduce
+from loopwise.kernel.tensors import extent
+
+_RUN = 64  # Terms in each accumulator.
+
+
+class Runs(NamedTuple):
+    axis: Symbol
+    period: int  # Tiles along it in one run.
+
+    def loops(self, at: Dim, body: list[Statement], end: list[Statement]) -> list[Statement]:
+        """`body` for each value of the counter `at`, and `end` after each run."""
+        if not isinstance(at, Symbol):
+            return body + end
+        if self.period == 1:
+            return [For(at, body + end)]
+        count, period = extent(at), self.period
+        run = Symbol("run", dims.ceil_div(count, period))
+        left = period if count % period == 0 else dims.minimum(count - run * period, period)
+        step = Symbol("step", left)
+        return [For(run, [For(step, [Let(at, Index(run * period + step)), *body]), *end])]
+
+
+def is_summed_in_runs(fold: Reduce) -> bool:
+    return fold.is_contraction and fold.dtype == FLOAT32
+
+
+def plan_runs(axes: Sequence[Symbol], tiling: Tiling, chains: int) -> Runs | None:
+    """None if the sum is short. Its terms are dealt out to `chains` accumulators."""
+    terms = 1 / chains
+    for axis in reversed(axes):
+        copies = tiling.unroll.get(axis, 1)
+        width = copies * (tiling.lanes if axis is tiling.vector else 1)
+        count = max(dims.bounds(extent(axis))[1] / width, 1)
+        terms *= copies
+        if terms * count > 2 * _RUN:
+            period = max(int(_RUN / terms), 1)
+            if math.isfinite(count):
+                period = math.ceil(int(count) / max(round(count / period), 1))
+            return Runs(axis, period)
+        terms *= count
+    return None

@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+
+import loopwise as lw
+from tests.programs import program_of
+from tests.support import noise, parse
+
+HALVES = (noise(200, 300) * np.logspace(-7, 3, 300)).astype(np.float16).astype(np.float32)
+
+
+def layer(weights, rows=1):
+    return parse(
+        f"g (float[{rows}, 200] x) => (float[{rows}, 300] y) {{ y = MatMul(x, w) }}", w=weights
+    )
+
+
+def test_weights_that_were_float16_take_half_the_bytes_and_change_no_bit(target):
+    other, feeds = HALVES.copy(), {"x": noise(1, 200)}
+    other[0, -1] = np.pi
+    assert 2 * program_of(layer(HALVES)).weight_bytes == program_of(layer(other)).weight_bytes
+    narrow, wide = (lw.compile(layer(each)).run(feeds)["y"] for each in (HALVES, other))
+    np.testing.assert_array_equal(narrow[:, :-1], wide[:, :-1])
+
+
+@pytest.mark.parametrize(("last", "rows"), [(np.pi, 1), (1e6, 1), (np.nan, 1), (0, 50)])
+def test_other_weights_stay_as_they_are(last, rows):
+    weights = HALVES.copy()
+    weights[-1, -1] = last
+    assert program_of(layer(weights, rows)).weight_bytes >= weights.nbytes
