@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 from loopwise.codegen.carrying import carry_in_registers
 from loopwise.codegen.long_sums import Runs, is_summed_in_runs, plan_runs
+from loopwise.codegen.prefetching import next_panel
 from loopwise.codegen.shuffles import fold_lanes, gather_columns, scatter_columns, tree
 from loopwise.graph import Dim, Symbol, dims
 from loopwise.graph.dims import Binary
@@ -25,7 +26,6 @@ from loopwise.kernel.loops import (
     Let,
     Local,
     Memory,
-    Prefetch,
     Ramp,
     Statement,
     Store,
@@ -44,7 +44,7 @@ from loopwise.kernel.scalar import (
     select,
     walk,
 )
-from loopwise.kernel.target import ALIGNMENT, NEAR_STRIDE
+from loopwise.kernel.target import NEAR_STRIDE
 from loopwise.kernel.tensors import Access, Buffer, Role, dependencies, dims_of, extent, reductions
 
 _CHAINS = 8  # Independent sums that keep the multiply-add pipelines full.
@@ -200,7 +200,7 @@ class _Generator:
 
         def step(spans: Spans) -> list[Statement]:
             inner = _Tile(self, spans)
-            code = self.prefetches(folds, inner) if self.tiling.prefetches else []
+            code = self.prefetches(folds[0], spans) if self.tiling.prefetches else []
             terms = [
                 (sums[key][turn % chains], fold, place | offset)
                 for turn, offset in enumerate(inner.places(axes))
@@ -233,36 +233,13 @@ class _Generator:
             axes, tile.spans, step, (runs, collect) if runs and grand else None
         )
 
-    def prefetches(self, folds: list[Reduce], tile: _Tile) -> list[Statement]:
-        """While the rows pass over one panel of weights, the next arrives a little at each step."""
-        (column, *rows), axes = self.kernel.loops, folds[0].axes
-        weights = (
-            n for f in folds for n in f.args if isinstance(n, Access) and column in self.needs[n]
-        )
-        packed = next((each for each in weights if each.buffer.role is Role.CONSTANT), None)
-        if packed is None or self.needs[packed] != {column, *axes}:
-            return []
-        first = {axis: span.first for axis, span in tile.spans.items()}
-        address = self.address(packed)
-        panel = dims.substitute(address, {column: first[column], **dict.fromkeys(axes, 0)})
-        pitch = dims.stride(address, axes[-1])
-        sizes = (dims.bounds(extent(axis))[1] for axis in rows)
-        most = [n if math.isinf(n) else int(n) for n in sizes]
-        if math.inf in most:
-            return []
-        counts = [
-            -(-int(n) // self.tiling.unroll.get(a, 1)) for a, n in zip(rows, most, strict=True)
-        ]
-        passes, steps = dims.product(counts), dims.product(map(extent, axes))
-        if not isinstance(pitch, int) or not isinstance(passes, int) or passes < 2:
-            return []
-        places = (first[axis] // self.tiling.unroll.get(axis, 1) for axis in rows)
-        done = dims.flat_index(places, tuple(counts))
-        done = done * steps + (dims.substitute(address, first) - panel) // pitch
-        share, line = -(-pitch // passes), ALIGNMENT // packed.dtype.itemsize
-        ahead = panel + steps * pitch + done * share
-        span = share * int(dims.bounds(dims.product(tile.spans[axis].copies for axis in axes))[0])
-        return [Prefetch(packed.buffer, ahead + offset) for offset in range(0, span, line)]
+    def prefetches(self, fold: Reduce, spans: Spans) -> list[Statement]:
+        for each in fold.args:
+            if isinstance(each, Access) and each.buffer.role is Role.CONSTANT:
+                first = {axis: span.first for axis, span in spans.items()}
+                copies = math.prod(spans[axis].copies for axis in fold.axes)
+                return next_panel(self.kernel, fold, each.buffer, self.address(each), first, copies)
+        return []
 
     def running_tile(self, spans: Spans) -> list[Statement]:
         (fold,) = self.folds

@@ -47,7 +47,7 @@ class Tiling:
     unroll: Mapping[Symbol, int] = field(default_factory=dict)  # Vectors or rows in one tile.
     # In a loop, take the outermost tiles backwards at odd steps: the last ones are still in cache.
     alternates: bool = False
-    prefetches: bool = False  # The outermost loop walks panels of weights that are not in cache.
+    prefetches: bool = False  # Its weights are not in cache, so each panel asks for the next.
     slides: bool = False  # The rows of a tile read the same data under different taps.
 
 

@@ -135,7 +135,7 @@ class _Blocker:
         repeated = [each for each in operands if not each.is_cut]
         repeated_bytes = sum(each.nbytes for each in repeated)
         inner_bytes = sum(map(self.nbytes, self.inner(chain)))
-        is_far = repeated_bytes > _NEAR_BYTES or any(map(_is_square, chain.written))
+        is_far = repeated_bytes > _NEAR_BYTES or not all(each.is_constant for each in repeated)
 
         held_bytes = max([inner_bytes, 1, *(each.nbytes for each in streamed)])
         fitting = _BLOCK_BYTES * self.estimate(length) / held_bytes

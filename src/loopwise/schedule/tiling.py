@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import product
+from itertools import combinations, product
 
 from loopwise.graph import Symbol, dims
 from loopwise.kernel.program import Kernel, Tiling
@@ -69,13 +69,12 @@ def tile_kernel(
         kernel.loops = tuple(sorted((axes[i] for i in order), key=lambda axis: axis is running))
     reorder_reductions(kernel, {axes[i]: search.jump(i) for i in range(profile.loops, len(axes))})
     unroll: dict[Symbol, int] = {axes[i]: factor for i, factor in tile.items() if factor > 1}
-    walks_panels = vector is not None and kernel.loops[:1] == (axes[vector],) and not repeats
     kernel.tiling = Tiling(
         None if vector is None else axes[vector],
         lanes,
         unroll,
         alternates,
-        walks_panels and is_cold,
+        is_cold and not repeats,
         bool(sliding),
     )
     return cost
@@ -127,6 +126,11 @@ class _Search:
             for short in rows:
                 if short != axis and self.is_static[short] and self.counts[short] <= 4:
                     heights += [{**each, short: self.counts[short]} for each in single]
+        if vector is not None and vector >= profile.loops:
+            # With the lanes along the sum, both sides of the tile are rows.
+            for pair in combinations(rows, 2):
+                sizes = (range(2, min(self.counts[axis], 6) + 1) for axis in pair)
+                heights += [dict(zip(pair, each, strict=True)) for each in product(*sizes)]
         tiles = ({**width, **height} for width, height in product(widths, heights))
         return (tile for tile in tiles if self._fits(tile))
 
