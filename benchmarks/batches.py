@@ -9,7 +9,7 @@ import argparse
 import json
 from functools import partial
 
-from steps import DATA, noise
+from workloads import DATA, noise
 
 import loopwise as lw
 from loopwise.cli.timing import median_seconds

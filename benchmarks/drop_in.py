@@ -9,18 +9,16 @@ Exits with status 1 if a result differs by more than 1e-4 of its largest magnitu
 
 import importlib
 import multiprocessing
-import os
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 from scipy.io import wavfile
+from workloads import DATA
 
 from loopwise.cli.bench import largest_error
 
-DATA = Path(os.environ.get("LOOPWISE_DATA", Path(__file__).parents[2] / "shared"))
 TOLERANCE = 1e-4
 
 

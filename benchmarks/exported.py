@@ -20,7 +20,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-from steps import DATA, noise, real_time_steps
+from workloads import DATA, noise, steps
 
 import loopwise as lw
 from loopwise.cli.timing import median_seconds
@@ -69,15 +69,15 @@ def over_time(inputs, length):
 
 def cases():
     """A title, a model, its feeds, its options, and those that make it a stream or else None."""
-    for (path, feeds), (name, each) in zip(real_time_steps(), facts("models"), strict=True):
+    for (path, feeds, *_), (name, each) in zip(steps(), facts("models"), strict=True):
         fixed = {"shapes": each["shapes"], "constants": each["constants"]}
         feeds = {x: feeds[x] for x in each["shapes"]}
         yield name, path, feeds, fixed, None
         if each["state"]:
-            steps = {
+            stacked = {
                 x: noise([CHUNKS, *a.shape]) for x, a in feeds.items() if x not in each["state"]
             }
-            yield f"{name}, state", path, steps, fixed, {"state": each["state"]}
+            yield f"{name}, state", path, stacked, fixed, {"state": each["state"]}
     path, window = DATA / "models/oww_embedding.onnx", {"shapes": {"input_1": [1, 76, 32, 1]}}
     feeds = {"input_1": noise([1, 203, 32, 1])}
     yield "oww_embedding, hop", path, feeds, window, {"time": {"input_1": 1}, "hop": 8}

@@ -5,7 +5,6 @@ python benchmarks/loops.py [--steps 500] [--seconds 1]
 
 import argparse
 import json
-import os
 import statistics
 import tempfile
 import time
@@ -16,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx.parser
+from workloads import DATA
 
 import loopwise as lw
 from loopwise.cli.peers import load_peers
@@ -23,7 +23,6 @@ from loopwise.cli.timing import format_seconds, median_seconds
 from loopwise.options import Options
 from loopwise.recurrence import optimize_loops
 
-DATA = Path(os.environ.get("LOOPWISE_DATA", Path(__file__).parents[2] / "shared"))
 RANDOM = np.random.default_rng(0)
 
 SCAN = """g (float[T,1,64] x) => (float[T,1,64] y) {{

@@ -5,17 +5,15 @@ python benchmarks/optimizer.py scaling
 """
 
 import argparse
-import os
 import statistics
 import time
-from pathlib import Path
 
 import onnx
 from onnx import helper
+from workloads import DATA
 
 import loopwise as lw
 
-DATA = Path(os.environ.get("LOOPWISE_DATA", Path(__file__).parents[2] / "shared"))
 DOWNLOADS = {
     "MiniLM": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "Piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),

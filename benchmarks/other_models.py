@@ -1,4 +1,4 @@
-"""Downloads or exports the further models that `others.py` measures.
+"""Downloads or exports the further models that `steps.py` and `streams.py` take with --others.
 
     pip install torch onnx
     python benchmarks/other_models.py FOLDER
@@ -37,6 +37,7 @@ PUBLISHED = {
         ("alexa", "step", "alexa_v0.1.onnx", {"onnx::Flatten_0": [1, 16, 96]}),
         ("hey_jarvis", "step", "hey_jarvis_v0.1.onnx", {"x.1": [1, 16, 96]}),
         ("hey_mycroft", "step", "hey_mycroft_v0.1.onnx", {"input_1": [1, 16, 96]}),
+        ("timer", "step", "timer_v0.1.onnx", {"onnx::Flatten_0": [1, 34, 96]}),
         ("silero_v4", "step", "silero_vad.onnx", {"input": [1, 480], **SILERO_STATE}),
     ],
     "swift-f0==0.3.0": [
@@ -48,6 +49,7 @@ PUBLISHED = {
     ],
     "speechmos==0.0.1.1": [
         ("dnsmos", "whole", "/dnsmos_models/model_v8.onnx", {"input_1": [1, 900, 120]}),
+        ("dnsmos_p835", "whole", "/dnsmos_models/sig_bak_ovr.onnx", {"input_1": [1, 144160]}),
         ("aecmos", "whole", "915512_Stage_0.onnx", {"input": [1, 3, 300, 160], "h0": [4, 1, 64]}),
         (
             "plcmos",

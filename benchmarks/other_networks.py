@@ -189,6 +189,48 @@ def heartbeat(leads, width):
     return nn.Sequential(Swap(), Causal(leads, width, 15), nn.AvgPool1d(2), *blocks, Swap())
 
 
+class Transducer(nn.Module):
+    """The predictor and the joiner of a recognizer, for a beam of hypotheses."""
+
+    def __init__(self, width, tokens):
+        super().__init__()
+        self.cell, self.join = nn.LSTM(width, width), dense(2 * width, width, tokens)
+
+    def forward(self, token, frame, h, c):
+        y, (h, c) = self.cell(token, (h, c))
+        return self.join(torch.cat([y, frame], -1)).log_softmax(-1), h, c
+
+
+def temporal_resnet(*widths):
+    layers = []
+    for narrow, wide in itertools.pairwise(widths):
+        layers += [nn.Conv1d(narrow, wide, 9, 2, 4), nn.Hardswish()]
+        layers += [Residual(nn.Conv1d(wide, wide, 9, padding=4), nn.GroupNorm(2, wide), nn.ReLU())]
+    return nn.Sequential(*layers, nn.AdaptiveMaxPool1d(1), nn.Flatten(), nn.Linear(widths[-1], 35))
+
+
+class Snake(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.rate = nn.Parameter(torch.rand(width, 1) + 0.5)
+
+    def forward(self, x):
+        return x + (self.rate * x).sin() ** 2 / self.rate
+
+
+def codec(*widths):
+    layers = [Causal(16, widths[0], 7)]
+    for wide, narrow in itertools.pairwise(widths):
+        layers += [Snake(wide), nn.ConvTranspose1d(wide, narrow, 10, 5)]
+        layers += [Residual(Snake(narrow), Causal(narrow, narrow, 7, dilation=d)) for d in (1, 3)]
+    return nn.Sequential(*layers, Snake(widths[-1]), Causal(widths[-1], 1, 7), nn.Tanh())
+
+
+def turns(features, width):
+    layers = Sequence(nn.GRU, features, width), nn.LayerNorm(width), Sequence(nn.GRU, width, width)
+    return nn.Sequential(*layers, dense(width, 40, 3), nn.Softmax(-1))
+
+
 def steps():
     return {
         "small_gru": (GruStep(42, (24, 48, 96), [22]), [[1, 1, n] for n in (42, 24, 48, 96)]),
@@ -198,6 +240,8 @@ def steps():
         "keyword_spotter": (keyword_spotter(76), [[1, 1, 49, 10]]),
         "activity": (activity(9, 27, 45, 61), [[1, 128, 9]]),
         "anomaly": (dense(640, 128, 128, 128, 8, 128, 128, 128, 640), [[5, 640]]),
+        "transducer": (Transducer(160, 501), [[1, 4, 160]] * 4),
+        "temporal_resnet": (temporal_resnet(40, 24, 36, 50), [[1, 40, 98]]),
     }
 
 
@@ -210,4 +254,6 @@ def streams():
         "convnext": (convnext(80, 112, 4), [1, 80, "T"], 4),
         "demucs": (demucs(24, 48, 96), [1, 1, "T"], 256),
         "heartbeat": (heartbeat(12, 35), [3, "T", 12], 50),
+        "codec": (codec(96, 48, 20), [1, 16, "T"], 4),
+        "turns": (turns(23, 70), [2, "T", 23], 5),
     }

@@ -14,11 +14,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
-DATA = Path(os.environ.get("LOOPWISE_DATA", Path(__file__).parents[2] / "shared"))
+from workloads import DATA
+
 PRELUDE = """
-import json, sys, time
+import json, os, sys, time
 import numpy as np
 path, facts = sys.argv[1], json.loads(sys.argv[2])
 feeds = {name: np.ones(shape, np.float32) for name, shape in facts["shapes"].items()}
@@ -26,6 +26,11 @@ feeds |= {name: np.array(value) for name, value in facts["constants"].items()}
 """
 PROGRAMS = {
     "warm": "import loopwise\nloopwise.compile(path, threads=1).run(feeds)",
+    "command": """
+from loopwise.cli.main import app
+np.savez(file := os.environ["LOOPWISE_CACHE"] + "/feeds.npz", **feeds)
+app(["run", path, file, "--threads", "1"], standalone_mode=False)
+""",
     "ONNX Runtime": """
 import onnxruntime
 options = onnxruntime.SessionOptions()
@@ -42,7 +47,7 @@ def seconds_to_result(program, path, facts, cache):
     command = [sys.executable, "-c", script, path, json.dumps(facts)]
     start = time.time()
     end = subprocess.check_output(command, env=os.environ | {"LOOPWISE_CACHE": cache})
-    return float(end) - start
+    return float(end.split()[-1]) - start
 
 
 def measure(path, facts, repeats):
@@ -62,7 +67,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=15)
     arguments = parser.parse_args()
     print(f"| model | cold (ms) | {' | '.join(PROGRAMS)} |")
-    print("| --- " * 5 + "|")
+    print("| --- " * 6 + "|")
     for name, facts in json.loads((DATA / "models/models.json").read_text()).items():
         if not arguments.names or name in arguments.names:
             measure(DATA / f"models/{name}.onnx", facts, arguments.repeats)

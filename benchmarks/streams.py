@@ -1,29 +1,29 @@
 """One push of each streamable model, beside tract's pulse and ONNX Runtime on our streaming ONNX.
 
-    python benchmarks/streams.py [--seconds 1] [--sequence silero_vad_16k_sequence.onnx] [NAME ...]
+    python benchmarks/streams.py [--others FOLDER] [--sequence FILE] [--seconds 1] [NAME ...]
 
 tract is timed where it runs the model as exported, whether or not its ends are exact.
 """
 
 import argparse
-import json
 import statistics
 import time
+import timeit
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import tract
-from steps import DATA, noise
+from workloads import DATA, noise, streams
 
 import loopwise as lw
 from loopwise.cli.peers import load_peers
 from loopwise.cli.timing import median_seconds
 
 WARM_UP_CHUNKS = 200
-# tract takes this model, but attends only within each chunk, which is other and less work.
-WRONG_IN_TRACT = {"local_attn"}
+TAIL_PUSHES = 10_000
+# Those that it runs as exported. It also takes local_attn, but attends only within each chunk.
+IN_TRACT = {"tcn", "matchbox", "crn", "lstm", "seanet", "hifigan", "fsmn"}
 
 
 def warmed(stream, feeds):
@@ -32,22 +32,21 @@ def warmed(stream, feeds):
     return partial(stream.push, feeds)
 
 
-def tract_pulse(path, facts, x):
-    try:
-        model = tract.onnx().load(str(path))
-        model.set_input_fact(0, ",".join([*map(str, facts["inputs"]["x"]), "f32"]))
-        model.set_output_fact(0, None)
-        typed = model.into_model()
-        typed.transform(tract.Pulse(facts["chunk"], symbol="T"))
-        state = typed.into_runnable().spawn_state()
-        for _ in range(WARM_UP_CHUNKS):
-            state.run([x])
-    except tract.TractError:
-        return None
+def tract_pulse(path, shape, chunk, x):
+    model = tract.onnx().load(str(path))
+    model.set_input_fact(0, ",".join([*map(str, shape), "f32"]))
+    model.set_output_fact(0, None)
+    typed = model.into_model()
+    typed.transform(tract.Pulse(chunk, symbol="T"))
+    state = typed.into_runnable().spawn_state()
+    for _ in range(WARM_UP_CHUNKS):
+        state.run([x])
     return lambda: state.run([x])[0].to_numpy()
 
 
 def onnxruntime_stream(path, chunk, x):
+    import onnxruntime  # After `workloads` has turned off its telemetry.
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     model = lw.to_streaming(path, chunk=chunk).SerializeToString()
@@ -61,34 +60,29 @@ def onnxruntime_stream(path, chunk, x):
     return lambda: feeds.update(zip(names, session.run(wanted, feeds), strict=False))
 
 
-def chunked_models(names, seconds):
-    print("| model | loopwise (µs) | tract | gain | ONNX Runtime | gain | compile (s) |")
-    print("| --- " * 7 + "|")
+def chunked_models(workloads, seconds):
+    print("| model | loopwise (µs) | 99.9% | tract | gain | ONNX Runtime | gain | compile (s) |")
+    print("| --- " * 8 + "|")
     gains = {"tract": [], "ONNX Runtime": []}
-    for name, facts in json.loads((DATA / "streams/streams.json").read_text()).items():
-        if not facts["streamable"] or (names and name not in names):
-            continue
-        path, chunk = DATA / f"streams/{name}.onnx", facts["chunk"]
-        x = noise([chunk if size == "T" else size for size in facts["inputs"]["x"]])
+    for path, feeds, chunk, inputs in workloads:
         start = time.perf_counter()
         stream = lw.stream(path, chunk=chunk, threads=1, cache=False)
-        compiling = time.perf_counter() - start
+        compiling, x = time.perf_counter() - start, feeds["x"]
         calls = {
-            "loopwise": warmed(stream, {"x": x}),
-            "tract": None if name in WRONG_IN_TRACT else tract_pulse(path, facts, x),
+            "loopwise": warmed(stream, feeds),
+            "tract": tract_pulse(path, inputs["x"], chunk, x) if path.stem in IN_TRACT else None,
             "ONNX Runtime": onnxruntime_stream(path, chunk, x),
         }
         times = median_seconds({key: call for key, call in calls.items() if call}, seconds)
-        cells = [f"{times['loopwise'] * 1e6:.1f}"]
+        tail = np.percentile(timeit.repeat(calls["loopwise"], number=1, repeat=TAIL_PUSHES), 99.9)
+        cells = [f"{each * 1e6:.1f}" for each in (times["loopwise"], tail)]
         for peer, ratios in gains.items():
             if peer in times:
                 ratios.append(times[peer] / times["loopwise"])
-            cells += (
-                [f"{times[peer] * 1e6:.1f}", f"{ratios[-1]:.1f}x"]
-                if peer in times
-                else ["fails", ""]
-            )
-        print(f"| {name} | {' | '.join(cells)} | {compiling:.1f} |", flush=True)
+                cells += [f"{times[peer] * 1e6:.1f}", f"{ratios[-1]:.1f}x"]
+            else:
+                cells += ["-", "-"]
+        print(f"| {path.stem} | {' | '.join(cells)} | {compiling:.1f} |", flush=True)
     for peer, ratios in gains.items():
         if ratios:
             print(
@@ -129,9 +123,11 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*")
     parser.add_argument("--seconds", type=float, default=1.0)
     parser.add_argument("--sequence", type=Path, help="from the silero-vad package")
+    parser.add_argument("--others", type=Path, help="the folder of other_models.py")
     arguments = parser.parse_args()
-    chunked_models(arguments.names, arguments.seconds)
-    if not arguments.names or "hop" in arguments.names:
+    names, workloads = arguments.names, streams(arguments.others)
+    chunked_models([w for w in workloads if not names or w.path.stem in names], arguments.seconds)
+    if "hop" in names or not (names or arguments.others):
         window_model(arguments.seconds)
     if arguments.sequence:
         step_model(arguments.sequence, arguments.seconds)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 DATA = Path(os.environ.get("LOOPWISE_DATA", Path(__file__).parents[2] / "shared"))
 OFFLINE_CHUNKS = 50
 

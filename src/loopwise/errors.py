@@ -36,3 +36,12 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or nothing."""
     nearest = get_close_matches(str(name), list(known), n=1)
     return f' Did you mean "{nearest[0]}"?' if nearest else ""
+
+
+def printable(text: str) -> str:
+    """Control characters and the like become visible escapes, so that they do nothing."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    )

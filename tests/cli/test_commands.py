@@ -1,3 +1,5 @@
+import os
+import subprocess
 import sys
 
 import numpy as np
@@ -82,3 +84,19 @@ def test_bench_compares_with_installed_peers(loopwise):
 def test_demo(loopwise):
     status, output = loopwise("demo")
     assert (status, "largest error" in output) == (0, True)
+
+
+def test_control_codes_in_names_do_not_reach_the_terminal(loopwise):
+    model = parse("g (float[4] b) => (float[4] z) { z = Tanh(b) }")
+    model.graph.output[0].name = model.graph.node[0].output[0] = "z\x1b[2J"
+    onnx.save(model, "model.onnx")
+    for line in ("run model.onnx b.npy", "run model.onnx b.npy --select other"):
+        assert "z\\x1b[2J" in loopwise(line)[1]
+
+
+def test_a_warm_run_imports_no_compiler(loopwise):
+    script = "import sys; from loopwise.cli.main import app; app(standalone_mode=False); "
+    command = [sys.executable, "-c", script + "print('onnx' in sys.modules)", "run", "model.onnx"]
+    environment = os.environ | {"LOOPWISE_CACHE": "cache", "PYTHONPATH": os.pathsep.join(sys.path)}
+    runs = (subprocess.check_output([*command, "feeds.npz"], env=environment) for _ in range(2))
+    assert [output.split()[-1] for output in runs] == [b"True", b"False"]

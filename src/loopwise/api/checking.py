@@ -86,8 +86,8 @@ def check_rewrite(original: Graph, rewritten: Graph) -> str:
     try:
         # The rules stay off, or the original would be rewritten in the very same way.
         skip = set(pipeline.PASSES).intersection(PASS_NAMES) - {"fold", "dce"}
-        before = compile(original, skip=skip)
-        after = cache(lambda: compile(rewritten, skip=skip))
+        before = compile(original, skip=skip, cache=False)
+        after = cache(lambda: compile(rewritten, skip=skip, cache=False))
         for size in _SIZES if dims.static(dimensions) is None else _SIZES[:1]:
             if obstacle or runs:
                 counts = (math.prod(_sized(value.shape or (), size)) for value in original.inputs)

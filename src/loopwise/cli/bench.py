@@ -12,14 +12,12 @@ import typer
 from rich.table import Table
 
 import loopwise
-from loopwise.api.checking import random_array, relative_errors
 from loopwise.api.feeds import Input
 from loopwise.api.model import Model
 from loopwise.cli import options
 from loopwise.cli.arrays import read_feeds
 from loopwise.cli.options import console
 from loopwise.cli.peers import load_peers
-from loopwise.cli.run import FeedFiles
 from loopwise.cli.timing import format_seconds, median_seconds
 from loopwise.errors import OptionError
 from loopwise.runtime.memory import Array
@@ -27,7 +25,7 @@ from loopwise.runtime.memory import Array
 
 def bench(
     model: options.ModelPath,
-    feeds: FeedFiles = None,
+    feeds: options.ArrayFiles = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to time each runtime.")] = 1.0,
     shapes: options.ShapesFlag = None,
     constants: options.ConstantsFlag = None,
@@ -39,7 +37,9 @@ def bench(
     """Time a model beside the other runtimes that are installed. Missing feeds are random."""
     keywords = options.keyword_options(shapes, constants, skip, preserve)
     start = time.perf_counter()
-    compiled = loopwise.compile(model, threads=threads, cycle_detection=cycle_detection, **keywords)
+    compiled = loopwise.compile(
+        model, threads=threads, cycle_detection=cycle_detection, cache=False, **keywords
+    )
     given = read_feeds(feeds or (), compiled.inputs)
     given |= {
         i.name: _random_feed(i)
@@ -57,6 +57,8 @@ def bench(
 
 
 def _random_feed(wanted: Input) -> Array:
+    from loopwise.api.checking import random_array
+
     shape = [size for size in wanted.shape or () if isinstance(size, int)]
     if wanted.shape is None or len(shape) != len(wanted.shape):
         example = ",".join(str(n) if isinstance(n, int) else "1" for n in wanted.shape or (1,))
@@ -70,6 +72,8 @@ def _random_feed(wanted: Input) -> Array:
 
 
 def largest_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
+    from loopwise.api.checking import relative_errors
+
     worst = 0.0
     for got, wanted in zip(actual, expected, strict=True):
         if np.shape(got) != np.shape(wanted):

@@ -12,31 +12,30 @@ import loopwise
 from loopwise.cli.bench import comparison, largest_error
 from loopwise.cli.options import console
 from loopwise.cli.timing import format_seconds, median_seconds
-from loopwise.formats.demo_model import SAMPLE_RATE, denoiser, reference_results
 
-_SAMPLES = SAMPLE_RATE // 10
-_CHUNK = SAMPLE_RATE // 100
 _TOLERANCE = 1e-4
 
 
 def demo() -> None:
     """Build a small audio model, compile it, stream it, check both and time them."""
-    model = denoiser()
+    from loopwise.formats.demo_model import SAMPLE_RATE, denoiser, reference_results
+
+    model, samples, hop = denoiser(), SAMPLE_RATE // 10, SAMPLE_RATE // 100
     console.print(f"Built a denoiser of {len(model.graph.node)} nodes: filter bank, GRU, mask.")
-    tone = np.sin(np.arange(_SAMPLES) * (2 * np.pi * 440 / SAMPLE_RATE))
-    noisy = tone + 0.1 * np.random.default_rng(0).standard_normal(_SAMPLES)
+    tone = np.sin(np.arange(samples) * (2 * np.pi * 440 / SAMPLE_RATE))
+    noisy = tone + 0.1 * np.random.default_rng(0).standard_normal(samples)
     feeds = {"audio": noisy.astype(np.float32).reshape(1, 1, -1)}
 
     start = time.perf_counter()
-    compiled = loopwise.compile(model)
+    compiled = loopwise.compile(model, cache=False)
     results = list(compiled.run(feeds).values())
     console.print(f"Compiled it to native code in {format_seconds(time.perf_counter() - start)}.")
 
-    stream = loopwise.stream(model, time={"audio": 2}, chunk=_CHUNK)
-    chunks = np.split(feeds["audio"], _SAMPLES // _CHUNK, axis=2)
+    stream = loopwise.stream(model, time={"audio": 2}, chunk=hop, cache=False)
+    chunks = np.split(feeds["audio"], samples // hop, axis=2)
     parts = [*(stream.push({"audio": chunk}) for chunk in chunks), stream.flush()]
     streamed = np.concatenate([part["clean"] for part in parts], axis=2)
-    console.print(f"Streamed it in {len(chunks)} chunks of {_CHUNK} samples.")
+    console.print(f"Streamed it in {len(chunks)} chunks of {hop} samples.")
 
     error = largest_error([*results, streamed], reference_results(model, feeds) * 2)
     console.print(f"Checked both against ONNX's reference: the largest error is {error:.1e}.")
@@ -45,10 +44,8 @@ def demo() -> None:
         raise typer.Exit(1)
 
     push = median_seconds({"push": partial(stream.push, {"audio": chunks[0]})}, 0.1)["push"]
-    console.print(f"\nOne push of {1000 * _CHUNK // SAMPLE_RATE} ms takes {format_seconds(push)}.")
-    console.print(
-        f"One offline run on {1000 * _SAMPLES // SAMPLE_RATE} ms of audio, on one thread:"
-    )
+    console.print(f"\nOne push of {1000 * hop // SAMPLE_RATE} ms takes {format_seconds(push)}.")
+    console.print(f"One offline run on {1000 * samples // SAMPLE_RATE} ms of audio, on one thread:")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "denoiser.onnx")
         path.write_bytes(model.SerializeToString())

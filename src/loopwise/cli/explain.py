@@ -16,10 +16,7 @@ from loopwise.options import Options
 
 def explain(
     model: options.ModelPath,
-    feeds: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[FEEDS]...", help="NumPy files, named as for run."),
-    ] = None,
+    feeds: options.ArrayFiles = None,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write it all as one page.")
     ] = None,

@@ -6,19 +6,32 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.text import Text
 
-from loopwise.errors import OptionError
+from loopwise.errors import OptionError, printable
 from loopwise.options import CycleDetection
 
-# Names come from users' models, so nothing that is printed is read as markup.
-console = Console(markup=False, highlight=False, emoji=False)
-error_console = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
+
+class _PlainConsole(Console):
+    """Names come from users' models, so nothing that is printed is markup or a control code."""
+
+    def render_str(self, text: str, **settings: Any) -> Text:
+        return super().render_str("\n".join(map(printable, text.split("\n"))), **settings)
+
+
+console = _PlainConsole(markup=False, highlight=False, emoji=False)
+error_console = _PlainConsole(
+    markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True
+)
 
 ModelPath = Annotated[
     Path,
     typer.Argument(
         metavar="MODEL", help="An ONNX file, or a Kaldi one such as final.mdl:subsampling=3."
     ),
+]
+ArrayFiles = Annotated[
+    list[str] | None, typer.Argument(metavar="[FEEDS]...", help="NumPy files, named as for run.")
 ]
 ShapesFlag = Annotated[
     list[str] | None,

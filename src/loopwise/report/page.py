@@ -2,6 +2,7 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from loopwise.errors import printable
 from loopwise.report import wording
 from loopwise.report.data import Explanation, Stage
 
@@ -21,7 +22,7 @@ def render(found: Explanation) -> str:
 
 def _shown(value: object) -> object:
     """What a macro gives is a subclass, and has been through here already."""
-    return wording.printable(value) if type(value) is str else value
+    return printable(value) if type(value) is str else value
 
 
 def _outline(stage: Stage) -> str:

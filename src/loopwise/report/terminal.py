@@ -6,6 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from loopwise.errors import printable
 from loopwise.report import wording
 from loopwise.report.data import Explanation, Pass
 from loopwise.report.wording import counted, duration, listed, size
@@ -28,7 +29,7 @@ def summary(found: Explanation, top: int) -> Group:
 
 def _text(text: str, style: str = "") -> Text:
     """Unlike a string, a `Text` is never read as markup."""
-    return Text(wording.printable(text), style)
+    return Text(printable(text), style)
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]], numbers: range) -> Table:

@@ -7,15 +7,6 @@ from rich.filesize import decimal
 from loopwise.report.data import Axis, Explanation, OutputTiming
 
 
-def printable(text: str) -> str:
-    """Control characters and the like become visible escapes, so that they do nothing."""
-    return (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    )
-
-
 def duration(seconds: float) -> str:
     for unit, scale in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)):
         if seconds >= 0.9995 * scale:
