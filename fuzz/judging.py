@@ -201,6 +201,8 @@ def _leaves_open(node, operands, results):
             for x in arrays
             if x.dtype != bool
         )
+    if node.op_type in ("RNN", "GRU", "LSTM") and not operands[0].size:
+        return True  # The last state of no steps is zero in ONNX Runtime, and the first one here.
     if node.op_type in _TAKING_NON_FINITE:
         return False
     # Masks of minus infinity are what a softmax is for.

@@ -94,7 +94,8 @@ def actual_results(case, guards):
 
 
 def _onnx_runtime(model):
-    return lambda feeds: reference(model, feeds)
+    """It reads past the end of some empty feeds, so it gets copies without guard pages."""
+    return lambda feeds: reference(model, {name: x.copy() for name, x in feeds.items()})
 
 
 def _where_exact(streamed):

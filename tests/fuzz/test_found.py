@@ -69,3 +69,9 @@ def test_expanding_an_operator_does_not_make_an_old_model_look_malformed():
     )
     with pytest.raises(lw.UnsupportedError, match="depends on computed data"):
         lw.stream(model, state={"h": "next"}).push({"x": noise(2, 4)})
+
+
+def test_a_window_with_an_empty_result_is_refused():
+    model = parse("g (float[2,9] x) => (float[0,9] y) { y = Slice(x, at, at) }", at=[1])
+    with pytest.raises(lw.StreamError, match="no rows"):
+        lw.stream(model, time={"x": 1}, hop=2)

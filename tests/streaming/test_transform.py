@@ -13,7 +13,7 @@ from loopwise.rewrite.simplify import simplify
 from loopwise.streaming import Request, to_chunks
 from tests.streaming.driver import Streamed, run
 from tests.streaming.test_operators import CASES, GAP, SCORES, attention, model
-from tests.support import assert_close, noise
+from tests.support import assert_close, noise, parse, reference
 
 SIGNAL = "float[1,2,T] x"
 
@@ -274,3 +274,20 @@ def test_bad_options_are_explained(options, words):
 def test_a_model_is_analysed_before_its_batch_is_known():
     graph = load_graph(convolution("pads=[1,1]", inputs="float[N,2,L] x"))
     assert to_chunks(graph, Request(open_size=1), Options()).lookahead == 1
+
+
+def test_padding_to_whole_blocks_by_a_negative_remainder():
+    model = parse(
+        """g (float[T, 3] x) => (float[U, 12] y) {
+            length = Shape <end = 1> (x)  less = Neg(length)  more = Mod(less, four)
+            pads = Concat <axis = 0> (zero, zero, more, zero)
+            padded = Pad(x, pads)  y = Reshape(padded, rows) }""",
+        four=[4],
+        zero=[0],
+        rows=[-1, 12],
+    )
+    stream = lw.stream(model, time={"x": 0}, chunk=4)
+    for length in (8, 9, 11):
+        feeds = {"x": noise(length, 3)}
+        parts = stream.push(feeds)["y"], stream.flush()["y"]
+        np.testing.assert_array_equal(np.concatenate(parts), reference(model, feeds)["y"])

@@ -59,6 +59,10 @@ def slide_window(graph: Graph, axes: Mapping[str, int], hop: int) -> ChunkModel:
                 f'Cannot slide the model: the shape of "{port.name}" depends on the data, or on an '
                 "operator that loopwise does not know.\n  Cut the model before that operator."
             )
+        if sizes(value)[:1] == (0,):
+            raise StreamError(
+                f'Cannot slide the model: "{port.name}" has no rows to join.\n  Remove that output.'
+            )
         block = emit.reshape(whole(value), sizes(value) or (1,))
         rows = sizes(block)[0]
         outputs[port.name] = Result(block, 0, Timeline(rows, count * rows, late * rows))
