@@ -1,127 +1,24 @@
-"""A stream over a one-step model with explicit state.
-
-Its steps become a Scan, so in a push of many steps all that is not recurrent runs as a batch.
-"""
+"""A stream over a one-step model with explicit state."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import cache, cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from loopwise.api import pickles
-from loopwise.api.feeds import Input, checked_feeds, declared_inputs
+from loopwise.api.feeds import Input, checked_feeds
 from loopwise.api.recipe import Recipe
-from loopwise.api.runner import Runner
-from loopwise.api.stream import Stream
-from loopwise.errors import FeedError, LoopwiseError
-from loopwise.options import Options
-from loopwise.runtime.executable import Executable, Stepper
+from loopwise.api.step_source import Compiled, Feed, Feeds, StepSource
+from loopwise.api.stream import Stream, decline
+from loopwise.errors import FeedError
+from loopwise.runtime.executable import Stepper
 from loopwise.runtime.memory import Array
 
 if TYPE_CHECKING:
     from loopwise.api.lockstep import Lockstep
-    from loopwise.graph import Graph
-
-Feeds = dict[str, Array]
-
-
-class _Feed(NamedTuple):
-    """What the code for a push depends on, of one feed."""
-
-    name: str
-    shape: tuple[int, ...]  # Of one step.
-    is_stacked: bool
-    value: int | None  # Of a whole number for all steps, such as a sample rate.
-
-    @property
-    def single_shape(self) -> tuple[int, ...]:
-        """In a push of one step."""
-        return (1,) * self.is_stacked + self.shape
-
-
-class _Compiled(NamedTuple):
-    zeros: Feeds
-    single: Runner  # Apart, so that single steps keep code of their own, which has no loop.
-    many: Runner
-
-
-class _Outline(NamedTuple):
-    pairs: dict[str, str]  # The user's, and that of the random key.
-    declared: dict[str, Input]  # Of one step.
-    blank: Feeds  # No steps of each output.
-
-
-class StepSource:
-    """The compiler's side of a stream and its forks. A warm start reads none of it."""
-
-    def __init__(self, recipe: Recipe, request: Mapping[str, Any]) -> None:
-        """`request` holds the keywords of a `Request`."""
-        self.recipe, self.request = recipe, request
-        self.options = replace(recipe.options, shapes={}, constants={}, flushes_denormals=True)
-        self.label = "steps", request, recipe.options.seed
-
-    @cached_property
-    def step(self) -> tuple[Graph, dict[str, str]]:
-        """The graph, with the options' shapes and constants applied, and its pairs of state."""
-        from loopwise.recurrence.draws import add_key_state, needs_key
-        from loopwise.streaming import Request
-        from loopwise.streaming.steps import require_state_pairs
-
-        pairs = dict(Request(**self.request).state or {})
-        graph = self.recipe.prepared(for_stream=True)
-        require_state_pairs(graph, pairs)
-        if self.options.seed is not None and needs_key(graph):
-            # Draws then follow the step's number, however the steps are divided among pushes.
-            pairs |= add_key_state(graph, self.options.seed)
-        return graph, pairs
-
-    def outline(self) -> _Outline:
-        from loopwise.graph import dims
-
-        graph, pairs = self.step
-        declared = {each.name: each for each in declared_inputs(graph) if each.name not in pairs}
-        blank = {
-            port.name: np.empty((0, *(dims.static(value.shape) or ())), value.dtype)
-            for port, value in zip(graph.ports, graph.outputs, strict=True)
-            if port.name not in pairs.values()
-        }
-        return _Outline(pairs, declared, blank)
-
-    def compiled(self, feeds: tuple[_Feed, ...]) -> _Compiled:
-        graph = cache(partial(self._scanned, feeds))
-        recipe = self.recipe.part((self.label, feeds), graph, flushes_denormals=True)
-        zeros = recipe.recall("zeros", lambda: self._zeros(graph()))
-        return _Compiled(zeros, Runner(recipe), Runner(recipe))
-
-    def batched(self, feeds: tuple[_Feed, ...]) -> Executable | None:
-        return self.recipe.recall((self.label, feeds, "batch"), partial(self._batch, feeds)) or None
-
-    def _batch(self, feeds: tuple[_Feed, ...]) -> Executable | Literal[False]:
-        from loopwise import pipeline
-        from loopwise.api.lockstep import BLOCK
-
-        graph, pairs = self._scanned(feeds), self.step[1]
-        shapes = {name: array.shape for name, array in self._zeros(graph).items()}
-        shapes |= {feed.name: feed.single_shape for feed in feeds if feed.value is None}
-        results = [port.name for port in graph.ports if port.name not in pairs.values()]
-        return pipeline.compile_batch(graph, self.options, shapes, pairs, results, BLOCK) or False
-
-    def _scanned(self, feeds: tuple[_Feed, ...]) -> Graph:
-        return _scan(*self.step, feeds, self.options)
-
-    def _zeros(self, graph: Graph) -> Feeds:
-        from loopwise.graph import dims
-
-        states = (value for value in graph.inputs if value.name in self.step[1])
-        return {v.name: np.zeros(dims.static(v.shape) or (), v.dtype) for v in states}
-
-
-def _decline(_: object) -> None:
-    return None
 
 
 class StepStream(Stream):
@@ -134,10 +31,10 @@ class StepStream(Stream):
         self._compiled = lru_cache(8)(source.compiled)  # Forks share it.
         self._batched = lru_cache(8)(source.batched)
         self._state: Feeds = {}  # Out of date while there is a stepper, which then holds it.
-        self._signature: tuple[_Feed, ...] = ()
-        self._code: _Compiled | None = None
+        self._signature: tuple[Feed, ...] = ()
+        self._code: Compiled | None = None
         self._stepper: Stepper | None = None
-        self._steady: Callable[[object], Any] = _decline
+        self._steady: Callable[[object], Any] = decline
 
     def push(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         results: Feeds = self._steady(feeds)
@@ -174,7 +71,7 @@ class StepStream(Stream):
             self._blank = _no_steps(outputs)
         return outputs
 
-    def _bind(self, code: _Compiled, feeds: Mapping[str, Any], given: Feeds) -> Stepper | None:
+    def _bind(self, code: Compiled, feeds: Mapping[str, Any], given: Feeds) -> Stepper | None:
         """For further single steps like this one, each in one native call."""
         settings = {name: np.array(feeds[name]) for name in feeds if name not in given}
         for executable in code.single._executables():
@@ -183,12 +80,12 @@ class StepStream(Stream):
         return None
 
     def _adopt(self, stepper: Stepper | None) -> None:
-        self._stepper, self._steady = stepper, stepper.call if stepper else _decline
+        self._stepper, self._steady = stepper, stepper.call if stepper else decline
 
     def _current_state(self) -> Feeds:
         return self._stepper.state() if self._stepper else self._state
 
-    def _checked(self, given: Mapping[str, Any]) -> tuple[Feeds, tuple[_Feed, ...]]:
+    def _checked(self, given: Mapping[str, Any]) -> tuple[Feeds, tuple[Feed, ...]]:
         expected = [
             each if _is_held(given, each) else _stacked(each) for each in self._declared.values()
         ]
@@ -198,7 +95,7 @@ class StepStream(Stream):
             is_stacked = not _is_held(given, self._declared[name])
             is_setting = not array.ndim and array.dtype.kind in "biu"
             value = int(array) if is_setting else None
-            signature.append(_Feed(name, array.shape[is_stacked:], is_stacked, value))
+            signature.append(Feed(name, array.shape[is_stacked:], is_stacked, value))
         if not any(feed.is_stacked for feed in signature):
             raise FeedError(
                 "No feed has an axis of steps.\n  "
@@ -227,7 +124,7 @@ class StepStream(Stream):
         twin._adopt(None)
         return twin
 
-    def _progress(self) -> tuple[tuple[_Feed, ...], int]:
+    def _progress(self) -> tuple[tuple[Feed, ...], int]:
         return self._signature, 1
 
     def _lockstep(self) -> Lockstep:
@@ -279,7 +176,7 @@ class StepStream(Stream):
         stream = StepStream(recipe, request)
         stream._blank = {name: blank[name] for name in stream.output_names}
         if signature:
-            stream._signature = tuple(_Feed(*feed) for feed in signature)
+            stream._signature = tuple(Feed(*feed) for feed in signature)
             stream._code = stream._compiled(stream._signature)
             pickles.require_alike(states, stream._code.zeros, "the state")
             stream._state = states
@@ -308,43 +205,8 @@ def _is_held(feeds: object, declared: Input) -> bool:
     )
 
 
-def _is_like(array: object, feed: _Feed) -> bool:
+def _is_like(array: object, feed: Feed) -> bool:
     if type(array) is not np.ndarray or array.ndim != len(feed.shape) + feed.is_stacked:
         return False
     is_same_value = feed.value is None or bool(array == feed.value)
     return is_same_value and array.shape[feed.is_stacked :] == feed.shape
-
-
-def _scan(
-    step: Graph, pairs: Mapping[str, str], feeds: tuple[_Feed, ...], options: Options
-) -> Graph:
-    """Exporters rarely say which of a state's open sizes is the batch, so each is tried."""
-    from loopwise import pipeline
-    from loopwise.graph import Symbol
-    from loopwise.rewrite.specialize import fix_constants
-    from loopwise.streaming.steps import scan_over_steps
-
-    shapes = {feed.name: feed.shape for feed in feeds}
-    sizes: dict[Symbol, int] = {
-        dim: size
-        for value in step.inputs
-        for dim, size in zip(value.shape or (), shapes.get(value.name, ()), strict=False)
-        if isinstance(dim, Symbol)
-    }
-    errors = []
-    for guess in dict.fromkeys([*sizes.values(), 1]):
-        graph = pipeline.without_defaults(step, [*shapes, *pairs])
-        fix_constants(graph, {feed.name: feed.value for feed in feeds if feed.value is not None})
-        for value in graph.inputs:
-            closed = (
-                sizes.get(n, guess) if isinstance(n, Symbol) else n for n in value.shape or ()
-            )
-            value.shape = shapes.get(value.name, tuple(closed))
-        held = [feed.name for feed in feeds if not feed.is_stacked]
-        try:
-            return pipeline.prepare(
-                scan_over_steps(graph, pairs, held, exposes_state=True), options
-            )
-        except LoopwiseError as error:
-            errors.append(error)
-    raise errors[0]

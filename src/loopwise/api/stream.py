@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from loopwise.api.lockstep import Lockstep
 
 
+def decline(_: object) -> None:
+    """Stands in for a native call while there is none."""
+
+
 class Stream(ABC):
     """Joined along time, all that `push` and `flush` return equals the offline result.
 
