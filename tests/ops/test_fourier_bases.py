@@ -98,3 +98,17 @@ def test_a_stream_there_and_back():
     x, stream = noise(1, 1, 4096) / 16, lw.stream(model, chunk=256)
     parts = [stream.push({"x": x})["y"], stream.flush()["y"]]
     assert_close({"y": np.concatenate(parts, 2)}, reference(model, {"x": x}))
+
+
+@pytest.mark.parametrize("is_inverse", [False, True])
+def test_frames_whose_length_is_only_known_at_run_time(is_inverse):
+    weights = np.float32(np.vstack(basis(512)))
+    weights = weights if is_inverse else weights.T
+    body = "frames = Slice(x, zero, end, one)  y = MatMul(frames, w)"
+    text = f"g (float[2, T] x) => (float[2, C] y) {{ {body} }}"
+    model = parse(text, w=weights, zero=[0], one=[1], end=[len(weights)])
+    compiled = lw.compile(model)
+    for length in (600, 700, 650):
+        assert_close(
+            compiled.run({"x": noise(2, length)}), reference(model, {"x": noise(2, length)})
+        )

@@ -130,9 +130,9 @@ def _shifted(build: Builder, z: Tensor, first: int) -> Tensor:
 
 def analyse(build: Builder, frames: Tensor, basis: Basis) -> Tensor:
     """[..., sample] times the basis, which gives [..., row]."""
-    form, count, batch = basis.form, len(basis.weights), frames.shape[:-1]
+    form, (count, samples), batch = basis.form, basis.weights.shape, frames.shape[:-1]
     bins, window, scales = count // len(form.parts), _table(basis.window), _table(basis.scales)
-    weighted = build.compute((*frames.shape, 1), lambda at: frames[at[:-1]] * window[at[-2:-1]])
+    weighted = build.compute((*batch, samples, 1), lambda at: frames[at[:-1]] * window[at[-2:-1]])
     shifted = _shifted(build, weighted, form.offset)
     spectrum = fourier(build, shifted, form.length, form.first_bin + bins)
 
@@ -149,9 +149,7 @@ def analyse(build: Builder, frames: Tensor, basis: Basis) -> Tensor:
         table = _table(basis.weights[first : first + size])
         return build.compute(
             (*batch, size),
-            lambda at: contract(
-                frames.shape[-1:], lambda k: (frames[*at[:-1], *k], table[at[-1], *k])
-            ),
+            lambda at: contract((samples,), lambda k: (frames[*at[:-1], *k], table[at[-1], *k])),
         )
 
     blocks = np.zeros(count) if form.is_interleaved else np.arange(count) // bins

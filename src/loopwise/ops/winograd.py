@@ -215,7 +215,7 @@ def convolve_by_tiles(
         )
         return inputs[*point, batch, k[-1], *sources], filters[*point, channel, k[-1], *k[:-1]]
 
-    extents, leading = (*(a.groups for a in axes), x.shape[1]), (x.shape[0], weights.shape[0])
+    extents, leading = (*(a.groups for a in axes), weights.shape[1]), (x.shape[0], weights.shape[0])
     products = build.compute(
         (*points, *leading, *(a.places for a in axes)),
         lambda at: contract(extents, lambda k: factors(at, k)),
