@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from loopwise.graph import DType
@@ -35,6 +36,7 @@ class Register(NamedTuple):
         return f"{self.type} {self.text}"
 
 
+@cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     if dtype.kind == "f":
         element = _FLOAT_NAMES[dtype.itemsize]

@@ -317,11 +317,14 @@ def atoms(dim: Dim) -> list[Atom]:
     return list(dict.fromkeys(atom for monomial in dim.terms for atom in monomial))
 
 
+_NO_SYMBOLS = frozenset[Symbol]()
+
+
 def symbols(dim: Dim) -> frozenset[Symbol]:
     if not isinstance(dim, Expr):
-        return frozenset()
+        return _NO_SYMBOLS
     if dim._symbols is None:
-        dim._symbols = frozenset().union(*map(symbols, atoms(dim)))
+        dim._symbols = _NO_SYMBOLS.union(*[symbols(atom) for term in dim.terms for atom in term])
     return dim._symbols
 
 

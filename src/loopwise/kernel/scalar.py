@@ -216,16 +216,21 @@ def minimum(left: Operand, right: Operand) -> Scalar:
 def walk(roots: Iterable[Scalar], into_reductions: bool = True) -> Iterator[Scalar]:
     """Each node once, after its arguments."""
     seen: set[Scalar] = set()
-    pending = [(root, False) for root in reversed(list(roots))]
-    while pending:
-        node, is_ready = pending.pop()
-        if is_ready:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            pending.append((node, True))
-            if into_reductions or not isinstance(node, Reduce):
-                pending.extend((arg, False) for arg in reversed(node.args))
+    for root in roots:
+        if root in seen:
+            continue
+        seen.add(root)
+        path = [(root, iter(root.args if into_reductions or type(root) is not Reduce else ()))]
+        while path:
+            for arg in path[-1][1]:
+                if arg not in seen:
+                    seen.add(arg)
+                    if arg.args and (into_reductions or type(arg) is not Reduce):
+                        path.append((arg, iter(arg.args)))
+                        break
+                    yield arg
+            else:
+                yield path.pop()[0]
 
 
 def transform(roots: Sequence[Scalar], change: Callable[[Scalar], Scalar]) -> list[Scalar]:

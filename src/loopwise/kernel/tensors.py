@@ -13,6 +13,7 @@ from loopwise.kernel.scalar import Apply, Index, Reduce, Scalar, as_scalar, tran
 
 Position: TypeAlias = tuple[Dim, ...]
 
+_NO_SYMBOLS = frozenset[Symbol]()
 PARTS_LIMIT = 64  # Beyond this many parts, looking through an assembly costs more than it saves.
 
 
@@ -226,9 +227,11 @@ def dependencies(roots: Sequence[Scalar]) -> dict[Scalar, frozenset[Symbol]]:
     """The symbols on which the value of each node depends."""
     found: dict[Scalar, frozenset[Symbol]] = {}
     for node in walk(roots):
-        used = frozenset[Symbol]().union(
-            *map(dims.symbols, dims_of(node)), *(found[arg] for arg in node.args)
-        )
+        used = _NO_SYMBOLS
+        for arg in node.args:
+            used |= found[arg]
+        for dim in dims_of(node):
+            used |= dims.symbols(dim)
         if isinstance(node, Reduce):
             used = used.union(node.axes) if node.running else used.difference(node.axes)
         found[node] = used

@@ -156,9 +156,8 @@ class _Blocker:
     def products(self, chain: Chain) -> Iterator[list[_Operand]]:
         volume = self.estimate.volume
         for kernel, (loop, share) in chain.loops.items():
-            needs = dependencies(kernel.values)
             for fold in reductions(kernel.values):
-                pair = []
+                pair, needs = [], dependencies(fold.args)
                 for operand in fold.args if fold.is_contraction else ():
                     used, is_cut = needs[operand], loop in needs[operand]
                     read = volume(extent(a) for a in (*kernel.loops, *fold.axes) if a in used)
