@@ -10,7 +10,7 @@ import numpy as np
 import loopwise as lw
 from loopwise.codegen import long_sums
 from loopwise.ops import winograd
-from loopwise.schedule import blocking, packing, program, sharing
+from loopwise.schedule import blocking, packing, program, reuse, sharing
 from tests.streaming.driver import Streamed
 from tests.support import reference
 
@@ -24,6 +24,7 @@ _EAGER = {
     (winograd, "_FEWEST_CHANNELS"): 1,
     (winograd, "_TRANSFORM"): ((np.inf, 0),),
     (winograd, "_FETCH"): ((np.inf, 0),),
+    (reuse, "_L2_BYTES"): 40_000,
     (packing, "_LEAST_HALVED"): 1,
 }
 

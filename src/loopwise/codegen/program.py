@@ -85,6 +85,10 @@ class ModuleGenerator:
     def _run(self) -> Function:
         program, state = self.program, self.blocks[Role.STATE]
         body: list[Statement] = [Let(s, Memory(state, at)) for at, s in enumerate(program.controls)]
+        if program.turn:
+            flag = Memory(self.blocks[Role.SCRATCH], program.arena_bytes - 1)
+            body += [Let(program.turn, flag.to(INT64)), Store(flag, ~flag)]
+            self.symbols.append(program.turn)
         body += self._block(program.commands)
         body += [Store(Memory(state, 0), as_scalar(count + 1)) for count in program.controls[:1]]
         return Function(self.buffers, program.sizes, body)

@@ -95,7 +95,7 @@ class _Generator:
         self.needs = dependencies(kernel.roots)
         self.folds = reductions(kernel.values)
         self.axes = frozenset(kernel.loops).union(*(fold.axes for fold in self.folds))
-        self.is_backward = dims.total(steps) % 2 if kernel.tiling.alternates else 0
+        self.is_backward = kernel.tiling.pace % 2 if kernel.tiling.pace else 0
         self.share = (Symbol("part"), Symbol("parts")) if kernel.sharing else None
         # Leaving fixed offsets to the caller lets more kernels share their code.
         self.origins = origins
@@ -107,7 +107,7 @@ class _Generator:
         return access.address - self.origins[access.buffer]
 
     def extents_and_addresses(self) -> Iterator[Dim]:
-        yield from map(extent, self.axes)
+        yield from (self.is_backward, *map(extent, self.axes))
         for node in self.needs:
             yield from (self.address(node),) if isinstance(node, Access) else dims_of(node)
 

@@ -45,8 +45,8 @@ class Tiling:
     vector: Symbol | None = None  # A loop of the kernel, or an axis of its reductions.
     lanes: int = 1
     unroll: Mapping[Symbol, int] = field(default_factory=dict)  # Vectors or rows in one tile.
-    # In a loop, take the outermost tiles backwards at odd steps: the last ones are still in cache.
-    alternates: bool = False
+    # While this is odd, take the outermost tiles backwards: the last ones are still in cache.
+    pace: Symbol | None = None
     prefetches: bool = False  # Its weights are not in cache, so each panel asks for the next.
     slides: bool = False  # The rows of a tile read the same data under different taps.
 
@@ -136,6 +136,8 @@ class Program:
     live_bytes: int = 0  # The most that is live in the arena at once, at typical sizes.
     # The accesses to an output that stand for a scratch buffer, which lies there until then.
     guests: dict[Load, Buffer] = field(default_factory=dict)
+    # Read from the last line of the arena, and changed by each run. Any value gives one result.
+    turn: Symbol | None = None
     # The scratch of shared loops. Each part of the work has a copy, `own_bytes` after the last.
     own: Collection[Buffer] = ()
     own_bytes: Dim = 0

@@ -1,14 +1,14 @@
 """Schedules a graph whose shapes are known, in terms of run-time sizes if not as numbers."""
 
 import gc
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from loopwise.graph import Graph, Value, dims
+from loopwise.graph import Graph, Symbol, Value
 from loopwise.kernel.builder import Builder, Item, Methods
-from loopwise.kernel.program import Command, Kernel, Loop, Program, flatten, kernels
-from loopwise.kernel.target import Target
-from loopwise.kernel.tensors import Buffer, Role, extent, loads
+from loopwise.kernel.program import Program, kernels
+from loopwise.kernel.target import ALIGNMENT, Target
+from loopwise.kernel.tensors import Buffer, Role
 from loopwise.ops.lowering import lower_graph, require_native_type
 from loopwise.options import Options
 from loopwise.rewrite.quantized import use_integer_products
@@ -23,12 +23,12 @@ from loopwise.schedule.kernels import build_kernels
 from loopwise.schedule.layout import apply_layouts, choose_layouts, strides_of, trip_counts
 from loopwise.schedule.memory import plan_memory, preserved_buffers
 from loopwise.schedule.packing import pack_constants
+from loopwise.schedule.reuse import plan_reuse
 from loopwise.schedule.sharing import share_among_threads
 from loopwise.schedule.tiling import tile_kernel
 from loopwise.schedule.updates import drop_unread_fills, update_in_place
 
 PASSES = ("fuse", "layout", "inplace", "order", "winograd", "fft", "block", "integer_products")
-_CACHED_WEIGHTS = 4 << 20  # More than this, and each run fetches them from afar.
 
 
 def schedule(graph: Graph, options: Options, target: Target, members: int | None = None) -> Program:
@@ -59,18 +59,6 @@ def fast_methods(
     """Winograd's method lets a frame affect the others of its tile."""
     names = ["fft"] if has_unreal_frames else ["fft", "winograd"]
     return Methods(list(filter(options.runs, names)), target.vector_bytes // 4, estimate)
-
-
-def _recurrent_kernels(commands: Sequence[Command]) -> set[Kernel]:
-    """Those that run for step after step."""
-    loops = (each for each in flatten(commands) if isinstance(each, Loop))
-    repeated = (n for n in loops if not (n.is_parallel or dims.at_most(extent(n.counter), 1)))
-    return {kernel for each in repeated for kernel in kernels(each.body)}
-
-
-def _weight_bytes(commands: Iterable[Kernel]) -> int:
-    tables = {id(load.data): load.data for kernel in commands for load, _ in loads(kernel.values)}
-    return sum(table.nbytes for table in tables.values() if table is not None)
 
 
 def input_buffer(value: Value) -> Buffer:
@@ -115,18 +103,18 @@ def schedule_items(
         run_in_blocks(commands, estimate)
     trips = trip_counts(commands, estimate)
     layouts = choose_layouts(trips, estimate, target) if options.runs("layout") else {}
-    cycles = {}
-    recurrent = _recurrent_kernels(commands)
-    is_cold = _weight_bytes(trips) > _CACHED_WEIGHTS
+    cycles, turn = {}, Symbol("turn")
+    reuse = plan_reuse(commands, turn)
     for kernel, count in trips.items():
         apply_layouts(kernel, layouts, loop_nest.all_axes(kernel))
         loop_nest.collapse_loops(kernel)
-        cycles[kernel] = count * tile_kernel(kernel, estimate, target, kernel in recurrent, is_cold)
+        cycles[kernel] = count * tile_kernel(kernel, estimate, target, reuse[kernel])
         pack_constants(kernel, target)  # After tiling, whose order of reads it follows.
     cores = available_cores()
     share_among_threads(commands, cycles, trips, estimate, min(options.threads or cores, cores))
 
     memory = plan_memory(commands, kept, estimate, options)
+    has_turns = any(kernel.tiling.pace is turn for kernel in trips)
     weights, weight_bytes = plan_weights(commands)
     state, state_bytes = plan_state(commands)
     return Program(
@@ -134,12 +122,13 @@ def schedule_items(
         outputs,
         commands,
         memory.offsets | weights | state,
-        memory.arena_bytes,
+        memory.arena_bytes + ALIGNMENT * has_turns,
         weight_bytes,
         state_bytes,
         work=int(sum(cycles[kernel] for kernel in kernels(commands))),
         live_bytes=memory.live_bytes,
         guests=memory.guests,
+        turn=turn if has_turns else None,
         own=memory.own,
         own_bytes=memory.own_bytes,
         state_strides={buffer: strides_of(buffer.shape, layouts.get(buffer)) for buffer in state},

@@ -20,6 +20,7 @@ from loopwise.schedule.costs import (
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.loop_nest import reorder_reductions, running_axis
 from loopwise.schedule.profiles import Profiler
+from loopwise.schedule.reuse import Reuse
 
 _L1_BYTES = 32 << 10
 _L2_BYTES = 384 << 10
@@ -31,9 +32,7 @@ _MOST_ROWS = 14  # Each row of a tile may need a pointer.
 Tile = dict[int, int]  # By axis, how many vectors or rows.
 
 
-def tile_kernel(
-    kernel: Kernel, estimate: Estimate, target: Target, repeats: bool = False, is_cold: bool = False
-) -> float:
+def tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reuse) -> float:
     """Set the kernel's tiling, and return its estimated cost."""
     profiler = Profiler(kernel, estimate, target)
     streams = [
@@ -53,13 +52,13 @@ def tile_kernel(
     search = _Search(profile, is_static, vector, lanes, target.registers)
     running = running_axis(kernel)
     tile: Tile = {}
-    alternates = False
+    pace = None
     if sliding := search.sliding_tile():
         tile = sliding
     elif profile.groups:
         tile = min(search.tiles(), key=search.cost)
-        if repeats and (narrow := search.cached_tile(tile)):
-            tile, alternates = narrow, True
+        if reuse.pace and (narrow := search.cached_tile(tile)):
+            tile, pace = narrow, reuse.pace
         tile |= search.reduction_unrolling(tile)
     elif not kernel.ordered and running is None:
         choices = map(axes.index, profiler.choices)
@@ -73,8 +72,8 @@ def tile_kernel(
         None if vector is None else axes[vector],
         lanes,
         unroll,
-        alternates,
-        is_cold and not repeats,
+        pace,
+        reuse.is_cold,
         bool(sliding),
     )
     return cost
@@ -244,7 +243,8 @@ class _Search:
         if panel * self.counts[vector] <= _L1_BYTES:
             return None
         least = -(-_CHAINS // 2 // sum(group.accumulators for group in profile.groups))
-        return {vector: min(tile[vector], max(_L1_BYTES // panel, least))}
+        fitting = max(_L1_BYTES // panel, min(least, max(_L2_BYTES // panel, 2)))
+        return {vector: min(tile[vector], fitting)}
 
     def reduction_unrolling(self, tile: Tile) -> Tile:
         unrolling: Tile = {}

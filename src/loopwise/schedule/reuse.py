@@ -1,0 +1,42 @@
+"""Judges where each kernel will find its weights: in a cache, or further away."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from loopwise.graph import Symbol, dims
+from loopwise.kernel.program import Command, Kernel, Loop, flatten, kernels
+from loopwise.kernel.tensors import extent, loads
+
+_L2_BYTES = 1 << 20
+_CACHED_WEIGHTS = 4 << 20  # More than this, and each run fetches them from afar.
+
+
+class Reuse(NamedTuple):
+    # Counts the times that the kernel runs, if the end of its weights is still near at the next.
+    pace: Symbol | None
+    is_cold: bool
+
+
+def plan_reuse(commands: Sequence[Command], turn: Symbol) -> dict[Kernel, Reuse]:
+    """`turn` changes from each run to the next."""
+    steps: dict[Kernel, Symbol] = {}
+    for loop in flatten(commands):
+        if isinstance(loop, Loop) and not (
+            loop.is_parallel or dims.at_most(extent(loop.counter), 1)
+        ):
+            steps |= dict.fromkeys(kernels(loop.body), loop.counter)
+    total = _weight_bytes(kernels(commands))
+
+    def reuse(kernel: Kernel) -> Reuse:
+        if kernel in steps:
+            return Reuse(steps[kernel], is_cold=False)
+        # Walked in one direction, weights that overflow a cache leave nothing of use in it.
+        is_near = total > _L2_BYTES > total - _weight_bytes([kernel])
+        return Reuse(turn if is_near else None, total > _CACHED_WEIGHTS)
+
+    return {kernel: reuse(kernel) for kernel in kernels(commands)}
+
+
+def _weight_bytes(readers: Iterable[Kernel]) -> int:
+    tables = {id(load.data): load.data for kernel in readers for load, _ in loads(kernel.values)}
+    return sum(table.nbytes for table in tables.values() if table is not None)
