@@ -20,6 +20,11 @@ def test_the_api_reference_is_current():
     assert script["PAGE"].read_text("utf-8") == script["page"](), "run python docs/api.py"
 
 
+def test_the_chart_is_current():
+    script = runpy.run_path(str(DOCS / "chart.py"))
+    assert script["CHART"].read_text("utf-8") == script["chart"](), "run python docs/chart.py"
+
+
 @pytest.fixture
 def extended(monkeypatch):
     """The names that the code in extending.md defines. What it registers lasts for one test."""
