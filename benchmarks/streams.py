@@ -61,8 +61,10 @@ def onnxruntime_stream(path, chunk, x):
 
 
 def chunked_models(workloads, seconds):
-    print("| model | loopwise (µs) | 99.9% | tract | gain over tract "
-          "| ONNX Runtime | gain | compile (s) |")
+    print(
+        "| model | loopwise (µs) | 99.9% | tract | gain over tract "
+        "| ONNX Runtime | gain | compile (s) |"
+    )
     print("| --- " * 8 + "|")
     gains = {"tract": [], "ONNX Runtime": []}
     for path, feeds, chunk, inputs in workloads:

@@ -155,7 +155,7 @@ class _Search:
                 for stream in self.profile.streams
                 if stream.group == index and any(stream.strides[axis] == 0 for axis in rows)
             )
-            spare = 1 if group.operations == group.accumulators else 6
+            spare = min(group.accumulators, 2) if group.operations == group.accumulators else 6
             if size * group.accumulators + kept + spare > self.registers:
                 return False
         return True
