@@ -205,6 +205,8 @@ def _leaves_open(node, operands, results):
         return True  # The last state of no steps is zero in ONNX Runtime, and the first one here.
     if node.op_type == "ReduceMean" and not operands[0].size:
         return True
+    if node.op_type == "ReduceLogSumExp" and not floats:
+        return True  # The standard truncates the result, and ONNX Runtime its parts.
     if node.op_type == "Resize" and operands[0].dtype.kind in "iu":
         # The standard does not say how an interpolated integer is rounded.
         return any(each.name == "mode" and each.s != b"nearest" for each in node.attribute)

@@ -1,5 +1,6 @@
 """The small cases of faults that the fuzzers found."""
 
+import numpy as np
 import onnx
 import pytest
 
@@ -75,3 +76,13 @@ def test_a_window_with_an_empty_result_is_refused():
     model = parse("g (float[2,9] x) => (float[0,9] y) { y = Slice(x, at, at) }", at=[1])
     with pytest.raises(lw.StreamError, match="no rows"):
         lw.stream(model, time={"x": 1}, hop=2)
+
+
+def test_attention_over_no_keys_gives_zeros():
+    text = "g (float[4,T] s, float[T,3] v) => (float[4,3] y) { p = Softmax(s)  y = MatMul(p, v) }"
+    check("compile", parse(text), *({"s": noise(4, n), "v": noise(n, 3)} for n in (2, 5, 0)))
+
+
+def test_a_product_of_one_term_is_never_minus_zero():
+    text = "g (float[6,1] x) => (float[6,2] y) { a = MatMul(x, w)  y = Reciprocal(a) }"
+    check("compile", parse(text, w=np.float32([[1, 0]])), {"x": noise(6, 1)})

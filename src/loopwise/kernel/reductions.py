@@ -55,11 +55,7 @@ def contract(extents: Shape, factors: Callable[[Position], tuple[Scalar, Scalar]
     if summed:
         return Reduce("add", summed, tuple(pair))
     left, right = pair
-    return (
-        left * right
-        if left.dtype == right.dtype
-        else multiply_add(left, right, Const(0, right.dtype))
-    )
+    return multiply_add(left, right, Const(0, right.dtype))  # A sum from 0 is never -0.
 
 
 def _nonzero_span(factors: list[Scalar], axis: Symbol) -> tuple[int, Dim]:

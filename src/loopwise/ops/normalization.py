@@ -7,7 +7,7 @@ import numpy as np
 from loopwise.graph import Array, DType, Node, TensorType
 from loopwise.graph.types import DTYPE_OF_CODE, FLOAT32
 from loopwise.kernel.builder import Builder, view
-from loopwise.kernel.scalar import Scalar, apply, select
+from loopwise.kernel.scalar import Scalar, apply, maximum, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import broadcast_at, reshape
 from loopwise.ops.base import Arrays, Op, Tensors, Types, operator
@@ -183,7 +183,8 @@ class Softmax(Op):
         exp = "decay" if wide.dtype == FLOAT32 else "exp"
         powers = build.compute(x.shape, lambda at: apply(exp, wide[at] - broadcast_at(peak, at)))
         sums = reduce_axes(build, "add", x.shape, axes, powers.__getitem__)
-        scales = build.compute(sums.shape, lambda at: 1 / sums[at])
+        # Only an empty sum is below 1, and a product that takes over the scale must give 0 for it.
+        scales = build.compute(sums.shape, lambda at: 1 / maximum(sums[at], 1))
         return build.compute(
             x.shape, lambda at: (powers[at] * broadcast_at(scales, at)).to(x.dtype)
         )
