@@ -86,3 +86,11 @@ def test_attention_over_no_keys_gives_zeros():
 def test_a_product_of_one_term_is_never_minus_zero():
     text = "g (float[6,1] x) => (float[6,2] y) { a = MatMul(x, w)  y = Reciprocal(a) }"
     check("compile", parse(text, w=np.float32([[1, 0]])), {"x": noise(6, 1)})
+
+
+def test_a_slice_with_scalar_bounds_in_a_step():
+    body = "part = Slice(x, first, last, axis)  y = Exp(part)  next = Add(h, x)"
+    text = f"g (float[6] x, float[6] h) => (float[3] y, float[6] next) {{ {body} }}"
+    stream = lw.stream(parse(text, first=1, last=4, axis=0), state={"h": "next"})
+    x = noise(5, 6)
+    np.testing.assert_allclose(stream.push({"x": x})["y"], np.exp(x[:, 1:4]), rtol=1e-6)

@@ -191,7 +191,7 @@ def _transpose(site: Site) -> Batched:
 
 def _slice(site: Site) -> Batched | None:
     starts, axes = site.node.input(1), int_list(site.node, "axes", 3)
-    (count,) = shape_of(starts)
+    count = dims.product(shape_of(starts)) if starts.rank == 1 else None
     if not isinstance(count, int):
         return None
     moved = np.array([axis % site.rank + 1 for axis in axes or range(count)], starts.dtype)
