@@ -71,7 +71,7 @@ def test_gelu_is_as_close_as_its_spelled_out_sum_can_be(target):
         exact = x.astype(float) / 2 * (1 + EXACT["Erf"](x.astype(float) / math.sqrt(2)))
     result, is_finite = lw.compile(model).run({"x": x})["y"], np.isfinite(exact)
     np.testing.assert_array_equal(result[~is_finite], exact[~is_finite])
-    assert (abs(result - exact) <= 3e-7 * abs(x) + 1e-45)[is_finite].all()
+    assert (abs(result[is_finite] - exact[is_finite]) <= 3e-7 * abs(x[is_finite]) + 1e-45).all()
     np.testing.assert_allclose(result[is_finite], exact[is_finite], 1e-3, 1e-7)  # As ONNX's cases.
     assert not result[x < -13].any(where=is_finite[x < -13])
 

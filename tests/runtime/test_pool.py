@@ -77,3 +77,15 @@ os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 lw.compile(sys.argv[1], threads=8).run(feeds)
 assert threads() == before
 """)
+
+
+def test_threads_that_a_stream_starts_keep_denormals_for_other_models(in_new_process):
+    in_new_process("""
+stream = lw.stream(sys.argv[1], time={"x": 0}, chunk=1000)
+stream.push(feeds)
+assert threads() > before
+text = "g (float[4000000] x) => (float[4000000] y) { y = Div(x, x) }"
+model = lw.compile('<ir_version: 10, opset_import: ["": 18]> ' + text)
+for _ in range(5):
+    assert (model.run({"x": np.full(4000000, 1e-40, np.float32)})["y"] == 1).all()
+""")

@@ -24,6 +24,7 @@ declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
 declare i32 @sched_yield()
+declare void @llvm.reset.fpenv()
 
 ; At the start, and in the child of a fork, which has none of the workers.
 define void @loopwise_reset_pool() {
@@ -65,7 +66,8 @@ none:
 
 ; Looks for parts for some hundreds of microseconds after the last one, and then sleeps.
 define internal ptr @work(ptr %argument) {
-start:
+start:  ; The thread that started this one may have been flushing denormals.
+  call void @llvm.reset.fpenv()
   %number = ptrtoint ptr %argument to i64
   %mutex = getelementptr %Pool, ptr @pool, i32 0, i32 9
   %asleep_at = getelementptr %Pool, ptr @pool, i32 0, i32 8
