@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from loopwise.codegen.module import Module
-from loopwise.codegen.tiles import tile_function
+from loopwise.codegen.tiles import share_of, tile_function
 from loopwise.graph import Array, Dim, Symbol
 from loopwise.graph.types import BOOL, INT64
 from loopwise.kernel.loops import Call, For, Function, If, Let, Memory, Return, Statement, Store
@@ -124,8 +124,8 @@ class ModuleGenerator:
     def _shared(self, loop: Loop[Command]) -> Statement:
         """A function that takes a share of the trips."""
         parts, sizes = Symbol("parts"), list(self.symbols)
-        first, end = (extent(loop.counter) * each // parts for each in (self.part, self.part + 1))
-        turn = Symbol("turn", end - first)
+        first, count = share_of(extent(loop.counter), self.part, parts)
+        turn = Symbol("turn", count)
         trips = For(turn, [Let(loop.counter, as_scalar(first + turn)), *self._body(loop)])
         name = self.module.add_kernel(Function(self.buffers, sizes, [trips], (self.part, parts)))
         return Call(name, [(buffer, 0) for buffer in self.buffers], list(sizes), loop.threads)

@@ -44,10 +44,9 @@ from loopwise.kernel.scalar import (
     select,
     walk,
 )
-from loopwise.kernel.target import NEAR_STRIDE
+from loopwise.kernel.target import CHAINS, NEAR_STRIDE
 from loopwise.kernel.tensors import Access, Buffer, Role, dependencies, dims_of, extent, reductions
 
-_CHAINS = 8  # Independent sums that keep the multiply-add pipelines full.
 _MOST_CARRIED = 12  # Registers that the state of a loop may take.
 
 
@@ -66,6 +65,12 @@ Place: TypeAlias = dict[Symbol, int]  # For each axis, which of its copies.
 class TiledKernel(NamedTuple):
     function: Function
     origins: dict[Buffer, Dim]  # The element of each buffer at which its pointer must point.
+
+
+def share_of(count: Dim, part: Symbol, parts: Symbol) -> tuple[Dim, Dim]:
+    """The first of `count` items that falls to `part`, and how many do."""
+    first, end = (count * each // parts for each in (part, part + 1))
+    return first, end - first
 
 
 def tile_function(kernels: Sequence[Kernel], step: Symbol | None = None) -> TiledKernel:
@@ -171,8 +176,7 @@ class _Generator:
         ):
             return 0, whole, 1
         part, parts = self.share
-        first, end = (whole * each // parts for each in (part, part + 1))
-        return first, end - first, 1 - dims.minimum(part, 1)
+        return *share_of(whole, part, parts), 1 - dims.minimum(part, 1)
 
     def tile(self, spans: Spans) -> list[Statement]:
         tile = _Tile(self, spans)
@@ -195,7 +199,7 @@ class _Generator:
         steps = dims.bounds(dims.product(map(extent, axes)))[1] / (
             self.lanes if self.vector in axes else 1
         )
-        chains = int(max(min(dims.bounds(unrolled)[0], _CHAINS // len(wanted), steps // 4), 1))
+        chains = int(max(min(dims.bounds(unrolled)[0], CHAINS // len(wanted), steps // 4), 1))
         sums = {key: [self.accumulator(f) for _ in range(chains)] for key, (f, _) in wanted.items()}
 
         def step(spans: Spans) -> list[Statement]:

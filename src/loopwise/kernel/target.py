@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 ALIGNMENT = 64
+CHAINS = 8  # Independent sums that keep the multiply-add pipelines full.
 NEAR_STRIDE = 4  # Up to here, a strided access is a wide one and a shuffle.
 
 

@@ -27,7 +27,7 @@ def share_among_threads(
     def visit(command: Command) -> None:
         if isinstance(command, Kernel):
             share_kernel(command)
-        elif isinstance(command, Loop) and is_worth_sharing(command):
+        elif isinstance(command, Loop) and command.is_parallel and is_worth_sharing(command):
             command.threads = threads
         elif isinstance(command, Loop | Branch):
             for block in blocks(command):
@@ -39,7 +39,7 @@ def share_among_threads(
         count = estimate(extent(loop.counter))
         is_even = count >= _EVEN_ENOUGH * threads * max(-(-count // threads), 1)
         spent = sum(cycles[kernel] / trips[kernel] for kernel in kernels(loop.body))
-        return loop.is_parallel and is_long and is_even and spent * count > threads * _LEAST_SHARE
+        return is_long and is_even and spent * count > threads * _LEAST_SHARE
 
     def share_kernel(kernel: Kernel) -> None:
         loops = [axis for axis in kernel.loops if axis is not running_axis(kernel)]

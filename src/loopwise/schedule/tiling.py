@@ -6,7 +6,7 @@ from itertools import combinations, product
 
 from loopwise.graph import Symbol, dims
 from loopwise.kernel.program import Kernel, Tiling
-from loopwise.kernel.target import NEAR_STRIDE, Target
+from loopwise.kernel.target import CHAINS, NEAR_STRIDE, Target
 from loopwise.kernel.tensors import extent
 from loopwise.schedule.costs import (
     ISSUE,
@@ -23,8 +23,7 @@ from loopwise.schedule.profiles import Profiler
 from loopwise.schedule.reuse import Reuse
 
 _L1_BYTES = 32 << 10
-_L2_BYTES = 384 << 10
-_CHAINS = 8  # Independent multiply-adds that keep the pipelines full.
+_L2_SHARE = 384 << 10  # What one operand can count on there.
 _UNROLLED_WORK = 96  # The most multiply-adds worth writing out to save a loop.
 _FAR_STORE = 8  # Cycles for each line that a transposed store fills a part of.
 _MOST_ROWS = 14  # Each row of a tile may need a pointer.
@@ -242,8 +241,8 @@ class _Search:
         )
         if panel * self.counts[vector] <= _L1_BYTES:
             return None
-        least = -(-_CHAINS // 2 // sum(group.accumulators for group in profile.groups))
-        fitting = max(_L1_BYTES // panel, min(least, max(_L2_BYTES // panel, 2)))
+        least = -(-CHAINS // 2 // sum(group.accumulators for group in profile.groups))
+        fitting = max(_L1_BYTES // panel, min(least, max(_L2_SHARE // panel, 2)))
         return {vector: min(tile[vector], fitting)}
 
     def reduction_unrolling(self, tile: Tile) -> Tile:
@@ -257,8 +256,8 @@ class _Search:
                     unrolling[axis] = count
                     work *= count
                     continue
-                if depth == 0 and work <= 2 * _CHAINS:
-                    unrolling[axis] = max(_CHAINS // chains, 2)
+                if depth == 0 and work <= 2 * CHAINS:
+                    unrolling[axis] = max(CHAINS // chains, 2)
                 break
         return unrolling
 
@@ -296,6 +295,6 @@ def _loop_order(profile: Profile, vector: int | None) -> list[int]:
     shared = sum(nbytes(stream.strides, range(profile.loops)) for stream in others) * max(
         profile.extents[profile.loops :]
     )
-    if whole > _L1_BYTES and (shared <= _L2_BYTES or shared <= whole or whole > _L2_BYTES):
+    if whole > _L1_BYTES and (shared <= _L2_SHARE or shared <= whole or whole > _L2_SHARE):
         return sorted(order, key=lambda axis: all(s.strides[axis] == 0 for s in panels))
     return order
