@@ -8,7 +8,6 @@ from typer.testing import CliRunner
 import loopwise as lw
 from loopwise.cli.main import app
 from loopwise.codegen.targets import runnable_targets
-from loopwise.exporting import folder
 from tests.exporting.tools import STRICT, Instance, build, needs, on_x86, run, succeeds
 from tests.support import assert_close, noise, parse, reference
 
@@ -259,7 +258,7 @@ def test_a_full_disk_leaves_the_folder_as_it_was(tmp_path, monkeypatch, out):
             raise OSError(28, "No space left on device")
         room.pop()
 
-    monkeypatch.setattr(folder.os, "fsync", fsync)
+    monkeypatch.setattr("os.fsync", fsync)
     with pytest.raises(lw.OptionError, match="No space"):
         lw.export(LOOKUP, tmp_path / out)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -10,6 +10,7 @@ import onnx
 
 from loopwise import recurrence
 from loopwise.errors import UnsupportedError
+from loopwise.formats.overwriting import require_inputs_kept
 from loopwise.formats.saving import save_graph
 from loopwise.formats.sources import ModelSource, load_graph
 from loopwise.formats.writer import count_copies, write_model
@@ -55,6 +56,7 @@ def optimize_file(
     external_data: bool = False,
 ) -> list[Path]:
     """As `optimize`, for models of any size. Writes `path` atomically and returns the files."""
+    require_inputs_kept(path, model, may_replace_onnx=True)
     options = Options.of(shapes, constants, skip, preserve)
     graph = prepared_graph(model, options)
     optimize_graph(graph, options, transforms)

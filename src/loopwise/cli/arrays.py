@@ -16,6 +16,8 @@ import numpy as np
 
 from loopwise.api.feeds import Input
 from loopwise.errors import FeedError, OptionError, quoted
+from loopwise.formats.paths import require_file
+from loopwise.runtime.drafts import drafted
 from loopwise.runtime.memory import Array
 
 T = TypeVar("T")
@@ -28,6 +30,16 @@ def read_feeds(arguments: Sequence[str], inputs: Sequence[Input]) -> dict[str, A
     return assign_files(arguments, [each.name for each in inputs], load_arrays)
 
 
+def split_feed(argument: str) -> tuple[str, Path]:
+    """The input that an argument names, or "", and its file. A file's own name may hold "="."""
+    name, _, path = argument.partition("=")
+    return (name, Path(path)) if path and not os.path.exists(argument) else ("", Path(argument))
+
+
+def feed_paths(arguments: Sequence[str] | None) -> list[Path]:
+    return [split_feed(argument)[1] for argument in arguments or ()]
+
+
 def assign_files(
     arguments: Sequence[str], names: Sequence[str], load: Callable[[Path], T | dict[str, T]]
 ) -> dict[str, T]:
@@ -35,13 +47,11 @@ def assign_files(
     feeds: dict[str, T] = {}
     unnamed: list[T] = []
     for argument in arguments:
-        name, _, path = ("", "", argument) if os.path.exists(argument) else argument.partition("=")
-        content = load(Path(path or argument))
+        name, path = split_feed(argument)
+        content = load(path)
         if isinstance(content, dict):
-            named = (
-                content if not path or not name or name not in content else {name: content[name]}
-            )
-        elif name and path:
+            named = {name: content[name]} if name and name in content else content
+        elif name:
             named = {name: content}
         else:
             unnamed.append(content)
@@ -56,6 +66,7 @@ def assign_files(
 
 
 def load_arrays(path: Path) -> Array | dict[str, Array]:
+    require_file(path, FeedError)
     try:
         content = np.load(path, allow_pickle=False)
         if isinstance(content, np.ndarray):
@@ -82,22 +93,6 @@ def require_writable_form(path: Path, names: Sequence[str]) -> None:
             f'Cannot write "{path}": it holds one array, and the outputs are {quoted(names)}.\n'
             "  Write an .npz file instead, or choose one with --select."
         )
-
-
-@contextmanager
-def drafted(path: Path) -> Iterator[Path]:
-    """A file to write, alone in a scratch folder. It becomes `path` unless an error comes first."""
-    try:
-        target = Path(os.path.realpath(path))
-        if target.exists() and not target.is_file():
-            raise OptionError(f'Cannot write "{path}": it is not a file.')
-        with tempfile.TemporaryDirectory(prefix=".loopwise-", dir=target.parent) as folder:
-            yield (draft := Path(folder, "draft"))
-            if target.exists():
-                shutil.copymode(target, draft)
-            os.replace(draft, target)
-    except OSError as error:
-        raise OptionError(f'Cannot write "{path}": {error.strerror or error}.') from error
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """`loopwise bench`."""
 
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -20,6 +19,7 @@ from loopwise.cli.options import console
 from loopwise.cli.peers import load_peers
 from loopwise.cli.timing import format_seconds, median_seconds
 from loopwise.errors import OptionError
+from loopwise.runtime.drafts import scratch_folder
 from loopwise.runtime.memory import Array
 
 
@@ -48,10 +48,10 @@ def bench(
     }
     compiled.run(given)
     console.print(f"Compiled and first run in {format_seconds(time.perf_counter() - start)}.")
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         if constants or model.suffix.lower() != ".onnx":
             # The peers read only binary ONNX, and cannot fix an input themselves.
-            source, model = model, Path(folder, "model.onnx")
+            source, model = model, folder / "model.onnx"
             loopwise.optimize_file(source, model, constants=keywords["constants"], skip="all")
         console.print(comparison(compiled, model, given, seconds, threads or 1))
 

@@ -1,9 +1,7 @@
 """`loopwise demo`: a small denoiser with random weights, compiled, streamed and checked."""
 
-import tempfile
 import time
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import typer
@@ -12,6 +10,7 @@ import loopwise
 from loopwise.cli.bench import comparison, largest_error
 from loopwise.cli.options import console
 from loopwise.cli.timing import format_seconds, median_seconds
+from loopwise.runtime.drafts import scratch_folder
 
 _TOLERANCE = 1e-4
 
@@ -46,7 +45,7 @@ def demo() -> None:
     push = median_seconds({"push": partial(stream.push, {"audio": chunks[0]})}, 0.1)["push"]
     console.print(f"\nOne push of {1000 * hop // SAMPLE_RATE} ms takes {format_seconds(push)}.")
     console.print(f"One offline run on {1000 * samples // SAMPLE_RATE} ms of audio, on one thread:")
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "denoiser.onnx")
+    with scratch_folder() as folder:
+        path = folder / "denoiser.onnx"
         path.write_bytes(model.SerializeToString())
         console.print(comparison(compiled, path, feeds, seconds=0.3))

@@ -7,11 +7,13 @@ import typer
 
 import loopwise
 from loopwise.cli import options
-from loopwise.cli.arrays import drafted, read_feeds
+from loopwise.cli.arrays import feed_paths, read_feeds
 from loopwise.cli.options import console, error_console
 from loopwise.cli.stream import ChunkFlag, HopFlag, StateFlag, TimeFlag, stream_keywords
 from loopwise.errors import OptionError
+from loopwise.formats.overwriting import require_inputs_kept
 from loopwise.options import Options
+from loopwise.runtime.drafts import drafted
 
 
 def explain(
@@ -41,6 +43,7 @@ def explain(
     states = streaming["state"] or ()
     if html is not None:
         _require_page_name(html)
+        require_inputs_kept(html, model, feed_paths(feeds))
     inputs = declared_inputs(pipeline.load(model, Options.of(**keywords))) if feeds else ()
     given = read_feeds(feeds or (), [each for each in inputs if each.name not in states])
     with error_console.status("Compiling and timing"):

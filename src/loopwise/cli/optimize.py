@@ -17,12 +17,15 @@ from loopwise.cli.options import (
     error_console,
     keyword_options,
 )
+from loopwise.formats.overwriting import require_inputs_kept
 from loopwise.options import Options
 
 
 def optimize(
     source: Annotated[Path, typer.Argument(metavar="IN", help="The model to read.")],
-    target: Annotated[Path, typer.Argument(metavar="OUT", help="The file to write. May be IN.")],
+    target: Annotated[
+        Path, typer.Argument(metavar="OUT", help="The file to write. May be IN, if that is ONNX.")
+    ],
     shapes: ShapesFlag = None,
     constants: ConstantsFlag = None,
     skip: SkipFlag = None,
@@ -39,6 +42,7 @@ def optimize(
     from loopwise.api.optimize import operator_counts, optimize_graph, prepared_graph
     from loopwise.formats.saving import INLINE_LIMIT, save_graph, stored_bytes
 
+    require_inputs_kept(target, source, may_replace_onnx=True)
     options = Options.of(**keyword_options(shapes, constants, skip, preserve))
     with error_console.status("Reading") as status:
         graph = prepared_graph(source, options)

@@ -8,11 +8,12 @@ import typer
 
 import loopwise
 from loopwise.cli import options
-from loopwise.cli.arrays import read_feeds, require_writable_form, write_results
+from loopwise.cli.arrays import feed_paths, read_feeds, require_writable_form, write_results
 from loopwise.cli.options import console
 from loopwise.cli.stream import StateFlag, TimeFlag, stream_keywords
 from loopwise.cli.summary import Summary, selected
 from loopwise.errors import OptionError
+from loopwise.formats.overwriting import require_inputs_kept
 
 FeedFiles = Annotated[
     list[str] | None,
@@ -72,6 +73,8 @@ def run(
         "cycle_detection": cycle_detection,
         "cache": cache,
     }
+    if out is not None:
+        require_inputs_kept(out, model, feed_paths(feeds))
     if feeds and any(map(is_audio, feeds)):
         from loopwise.cli.audio.command import run_recordings
         from loopwise.cli.audio.job import Wishes

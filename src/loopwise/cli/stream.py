@@ -13,6 +13,7 @@ from rich.table import Table
 from loopwise.cli import options
 from loopwise.cli.options import console, split_pair
 from loopwise.errors import OptionError, UnsupportedError
+from loopwise.formats.overwriting import require_inputs_kept
 from loopwise.options import Options
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ def stream(
     from loopwise.formats.sources import load_graph
     from loopwise.streaming import Request, streaming_graph, to_chunks
 
+    require_inputs_kept(out, model)
     request = Request(**stream_keywords(time, chunk, hop, state))
     chosen = Options.of(**options.keyword_options(shapes, constants, skip, preserve))
     chunks = to_chunks(load_graph(model), request, chosen)

@@ -1,31 +1,17 @@
 """Puts the files of an export in their folder, all or none, and harms no others."""
 
 import mmap
-import os
-import secrets
-import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from loopwise.errors import OptionError
 from loopwise.exporting.text import STAMP
-
-
-@contextmanager
-def _explained(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
-        raise OptionError(
-            f'Cannot write to "{folder}": {reason}.\n  Check the folder and its free space.'
-        ) from error
+from loopwise.runtime.drafts import explained, final_place, flush, publish, scratch_folder
 
 
 def require_room(folder: Path, names: Iterable[str]) -> None:
     """Only the files of an earlier export may be replaced."""
-    with _explained(folder):
+    with explained(folder):
         if folder.exists() and not folder.is_dir():
             raise OptionError(f'Cannot write to "{folder}": it is a file.\n  Name a folder.')
         for path in (folder / name for name in names):
@@ -46,21 +32,18 @@ def _is_exported(path: Path) -> bool:
 def write_folder(folder: Path, files: Mapping[str, Sequence[bytes | memoryview]]) -> None:
     """No file takes its place until all have been written in full."""
     require_room(folder, files)
-    with _explained(folder):
-        place = folder.resolve()
+    with explained(folder):
+        place = final_place(folder)
         is_new = not place.exists()
-        draft = (place.parent if is_new else place) / f".{secrets.token_hex(8)}.tmp"
-        draft.mkdir(parents=True)
-        try:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        with scratch_folder(place.parent if is_new else place) as scratch:
+            (draft := scratch / "export").mkdir()
             for name, parts in files.items():
                 with (draft / name).open("xb") as file:
                     file.writelines(parts)
-                    file.flush()
-                    os.fsync(file.fileno())
             if is_new:
+                for name in files:
+                    flush(draft / name)
                 draft.rename(place)
             else:
-                for name in files:
-                    (draft / name).replace(place / name)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+                publish({draft / name: place / name for name in files})

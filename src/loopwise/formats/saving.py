@@ -3,12 +3,7 @@
 import hashlib
 import math
 import os
-import secrets
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 import onnx
 from google.protobuf.message import EncodeError
@@ -18,6 +13,7 @@ from loopwise.formats.kinds import TEXT_SUFFIXES
 from loopwise.formats.tensors import describe_weights, is_sparse, raw_bytes, write_weights
 from loopwise.formats.writer import write_model
 from loopwise.graph import Graph, Weights
+from loopwise.runtime.drafts import drafted, final_place
 
 INLINE_LIMIT = 1_900_000_000  # Protobuf stops at 2 GiB, and the nodes need room too.
 _SMALLEST_EXTERNAL = 1024  # Shapes and axes stay inside, where shape inference looks for them.
@@ -42,25 +38,15 @@ def _size(weights: Weights) -> int:
 
 def save_graph(graph: Graph, path: str | os.PathLike[str], *, external: bool = False) -> list[Path]:
     """Returns the files written. With `external`, weights go outside even if they would fit."""
-    try:
-        target = Path(path).resolve()
-        if target.exists() and not target.is_file():
-            raise OptionError(f'Cannot write "{path}": it is not a file.\n  Name a file to write.')
-        with _temporary(target) as draft:
-            files = [target]
-            if external or stored_bytes(graph) > INLINE_LIMIT:
-                model, data = _write_with_data(graph, target)
-                files += data
-            else:
-                model = write_model(graph)
-            is_text = target.suffix.lower() in TEXT_SUFFIXES
-            draft.write(_printed(model) if is_text else _encoded(model))
-            _publish(draft, target)
-    except OSError as error:
-        raise OptionError(
-            f'Cannot write "{path}": {error.strerror}.\n  Check the folder and its free space.'
-        ) from error
-    return files
+    with drafted(path) as draft:
+        if external or stored_bytes(graph) > INLINE_LIMIT:
+            model, beside = _write_with_data(graph, draft)
+        else:
+            model, beside = write_model(graph), []
+        is_text = Path(path).suffix.lower() in TEXT_SUFFIXES
+        draft.write_bytes(_printed(model) if is_text else _encoded(model))
+    target = final_place(path)
+    return [target, *map(target.with_name, beside)]
 
 
 def _printed(model: onnx.ModelProto) -> bytes:
@@ -83,30 +69,14 @@ def _encoded(model: onnx.ModelProto) -> bytes:
         ) from error
 
 
-@contextmanager
-def _temporary(target: Path) -> Iterator[BinaryIO]:
-    path = target.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
-        with path.open("xb") as file:
-            yield file
-    finally:
-        path.unlink(missing_ok=True)
+def _write_with_data(graph: Graph, draft: Path) -> tuple[onnx.ModelProto, list[str]]:
+    """The model, and the name of the data file beside `draft`, if it needs one.
 
-
-def _publish(file: BinaryIO, target: Path) -> None:
-    file.flush()
-    os.fsync(file.fileno())
-    file.close()
-    if target.exists():
-        shutil.copymode(target, file.name)
-    os.replace(file.name, target)
-
-
-def _write_with_data(graph: Graph, target: Path) -> tuple[onnx.ModelProto, list[Path]]:
-    """The data file is named by its content, so an older model at `target` keeps its own."""
+    That name comes from the content, so an older model in the same place keeps its own data.
+    """
     digest = hashlib.sha256()
     outside: list[onnx.TensorProto] = []
-    with _temporary(target) as file:
+    with draft.open("wb") as file:
 
         def store(weights: Weights, proto: onnx.TensorProto) -> None:
             if _size(weights) < _SMALLEST_EXTERNAL or weights.dtype.hasobject:
@@ -123,10 +93,10 @@ def _write_with_data(graph: Graph, target: Path) -> tuple[onnx.ModelProto, list[
             outside.append(proto)
 
         model = write_model(graph, store)
-        if not outside:
-            return model, []
-        path = target.with_name(f"{target.name}.{digest.hexdigest()[:12]}.data")
-        _publish(file, path)
+    if not outside:
+        return model, []
+    name = f"{draft.name}.{digest.hexdigest()[:12]}.data"
+    draft.rename(draft.with_name(name))
     for proto in outside:
-        proto.external_data.add(key="location", value=path.name)
-    return model, [path]
+        proto.external_data.add(key="location", value=name)
+    return model, [name]

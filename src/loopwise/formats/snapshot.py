@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from loopwise.errors import ModelError
 from loopwise.formats.kinds import KALDI_PATH, KALDI_START, TEXT_SUFFIXES
+from loopwise.formats.paths import external_file
 
 if TYPE_CHECKING:
     import onnx
@@ -151,26 +152,61 @@ def _unreadable(error: Exception) -> ModelError:
 
 
 def _of_file(name: str, find_extents: Callable[[Snapshot], list[Extent]]) -> Snapshot | None:
+    if not (snapshot := _bare(name)):
+        return None
+    extents = find_extents(snapshot) if _may_have_external_data(snapshot) else []
+    return replace(snapshot, external={e: _read(Path(name), *e) for e in extents})
+
+
+def _path_of(name: str) -> Path:
     parts = KALDI_PATH.fullmatch(name)
-    path = Path(parts[1] if parts else name)
+    return Path(parts[1] if parts else name)
+
+
+def _bare(name: str) -> Snapshot | None:
+    """The snapshot of a model's own file, without external data."""
+    path = _path_of(name)
     if not path.is_file() or path.stat().st_size > _LARGEST_FILE:
         return None
     data = path.read_bytes()
-    if parts:
+    if parts := KALDI_PATH.fullmatch(name):
         return Snapshot(data, "kaldi", int(parts[2]), path=name)
-    is_kaldi = bool(KALDI_START.match(data))
-    is_text = path.suffix.lower() in TEXT_SUFFIXES and not is_kaldi
-    snapshot = Snapshot(data, "text" if is_text else "binary", path=name)
-    if is_kaldi or b"location" not in data:
-        return snapshot
-    folder = path.absolute().parent.resolve()
-    return replace(snapshot, external={e: _read(folder, *e) for e in find_extents(snapshot)})
+    is_text = path.suffix.lower() in TEXT_SUFFIXES and not KALDI_START.match(data)
+    return Snapshot(data, "text" if is_text else "binary", path=name)
 
 
-def _read(folder: Path, location: str, offset: int, length: int) -> bytes:
-    path = (folder / location.replace("\\", "/")).resolve()
-    is_inside = path.is_relative_to(folder) and path.is_file()
-    if not is_inside or not 0 <= offset <= offset + length <= path.stat().st_size:
+def _may_have_external_data(bare: Snapshot) -> bool:
+    assert isinstance(bare.content, bytes)
+    is_onnx = bare.form != "kaldi" and not KALDI_START.match(bare.content)
+    return is_onnx and b"location" in bare.content
+
+
+class ModelFiles(NamedTuple):
+    path: Path
+    is_kaldi: bool
+    external: list[Path]
+
+
+def model_files(model: object) -> ModelFiles | None:
+    """The files that loading `model` reads. What is wrong with them is left for that to explain."""
+    if not isinstance(model, str | os.PathLike):
+        return None
+    name = os.fsdecode(model)
+    if not os.path.isfile(path := _path_of(name)):
+        return None
+    is_kaldi, external = False, []
+    with suppress(OSError, ValueError, TypeError, RuntimeError, ModelError):
+        with path.open("rb") as file:
+            is_kaldi = bool(KALDI_START.match(file.read(_LEAST_SHARED)))
+        if not is_kaldi and (bare := _bare(name)) and _may_have_external_data(bare):
+            locations = {location for location, _, _ in bare.extents()}
+            external = [external_file(path, location) for location in locations]
+    return ModelFiles(path, is_kaldi, external)
+
+
+def _read(model: Path, location: str, offset: int, length: int) -> bytes:
+    path = external_file(model, location)
+    if not 0 <= offset <= offset + length <= path.stat().st_size:
         raise ValueError(location)
     with path.open("rb") as file:
         file.seek(offset)
@@ -178,7 +214,9 @@ def _read(folder: Path, location: str, offset: int, length: int) -> bytes:
 
 
 def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    graphs = [model.graph]
+    from onnx import GraphProto
+
+    graphs = [model.graph, *(GraphProto(node=function.node) for function in model.functions)]
     for graph in graphs:
         tensors, sparse = [*graph.initializer], [*graph.sparse_initializer]
         for attribute in (each for node in graph.node for each in node.attribute):

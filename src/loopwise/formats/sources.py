@@ -12,6 +12,7 @@ from loopwise.errors import ModelError
 from loopwise.formats.conversion import read_any_model
 from loopwise.formats.kaldi import is_kaldi, read_kaldi
 from loopwise.formats.kinds import KALDI_PATH, TEXT_SUFFIXES
+from loopwise.formats.paths import require_file
 from loopwise.formats.reader import read_model
 from loopwise.formats.sizes import require_within_limits
 from loopwise.formats.tensors import Outside
@@ -54,7 +55,7 @@ def load_graph(
             return read_kaldi(data, label)
         is_text = False
         if isinstance(source, str | os.PathLike):
-            external = Path(source).absolute().parent
+            external = Path(source).absolute()
             is_text = Path(source).suffix.lower() in TEXT_SUFFIXES
         model = _parse_text(_decoded(data, label), label) if is_text else _parse_binary(data, label)
     else:
@@ -82,11 +83,11 @@ def read_file(source: object) -> tuple[bytes, str]:
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"Cannot read a {type(source).__name__}.\n  Pass a path or bytes.")
     label = f'"{source}"'
+    require_file(source, ModelError)
     try:
         return Path(source).read_bytes(), label
-    except (OSError, ValueError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
-        raise ModelError(f"Cannot read {label}: {reason}.\n  Check the path.") from error
+    except OSError as error:
+        raise ModelError(f"Cannot read {label}: {error.strerror}.\n  Check the path.") from error
 
 
 def _decoded(data: bytes, label: str) -> str:

@@ -10,10 +10,11 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from loopwise import limits
 from loopwise.errors import ModelError
+from loopwise.formats.paths import external_file
 from loopwise.formats.schemas import as_text
 from loopwise.graph import Array, DType, Weights
 
-# Where external data lies: in a folder, or in memory under its extents.
+# Where external data lies: with the model's file, or in memory under its extents.
 Outside: TypeAlias = Path | Mapping[tuple[str, int, int], bytes | memoryview] | None
 
 
@@ -94,30 +95,25 @@ def _read_external(proto: TensorProto, dtype: DType, outside: Outside) -> Array:
     return _decode(packed)
 
 
-def _read_file(proto: TensorProto, dtype: DType, folder: Path | None) -> Array:
+def _read_file(proto: TensorProto, dtype: DType, model: Path | None) -> Array:
     entries = {entry.key: entry.value for entry in proto.external_data}
     location = entries.get("location", "")
     problem = f'Cannot read the weights of "{proto.name}" from "{location}".\n  '
-    if folder is None:
+    if model is None:
         raise ModelError(
             f"{problem}The model came without a path, so its folder is not known. "
             "Pass the path of the .onnx file instead."
         )
     try:
-        path = (folder / location.replace("\\", "/")).resolve()
-        if not path.is_relative_to(folder.resolve()):
-            raise ModelError(
-                f"{problem}External data must lie inside the model's folder, once links are "
-                "followed. Copy the file there, and name it by a relative path."
-            )
-        if not path.is_file():
-            raise ModelError(f'{problem}There is no such file. Copy it into "{folder}".')
+        path = external_file(model, location)
         offset, count = int(entries.get("offset", 0)), math.prod(proto.dims)
         available = path.stat().st_size - offset
         length = int(entries.get("length", min(count * dtype.itemsize, available)))
         if offset < 0 or not 0 <= length <= available:
             raise ValueError(f"it is too short for {length} bytes at offset {offset}")
         return np.fromfile(path, np.uint8, length, offset=offset)
+    except ModelError as error:
+        raise ModelError(f"{problem}{error}") from None
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise ModelError(f"{problem}{error}. Copy or export the model again.") from error
 

@@ -1,6 +1,5 @@
 """`loopwise run`, when a feed is an audio file."""
 
-import os
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -17,7 +16,7 @@ from loopwise.cli.audio.outputs import writing
 from loopwise.cli.audio.runs import Run
 from loopwise.cli.options import error_console
 from loopwise.cli.summary import Summary, selected
-from loopwise.errors import FeedError, OptionError
+from loopwise.errors import FeedError
 from loopwise.streaming.request import require_among
 from loopwise.streaming.steps import require_state_pairs
 
@@ -40,12 +39,6 @@ def run_recordings(
         require_encoding(out, encoding)
         if not is_audio(out):
             require_writable_form(out, names)
-        for each in job.recordings.values():
-            if os.path.exists(out) and out.samefile(each.path):
-                raise OptionError(
-                    f'Cannot write "{out}": it is the recording that is being read.\n'
-                    "  Choose another name, so that the original is kept."
-                )
     run = choose_run(job, wishes, error_console.print)
     return _pump(run, names, out, encoding)
 

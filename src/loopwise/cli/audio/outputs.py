@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from loopwise.cli.arrays import drafted, growing_results, write_results
+from loopwise.cli.arrays import growing_results, write_results
 from loopwise.cli.audio.files import AudioWriter, is_audio
 from loopwise.cli.audio.job import Arrays
 from loopwise.cli.audio.layout import MOST_CHANNELS
 from loopwise.cli.audio.runs import Run, Waveform, Whole
 from loopwise.errors import OptionError, quoted
+from loopwise.runtime.drafts import drafted
 from loopwise.runtime.memory import Array
 
 _LOWEST_RATE = 1000  # Slower series are features.

@@ -1,0 +1,108 @@
+"""Writes files whole or not at all, and leaves no scratch behind, even when told to terminate."""
+
+import errno
+import os
+import secrets
+import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from loopwise.errors import OptionError
+
+_TERMINATING = (signal.SIGTERM, signal.SIGHUP)
+_scratch_folders: dict[Path, int] = {}  # Each with its process, since a fork inherits them.
+
+
+def _terminate(number: int, _frame: object) -> None:
+    for folder, process in list(_scratch_folders.items()):
+        if process == os.getpid():
+            shutil.rmtree(folder, ignore_errors=True)
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    os._exit(128 + number)  # The first process of a container survives its own signal.
+
+
+@contextmanager
+def _removing_on_termination() -> Iterator[None]:
+    """Python runs no handler during a native call, so this holds only while there is scratch.
+
+    A signal that the program handles or ignores, as under `nohup`, stays the program's own.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    taken = [n for n in _TERMINATING if is_main and signal.getsignal(n) == signal.SIG_DFL]
+    try:
+        for number in taken:
+            signal.signal(number, _terminate)
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """A hidden folder that is removed afterwards. By default, it lies among temporary files."""
+    folder = Path(parent or tempfile.gettempdir(), f".loopwise-{secrets.token_hex(8)}").absolute()
+    with _removing_on_termination():
+        _scratch_folders[folder] = os.getpid()
+        try:
+            folder.mkdir(0o700)
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            del _scratch_folders[folder]
+
+
+def flush(path: Path) -> None:
+    """Waits until the file is on the disk. A full disk may show only then."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def publish(drafts: Mapping[Path, Path]) -> None:
+    """Moves each draft to its target, in order. None moves until all are on the disk."""
+    for draft, target in drafts.items():
+        flush(draft)
+        if target.exists():
+            shutil.copymode(target, draft)
+    for draft, target in drafts.items():
+        draft.replace(target)
+
+
+@contextmanager
+def explained(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turns the system's refusal to write `path` into an error for the user."""
+    try:
+        if "\0" in os.fspath(path):
+            raise OSError(errno.EINVAL, "its name holds a null character")
+        yield
+    except OSError as error:
+        raise OptionError(
+            f'Cannot write "{path}": {error.strerror or error}.\n'
+            "  Check the folder and its free space."
+        ) from error
+
+
+def final_place(path: str | os.PathLike[str]) -> Path:
+    """The file that writing `path` replaces: links are written through."""
+    return Path(os.path.realpath(path))
+
+
+@contextmanager
+def drafted(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A file to write, alone in a scratch folder. It becomes `path` unless an error comes first.
+
+    Other files that are left in that folder land beside it, and before it.
+    """
+    with explained(path):
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise OptionError(f'Cannot write "{path}": it is not a file.\n  Name a file to write.')
+        target = final_place(path)
+        with scratch_folder(target.parent) as folder:
+            yield (draft := folder / target.name)
+            others = {each: target.parent / each.name for each in folder.iterdir() if each != draft}
+            publish(others | {draft: target})

@@ -1,0 +1,81 @@
+"""What commands may read, and what they may write over."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import loopwise as lw
+from loopwise.cli.main import main
+from tests.formats.kaldi_files import write
+from tests.support import noise, parse
+
+KALDI = write("input-node name=input dim=3\noutput-node name=output input=input", {})
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def refusal(tmp_path, monkeypatch, capsys):
+    """Runs a command that must fail and change no file. Gives its message."""
+    monkeypatch.chdir(tmp_path)
+    model = parse("g (float[T, 3] x) => (float[T, 99] y) { y = MatMul(x, w) }", w=noise(3, 99))
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="weights.npy")
+    Path("final.mdl").write_bytes(KALDI)
+    np.save("x.npy", noise(5, 3))
+    np.savez("feeds.npz", x=noise(5, 3))
+    Path("folder").mkdir()
+    for link, target in {"m.npy": "m.onnx", "m.html": "m.onnx", "x.html": "x.npy"}.items():
+        os.symlink(target, link)
+    os.link("m.onnx", "hard.onnx")
+
+    def call(line):
+        before = contents()
+        monkeypatch.setattr(sys, "argv", ["loopwise", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        assert (stop.value.code, contents()) == (1, before)
+        return capsys.readouterr().err
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("line", "role"),
+    [
+        ("run m.onnx x.npy -o x.npy", "feed"),
+        ("run m.onnx x=feeds.npz -o folder/../feeds.npz", "feed"),
+        ("run m.onnx x.npy -o m.npy", "model"),
+        ("run m.onnx x.npy -o weights.npy", "external data"),
+        ("stream m.onnx m.onnx --time x:0", "model"),
+        ("stream m.npy hard.onnx --time x:0", "model"),
+        ("stream m.onnx weights.npy --time x:0", "external data"),
+        ("stream final.mdl:subsampling=3 final.mdl", "Kaldi model"),
+        ("optimize final.mdl final.mdl", "Kaldi model"),
+        ("optimize final.mdl:subsampling=3 ./final.mdl", "Kaldi model"),
+        ("optimize m.onnx weights.npy", "external data"),
+        ("explain m.onnx --html m.html", "model"),
+        ("explain m.onnx x=x.npy --html x.html", "feed"),
+    ],
+)
+def test_no_command_replaces_its_input(refusal, line, role):
+    assert f'it is the {role} "' in refusal(line)
+
+
+def test_export_replaces_no_input(refusal):
+    os.symlink("../m.onnx", "folder/m.o")
+    assert "it is a file" in refusal("export m.onnx -o m.onnx")
+    assert "not from an export" in refusal("export m.onnx -o folder")
+
+
+@pytest.mark.parametrize(("model", "out"), [("final.mdl", "final.mdl"), ("m.onnx", "weights.npy")])
+def test_optimize_file_replaces_only_onnx(refusal, model, out):
+    before = contents()
+    with pytest.raises(lw.OptionError, match="being read"):
+        lw.optimize_file(model, out)
+    assert contents() == before
