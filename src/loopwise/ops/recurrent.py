@@ -22,6 +22,8 @@ Activation: TypeAlias = Callable[[Scalar], Scalar]
 
 # Two directions share a loop, which overlaps their latencies, while their weights fit the L1 cache.
 _SHARED_LOOP_WEIGHTS = 4096
+# An attribute of ours: the layer continues a longer one, so its states outlast an empty input.
+CONTINUES = "continues"
 _FUNCTIONS: dict[str, tuple[Callable[..., Scalar], tuple[str, ...]]] = {
     "sigmoid": (partial(apply, "sigmoid"), ()),
     "tanh": (partial(apply, "tanh"), ()),
@@ -160,6 +162,11 @@ class Recurrent(Op):
         shares_loop = dims.at_most(dims.product(cells[0].recurrence.shape), _SHARED_LOOP_WEIGHTS)
         for group in [runs] if shares_loop else [[run] for run in runs]:
             self._run(build, group, lengths)
+        steps = source.shape[0]
+        may_be_empty = lengths is not None or not dims.at_most(1, steps)
+        if may_be_empty and any(initial) and not node.get(CONTINUES):
+            for run in runs:
+                run.states = [_zero_if_empty(build, each, lengths, steps) for each in run.states]
         results = [_stack(build, [run.sequence for run in runs if run.sequence], 1)]
         results += [_stack(build, [run.states[i] for run in runs], 0) for i in range(self.states)]
         if node.get("layout", 0):
@@ -240,6 +247,16 @@ def _within(
             as_scalar(time) < lengths[at[:1]].to(INT64), new[at], old[at] if old else 0
         ),
     )
+
+
+def _zero_if_empty(build: Builder, state: Tensor, lengths: Tensor | None, steps: Dim) -> Tensor:
+    """A sequence of no frames ends in zeros and not in its initial state, as in ONNX Runtime."""
+
+    def element(at: Position) -> Scalar:
+        length = lengths[at[:1]].to(INT64) if lengths else as_scalar(steps)
+        return select(length > 0, state[at], 0)
+
+    return build.compute(state.shape, element)
 
 
 def _stack(build: Builder, tensors: list[Tensor], axis: int) -> Tensor:

@@ -5,7 +5,7 @@ import numpy as np
 from loopwise.graph import Node, Value, dims
 from loopwise.ops import definition
 from loopwise.ops.operands import shape_of
-from loopwise.ops.recurrent import Recurrent
+from loopwise.ops.recurrent import CONTINUES, Recurrent
 from loopwise.recurrence.blocks import Stretch, block_size, in_blocks
 from loopwise.recurrence.emit import Emitter
 
@@ -24,7 +24,7 @@ def layer_in_blocks(emit: Emitter, node: Node) -> list[Value] | None:
         return None
     (steps, batch, _), (_, rows, units) = shape_of(node.input(0)), shape_of(node.input(2))
     size = block_size(emit, steps, max(dims.bounds(batch * rows)[0], dims.bounds(rows)[0]))
-    if size is None or 0 in shape_of(node.input(0)):
+    if size is None or 0 in shape_of(node.input(0)) or not emit.context.at_most(1, steps):
         return None
     zeros = Value.constant(np.zeros((), node.input(0).dtype))
     zeros = emit.op("Expand", zeros, emit.sizes((len(backwards), batch, units)))
@@ -41,7 +41,7 @@ def _direction(
     emit: Emitter, node: Node, initial: list[Value], index: int, size: int, *, is_backward: bool
 ) -> list[Value]:
     slots = [slot for slot in _WEIGHT_SLOTS if node.optional(slot)]
-    attributes = {**node.attributes, "direction": "forward"}
+    attributes = {**node.attributes, "direction": "forward", CONTINUES: 1}
     if "activations" in attributes:
         attributes["activations"] = attributes["activations"][
             index * len(node.get("activations")) // 2 :
