@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 
 import loopwise as lw
 from tests.recurrence.cells import ELMAN, bodies, cell, hoisted
-from tests.support import assert_close, noise, reference
+from tests.support import assert_close, noise, parse, reference
 
 SCRIPTED = f"""g (float[T,2,#] x) => (float[2,#] last, RESULT y) {{
     xs = SplitToSequence<keepdims = 0>(x)  n = SequenceLength(xs)  none = SequenceEmpty()
@@ -49,3 +50,53 @@ def test_an_insert_at_the_front_is_left_alone():
     result, feeds = hoisted(model), {"x": noise(4, 2, 8)}
     assert bodies(result)[0]["SequenceInsert"] == 1
     assert_close(reference(result, feeds), reference(model, feeds))
+
+
+UNBIND = ("SplitToSequence<keepdims = 0>(x)", "SplitToSequence<keepdims = 0>(x, one)")
+
+
+def test_unbind_as_pytorch_writes_it_drops_the_axis():
+    model, feeds = scripted("axis = 0, new_axis = 1", "float[T,2,#]", UNBIND), {"x": noise(6, 2, 8)}
+    assert_close(lw.compile(model).run(feeds), reference(model, feeds))
+    assert_close(reference(hoisted(model), feeds), reference(model, feeds))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("join", "change"),
+    [
+        ("axis = 1, new_axis = 1", ("SequenceEmpty()", "SequenceConstruct(h0, h0)")),
+        ("axis = -1", ("SequenceEmpty()", "SequenceConstruct(h0)")),
+        ("", ("ConcatFromSequence<>(ys)", "SequenceAt(ys, one)")),
+    ],
+)
+def test_a_list_that_a_loop_appends_to(join, change):
+    model, feeds = scripted(join, "float[]", change), {"x": noise(3, 2, 8)}
+    assert_close(lw.compile(model).run(feeds), reference(model, feeds))
+    assert_close(reference(lw.optimize(model), feeds), reference(model, feeds))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("opset", [11, 18])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "s = SplitToSequence<axis=1>(x, two)  y = SequenceAt(s, back)",
+        "s = SplitToSequence<axis=-1, keepdims=0>(x, sizes)  y = SequenceAt(s, back)",
+        "s = SplitToSequence<keepdims=0>(x, one)  y = ConcatFromSequence<axis=-1, new_axis=1>(s)",
+        "s = SplitToSequence<axis=1, keepdims=0>(x)  y = ConcatFromSequence<axis=0>(s)",
+        "s = SplitToSequence<axis=1>(x)  y = ConcatFromSequence<axis=0>(s)",
+        "s = SplitToSequence(x)  y = ConcatFromSequence<axis=0>(s)",
+        "s = SplitToSequence<axis=1>(x)  r = SequenceErase(s, one)  y = SequenceAt(r, i)",
+        "e = Exp(x)  s = SequenceConstruct(x, x)  r = SequenceInsert(s, e, back)"
+        "  q = SequenceErase(r)  y = ConcatFromSequence<axis=1, new_axis=1>(q)",
+        "e = Exp(x)  s = SequenceConstruct(x, e)  c = Less(i, two)"
+        "  y = If(c) <then_branch=t () => (float[] u) { u = SequenceAt(s, one) },"
+        "             else_branch=e () => (float[] v) { v = SequenceAt(s, back) }>",
+    ],
+)
+def test_lists_of_known_structure_become_tensors(nodes, opset):
+    text = f"g (float[T, 5] x, int64 i) => (float[] y) {{ {nodes} }}"
+    model = parse(text, opset, one=1, two=2, back=-1, sizes=[1, 4])
+    feeds = {"x": noise(3, 5), "i": np.array(1)}
+    assert_close(lw.compile(model).run(feeds), reference(model, feeds))

@@ -44,15 +44,15 @@ class LoopChange:
     sequential: list[str] = field(default_factory=list)
 
 
-def standardize_loops(graph: Graph) -> None:
+def standardize_loops(graph: Graph, *, for_file: bool = False) -> None:
     """Replace what no later pass understands: delays, and lists of frames."""
     resolve_delays(graph)
-    replace_lists(graph)
+    replace_lists(graph, for_file=for_file)
 
 
 def optimize_loops(graph: Graph, options: Options, *, native: bool = False) -> list[LoopChange]:
     """Leave in each loop only what is sequential. With `native`, the result is not for export."""
-    standardize_loops(graph)
+    standardize_loops(graph, for_file=not native)
     rewriter = _Rewriter(options, native=native, scans_only=native)
     rewriter.run(graph)
     if native and options.runs("block_loops"):
