@@ -23,6 +23,7 @@ from loopwise.kernel.loops import (
     Assign,
     For,
     Function,
+    If,
     Let,
     Local,
     Memory,
@@ -120,7 +121,16 @@ class _Generator:
         loops = self.kernel.loops
         if any(fold.running for fold in self.folds):
             return self.sweep(loops[:-1], {}, self.running_tile)
-        return self.sweep(loops, {}, self.tile)
+        if (guard := self.kernel.guard) is None:
+            return self.sweep(loops, {}, self.tile)
+        tested = [axis for axis in loops if axis in self.needs[guard]]
+        others = [axis for axis in loops if axis not in tested]
+
+        def repair(spans: Spans) -> list[Statement]:
+            work = self.sweep(others, spans, self.tile)
+            return [If(_Tile(self, spans).anywhere(guard), work, [])]
+
+        return self.sweep(tested, {}, repair)
 
     def sweep(
         self,
@@ -308,6 +318,16 @@ class _Tile:
             else:
                 self.values[key] = node.rebuilt(tuple(self.value(arg, place) for arg in node.args))
         return self.values[key]
+
+    def anywhere(self, condition: Scalar) -> Scalar:
+        """Whether `condition` holds at any real place of the tile."""
+        if self.vector not in self.spans:
+            return tree("or", [self.value(condition, place) for place in self.places()])
+        real = (
+            self.value(condition, place) & (Ramp(self.lanes) < as_scalar(self.real_lanes(place)))
+            for place in self.places()
+        )
+        return fold_lanes("or", tree("or", list(real)), self.lanes)
 
     def chosen_side(self, node: Scalar, place: Place) -> Scalar | None:
         """Of a selection that the place decides."""

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from loopwise.graph import dims
+from loopwise.graph.core import Value
 from loopwise.graph.dims import Dim, Shape, Symbol
 from loopwise.graph.types import BOOL, Array, DType
 from loopwise.kernel.interpret import is_constant, tabulate
 from loopwise.kernel.program import Branch, Fail, Loop
 from loopwise.kernel.reductions import fold
-from loopwise.kernel.scalar import Const, Scalar
+from loopwise.kernel.scalar import Const, Scalar, select
 from loopwise.kernel.tensors import (
     PARTS_LIMIT,
     Assembly,
@@ -33,6 +34,7 @@ from loopwise.kernel.tensors import (
 )
 
 _TABLE_LIMIT = 1 << 14  # The most elements by which folding may outgrow what it reads.
+_SPARE_BYTES = 96 << 20
 
 
 @dataclass(eq=False, slots=True)
@@ -81,12 +83,15 @@ def copies(source: Tensor, target: Callable[[Position], Load], origin: str) -> l
     return writes
 
 
-class Methods(NamedTuple):
+@dataclass(slots=True)
+class Methods:
     """The fast methods that operators may use, and what they need to judge whether one pays."""
 
     allowed: Collection[str]
     lanes: int  # Of float32 in a vector.
     typical: Callable[[Dim], int]  # The value of a size that comes with each run.
+    decisive: Collection[Value]  # The values whose last bit can decide something.
+    spare_bytes: int = _SPARE_BYTES  # What is left for transformed copies of weights.
 
 
 class Builder:
@@ -147,6 +152,15 @@ class Builder:
         """Make one store for each position of `shape`, in order. It may read its own target."""
         axes = fresh_axes(shape)
         self.items.append(Write(axes, *update(axes), self.origin, final=False, ordered=True))
+
+    def repair(self, buffer: Buffer, shape: Shape, is_wrong: Formula, formula: Formula) -> None:
+        """Overwrite the few places in the first corner `shape` of `buffer` that are wrong.
+
+        `formula` holds a reduction, which runs only for the tiles that have such a place.
+        """
+        axes = fresh_axes(shape)
+        value = select(is_wrong(axes), formula(axes), Load(buffer, axes))
+        self.items.append(Write(axes, Load(buffer, axes), value, self.origin, final=False))
 
     @contextmanager
     def inside(self, block: list[Item]) -> Iterator[None]:

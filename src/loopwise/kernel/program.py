@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from loopwise.graph.dims import Dim, Shape, Symbol
-from loopwise.kernel.scalar import Scalar
-from loopwise.kernel.tensors import Buffer, Load
+from loopwise.kernel.scalar import Apply, Scalar
+from loopwise.kernel.tensors import Buffer, Load, reductions
 from loopwise.runtime.state import StatePlace
 
 Step = TypeVar("Step")
+
+_REPAIRED = 1 / 32
 
 
 @dataclass(eq=False, slots=True)
@@ -89,6 +91,21 @@ class Kernel:
     def sources(self) -> list[Scalar]:
         """All that is computed or read: the values, and the indexes of the targets."""
         return [*self.values, *(arg for target in self.targets for arg in target.args)]
+
+    @property
+    def guard(self) -> Scalar | None:
+        """The condition of a repair: where it is false, the kernel stores what is there already."""
+        match self.targets, self.values:
+            case [target], [Apply(op="select", args=(condition, _, Load() as old)) as value]:
+                is_kept = (old.tensor, old.index) == (target.tensor, target.index)
+                if is_kept and not self.ordered and reductions([value]):
+                    return condition
+        return None
+
+    @property
+    def activity(self) -> float:
+        """The share of its positions that the kernel is expected to compute."""
+        return 1 if self.guard is None else _REPAIRED
 
 
 Command: TypeAlias = "Kernel | Loop[Command] | Branch[Command] | Fail"

@@ -48,8 +48,6 @@ def _with_bias(build: Builder, y: Tensor, bias: Tensor | None, like: Tensor) -> 
 def convolve(
     build: Builder, x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int
 ) -> Tensor:
-    if groups == 1 and (tiles := choose_tiles(x.shape[0], weights, windows, build.methods)):
-        return convolve_by_tiles(build, x, weights, windows, tiles)
     reader = WindowReader(build, x, windows, Const(0, x.dtype))
     filters, depth = weights.shape[:2]
     if groups == 1 and (y := _convolve_by_fft(build, reader, weights)):
@@ -110,10 +108,12 @@ class Conv(Op):
     def lower(
         self, node: Node, build: Builder, x: Tensor, weights: Tensor, bias: Tensor | None = None
     ) -> Tensors:
-        wide = operand(build, x), operand(build, weights)
-        return _with_bias(
-            build, convolve(build, *wide, self.windows(node), node.get("group")), bias, x
-        )
+        source, filters = operand(build, x), operand(build, weights)
+        windows, groups = self.windows(node), node.get("group")
+        may_tile = groups == 1 and node.outputs[0] not in build.methods.decisive
+        tiles = may_tile and choose_tiles(x.shape[0], filters, windows, build.methods)
+        y = tiles and convolve_by_tiles(build, source, filters, windows, tiles)
+        return _with_bias(build, y or convolve(build, source, filters, windows, groups), bias, x)
 
 
 class Spread(NamedTuple):

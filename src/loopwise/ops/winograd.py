@@ -4,6 +4,8 @@ A tile of `m` outputs under `r` taps takes `m + r - 1` products for each pair of
 of `m * r`. Inputs and weights are evaluated as polynomials at that many points, multiplied point by
 point, and interpolated back. A longer filter is cut into groups of `m` taps: each group then meets
 the same transformed tiles as the one before, one tile further on.
+
+A tile whose inputs differ too much for that is summed the plain way: see `winograd_safety`.
 """
 
 import math
@@ -23,6 +25,7 @@ from loopwise.kernel.scalar import Const, Scalar, apply, as_scalar, select
 from loopwise.kernel.tensors import Buffer, Position, Tensor
 from loopwise.kernel.views import replaced
 from loopwise.ops.windows import Window
+from loopwise.ops.winograd_safety import channel_gains, is_uneven, loudness
 from loopwise.runtime.memory import transient_zeros
 
 # By their number, with infinity as the last. These amplify rounding errors least: 1.3 to 5.5 times.
@@ -40,7 +43,10 @@ _FEWEST_CHANNELS = 8  # Fewer is signal processing, where a quiet frame may foll
 # and of fetching one weight.
 _TRANSFORM = ((1 << 18, 7), (math.inf, 14))
 _FETCH = ((1 << 16, 3), (1 << 20, 9), (math.inf, 18))
+_CHECK = (1500, 100, 2)  # Of finding uneven tiles: once, for each position, and for each element.
 _LEAST_GAIN = 1.15
+
+_MOST_OF_SPARE = 1 / 6  # What one convolution may take of the memory that is left for all.
 
 
 class Tile(NamedTuple):
@@ -62,21 +68,26 @@ def choose_tiles(batch: Dim, weights: Tensor, windows: Sequence[Window], methods
     if not isinstance(weights, Buffer) or weights.data is None or weights.dtype != FLOAT32:
         return {}
     filters, depth = map(int, weights.data.shape[:2])
-    allowed, lanes, typical = methods
-    if "winograd" not in allowed or min(filters, depth) < _FEWEST_CHANNELS:
+    lanes, typical = methods.lanes, methods.typical
+    if "winograd" not in methods.allowed or min(filters, depth) < _FEWEST_CHANNELS:
         return {}
+
+    def weight_count(tiles: Tiles) -> int:
+        count = filters * depth * math.prod(tile.points for tile in tiles.values())
+        for axis, window in enumerate(windows):
+            count *= -(-len(window.live_taps) // (tiles[axis].taps if axis in tiles else 1))
+        return count
 
     def cost(tiles: Tiles) -> float:
         points = math.prod(tile.points for tile in tiles.values())
-        places, terms, is_whole, has_plain_axis = float(typical(batch)), depth, True, False
+        places, is_whole, has_plain_axis = float(typical(batch)), True, False
         for axis, window in enumerate(windows):
-            size, taps = tiles.get(axis, (1, 1))
+            size = tiles[axis].outputs if axis in tiles else 1
             span = size * window.dilation if axis in tiles else 1
             is_whole &= window.outputs % span == 0
             has_plain_axis |= axis not in tiles and typical(window.outputs) >= 2 * lanes
             places *= -(-typical(window.outputs) // span) * span / size
-            terms *= -(-len(window.live_taps) // taps)
-        count = points * filters * terms
+        count = weight_count(tiles)
         fetch = next(price for most, price in _FETCH if count <= most)
         total: float = count * max(places + _FETCH[0][1], places / 2 + fetch)
         if not tiles:
@@ -84,6 +95,8 @@ def choose_tiles(batch: Dim, weights: Tensor, windows: Sequence[Window], methods
         # Tiles that hang over the end take a further pass.
         elements = points * places * (depth + filters * (1 if is_whole else 1.5))
         total += elements * next(price for most, price in _TRANSFORM if elements <= most)
+        positions = typical(batch) * math.prod(typical(window.size) for window in windows)
+        total += _CHECK[0] + positions * (_CHECK[1] + depth * _CHECK[2])
         # Without a plain axis to run along, vectors must be filled with channels.
         return total if has_plain_axis else total * (filters + -filters % lanes) / filters
 
@@ -92,8 +105,8 @@ def choose_tiles(batch: Dim, weights: Tensor, windows: Sequence[Window], methods
         for each in product(*([None, *_tiles_for(window)] for window in windows))
         if math.prod(tile.points for tile in each if tile) <= _MOST_POINTS
     ]
-    best = min(choices, key=cost)
-    return best if best and np.isfinite(weights.data).all() else {}
+    room = methods.spare_bytes * _MOST_OF_SPARE / FLOAT32.itemsize
+    return min((each for each in choices if not each or weight_count(each) <= room), key=cost)
 
 
 def _tiles_for(window: Window) -> Iterator[Tile]:
@@ -148,7 +161,7 @@ def _combined(rows: Sequence[tuple[Array, Dim]], term: Callable[[Position], Scal
     return _row_of(matrix, row, [column(index) for index in range(matrix.shape[1])])
 
 
-def _transformed_weights(weights: Array, tiles: Tiles) -> Tensor:
+def _transformed_weights(weights: Array, tiles: Tiles) -> Buffer:
     """[point, ..., filter, channel, tap or group, ...]"""
     for done, (axis, tile) in enumerate(reversed(tiles.items())):
         along = done + 2 + axis
@@ -173,9 +186,14 @@ class _Axis:
         lead = (self.groups - 1) * window.dilation
         self.inputs = (self.places - 1) * window.stride + lead + 1  # Places that are read.
         self.length = self.source(self.inputs - 1, self.size + taps - 2) + 1  # Of the padded input.
+        self.span = self.size - 1 + self.groups * taps  # The inputs that one tile mixes.
 
     def source(self, place: Dim, offset: Dim) -> Dim:
         return place // self.gap * self.gap * (self.size - 1) + place + offset * self.gap
+
+    def mixed(self, place: Dim, step: Dim) -> Dim:
+        """Where in the padded input one of the `span` inputs of a place lies."""
+        return self.source(place * self.window.stride, 0) + step * self.window.dilation
 
     def place_of(self, output: Dim) -> Dim:
         return output // (self.gap * self.size) * self.gap + output % self.gap
@@ -183,16 +201,30 @@ class _Axis:
 
 def convolve_by_tiles(
     build: Builder, x: Tensor, weights: Tensor, windows: Sequence[Window], tiles: Tiles
-) -> Tensor:
+) -> Tensor | None:
+    """None if the method is not safe for these weights."""
     assert isinstance(weights, Buffer)
     assert weights.data is not None
+    if (gains := channel_gains(weights.data, windows)) is None:
+        return None
     axes = [_Axis(window, tiles.get(axis)) for axis, window in enumerate(windows)]
     margins = [
         (a.window.before, dims.maximum(a.length - a.window.before - a.window.size, 0)) for a in axes
     ]
     padded = views.pad(build, x, [(0, 0), (0, 0), *margins], Const(0, x.dtype))
     filters = _transformed_weights(weights.data, tiles)
+    build.methods.spare_bytes -= build.methods.typical(filters.nbytes)
     points, count = filters.shape[: len(tiles)], len(tiles)
+    places = tuple(a.places for a in axes)
+
+    def mixed(at: Position, steps: Position) -> Position:
+        return tuple(a.mixed(*each) for a, *each in zip(axes, at, steps, strict=True))
+
+    levels, spans = loudness(build, padded, gains, windows), tuple(a.span for a in axes)
+    uneven = build.compute(
+        (x.shape[0], *places),
+        lambda at: is_uneven(spans, lambda k: levels[at[0], *mixed(at[1:], k)]),
+    )
 
     def input_point(at: Position) -> Scalar:
         def sample(offsets: Position) -> Scalar:
@@ -208,26 +240,45 @@ def convolve_by_tiles(
     inputs = build.compute((*points, *x.shape[:2], *(a.inputs for a in axes)), input_point)
 
     def factors(at: Position, k: Position) -> tuple[Scalar, Scalar]:
-        point, (batch, channel, *places) = at[:count], at[count:]
+        point, (batch, channel, *place) = at[:count], at[count:]
         sources = (
-            place * a.window.stride + group * a.window.dilation
-            for a, place, group in zip(axes, places, k, strict=False)
+            each * a.window.stride + group * a.window.dilation
+            for a, each, group in zip(axes, place, k, strict=False)
         )
         return inputs[*point, batch, k[-1], *sources], filters[*point, channel, k[-1], *k[:-1]]
 
     extents, leading = (*(a.groups for a in axes), weights.shape[1]), (x.shape[0], weights.shape[0])
-    products = build.compute(
-        (*points, *leading, *(a.places for a in axes)),
-        lambda at: contract(extents, lambda k: factors(at, k)),
+    products = build.scratch(FLOAT32, (*points, *leading, *places))
+    sums = build.compute(products.shape, lambda at: contract(extents, lambda k: factors(at, k)))
+    build.write(products, sums, final=False)
+
+    def plain_factors(at: Position, k: Position) -> tuple[Scalar, Scalar]:
+        rows, (batch, channel, *place) = dict(zip(tiles, at, strict=False)), at[count:]
+        steps = tuple(rows.get(axis, 0) + tap for axis, tap in enumerate(k[:-1]))
+        source = padded[batch, k[-1], *mixed(tuple(place), steps)]
+        return source, weights[channel, k[-1], *k[:-1]]
+
+    # The outputs of an uneven tile take the place of its first products.
+    terms = (*weights.shape[2:], weights.shape[1])
+    build.repair(
+        products,
+        (*(tile.outputs for tile in tiles.values()), *leading, *places),
+        lambda at: uneven[at[count], *at[count + 2 :]],
+        lambda at: contract(terms, lambda k: plain_factors(at, k)),
     )
 
     def output(at: Position) -> Scalar:
-        places = [a.place_of(each) for a, each in zip(axes, at[2:], strict=True)]
-        rows = [
-            (_transforms(tile)[2], at[2 + axis] // axes[axis].gap % tile.outputs)
-            for axis, tile in tiles.items()
-        ]
-        return _combined(rows, lambda point: products[*point, *at[:2], *places])
+        place = [a.place_of(each) for a, each in zip(axes, at[2:], strict=True)]
+
+        def through(matrix_of: Callable[[Tile], Array]) -> Scalar:
+            rows = [
+                (matrix_of(tile), at[2 + axis] // axes[axis].gap % tile.outputs)
+                for axis, tile in tiles.items()
+            ]
+            return _combined(rows, lambda point: products[*point, *at[:2], *place])
+
+        repaired = through(lambda tile: np.eye(tile.outputs))
+        return select(uneven[at[0], *place], repaired, through(lambda tile: _transforms(tile)[2]))
 
     y = build.compute((*leading, *(a.places * a.size for a in axes)), output)
     for axis, window in enumerate(windows):

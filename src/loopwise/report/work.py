@@ -14,8 +14,8 @@ from loopwise.report.data import Axis
 def amounts(site: Site) -> tuple[Dim, Dim, Dim]:
     """The trips, multiply-adds and bytes of one call."""
     trips = extent(site.step) if site.step else 1
-    products = dims.total(_multiply_adds(kernel) for kernel in site.kernels)
-    touched = dims.total(_bytes(kernel) for kernel in site.kernels)
+    busy = [kernel for kernel in site.kernels if kernel.guard is None]  # A repair mostly idles.
+    products, touched = (dims.total(map(amount, busy)) for amount in (_multiply_adds, _bytes))
     # Extents may vary with a loop inside the call. Its middle then stands for all of it.
     inner = {axis for kernel in site.kernels for axis in _axes(kernel)} | {site.step}
 

@@ -31,7 +31,7 @@ from loopwise.schedule.estimates import Estimate
 _BLOCK_BYTES = 384 << 10
 _NEAR_BYTES = 512 << 10  # What each block reads again stays in cache up to here.
 _FAR_BYTES = 16 << 20  # Traffic costs more from here, and so does the memory itself.
-_LONGEST_CHAIN = 12
+_LONGEST_CHAIN = 18
 _LEAST_REUSE = 24  # How often a block uses each element that it reads again, to fill its tiles.
 _PANEL = 80  # The columns of a typical tile.
 _WHOLE_TILES = (
@@ -156,7 +156,7 @@ class _Blocker:
     def products(self, chain: Chain) -> Iterator[list[_Operand]]:
         volume = self.estimate.volume
         for kernel, (loop, share) in chain.loops.items():
-            for fold in reductions(kernel.values):
+            for fold in reductions(kernel.values) if kernel.guard is None else ():
                 pair, needs = [], dependencies(fold.args)
                 for operand in fold.args if fold.is_contraction else ():
                     used, is_cut = needs[operand], loop in needs[operand]

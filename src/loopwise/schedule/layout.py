@@ -50,7 +50,7 @@ def trip_counts(
 class _Usage:
     """One kernel's cost under the layouts of the moment."""
 
-    def __init__(self, profiler: Profiler, trips: int, layouts: dict[Tensor, int]) -> None:
+    def __init__(self, profiler: Profiler, trips: float, layouts: dict[Tensor, int]) -> None:
         self.profiler, self.trips, self.layouts = profiler, trips, layouts
         self.tensors = [load.tensor for load, _, _ in profiler.accesses]
         self.streams: dict[tuple[int, int | None], Stream] = {}
@@ -82,7 +82,7 @@ def choose_layouts(
     layouts: dict[Tensor, int] = {}
     users: defaultdict[Tensor, list[_Usage]] = defaultdict(list)
     for kernel, count in trips.items():
-        usage = _Usage(Profiler(kernel, estimate, target), count, layouts)
+        usage = _Usage(Profiler(kernel, estimate, target), count * kernel.activity, layouts)
         for tensor in dict.fromkeys(usage.tensors):
             if _choices(tensor):
                 users[tensor].append(usage)

@@ -9,6 +9,7 @@ from loopwise.kernel.builder import Builder, Item, Methods
 from loopwise.kernel.program import Program, kernels
 from loopwise.kernel.target import ALIGNMENT, Target
 from loopwise.kernel.tensors import Buffer, Role
+from loopwise.ops.decisions import decisive_values
 from loopwise.ops.lowering import lower_graph, require_native_type
 from loopwise.options import Options
 from loopwise.rewrite.quantized import use_integer_products
@@ -37,10 +38,8 @@ def schedule(graph: Graph, options: Options, target: Target, members: int | None
         use_integer_products(graph)
     assumptions = graph.context.assumptions
     example = assumptions.example if assumptions else {}
-    # In streaming ONNX, the frames past the end may hold NaN, which must stay where it is.
-    has_unreal_frames = any(value.name == "stream.frames" for value in graph.inputs)
     estimate = Estimate(example)
-    build = Builder(fast_methods(options, target, estimate, has_unreal_frames))
+    build = Builder(fast_methods(graph, options, target, estimate))
     inputs, outputs = list(map(input_buffer, graph.inputs)), []
     for port, tensor in zip(graph.ports, lower_graph(graph, build, inputs), strict=True):
         build.origin = f'output "{port.name}"'
@@ -53,12 +52,9 @@ def schedule(graph: Graph, options: Options, target: Target, members: int | None
     return program
 
 
-def fast_methods(
-    options: Options, target: Target, estimate: Estimate, has_unreal_frames: bool
-) -> Methods:
-    """Winograd's method lets a frame affect the others of its tile."""
-    names = ["fft"] if has_unreal_frames else ["fft", "winograd"]
-    return Methods(list(filter(options.runs, names)), target.vector_bytes // 4, estimate)
+def fast_methods(graph: Graph, options: Options, target: Target, estimate: Estimate) -> Methods:
+    allowed = set(filter(options.runs, ("fft", "winograd")))
+    return Methods(allowed, target.vector_bytes // 4, estimate, decisive_values(graph))
 
 
 def input_buffer(value: Value) -> Buffer:

@@ -25,9 +25,11 @@ def plan_reuse(commands: Sequence[Command], turn: Symbol) -> dict[Kernel, Reuse]
             loop.is_parallel or dims.at_most(extent(loop.counter), 1)
         ):
             steps |= dict.fromkeys(kernels(loop.body), loop.counter)
-    total = _weight_bytes(kernels(commands))
+    total = _weight_bytes(kernel for kernel in kernels(commands) if kernel.guard is None)
 
     def reuse(kernel: Kernel) -> Reuse:
+        if kernel.guard is not None:
+            return Reuse(None, is_cold=False)
         if kernel in steps:
             return Reuse(steps[kernel], is_cold=False)
         # Walked in one direction, weights that overflow a cache leave nothing of use in it.

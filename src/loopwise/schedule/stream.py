@@ -1,7 +1,6 @@
 """Schedules the two graphs of a chunk model as one program, whose state stays in native memory."""
 
 from collections.abc import Mapping
-from functools import partial
 
 from loopwise.graph import Graph, Symbol, dims
 from loopwise.kernel.builder import Builder, Item, view
@@ -38,11 +37,12 @@ def schedule_stream(model: ChunkModel, options: Options, target: Target) -> Prog
 
     # Layouts are shared, and should suit the path that runs nearly always.
     estimate = Estimate({is_steady: 1})
-    methods = partial(fast_methods, options, target, estimate)
-    build, outputs = Builder(methods(has_unreal_frames=True)), dict[str, Buffer]()
+    build = Builder(fast_methods(model.steady, options, target, estimate))
+    outputs: dict[str, Buffer] = {}
     for graph, count in ((model.steady, is_steady), (model.general, 1 - is_steady)):
         path: Loop[Item] = Loop(Symbol("path", count), [])
-        build.methods = methods(has_unreal_frames=graph is model.general)
+        if graph is model.general:
+            build.methods.spare_bytes = 0  # It runs too seldom to earn a copy of the weights.
         with build.inside(path.body):
             results = _lower(graph, build, given)
             for name in model.outputs:

@@ -7,7 +7,7 @@ from itertools import combinations, product
 from loopwise.graph import Symbol, dims
 from loopwise.kernel.program import Kernel, Tiling
 from loopwise.kernel.target import CHAINS, NEAR_STRIDE, Target
-from loopwise.kernel.tensors import extent
+from loopwise.kernel.tensors import dependencies, extent
 from loopwise.schedule.costs import (
     ISSUE,
     LATENCY,
@@ -54,6 +54,15 @@ def tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reuse
     pace = None
     if sliding := search.sliding_tile():
         tile = sliding
+    elif kernel.guard is not None:
+        # A tile is repaired whole, so it spans as few of the guard's positions as it can.
+        tested = dependencies([kernel.guard])[kernel.guard]
+        tiles = (
+            each
+            for each in search.tiles()
+            if all(axes[axis] not in tested for axis, size in each.items() if size > 1)
+        )
+        tile = min(tiles, key=search.cost)
     elif profile.groups:
         tile = min(search.tiles(), key=search.cost)
         if reuse.pace and (narrow := search.cached_tile(tile)):
@@ -75,7 +84,7 @@ def tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reuse
         reuse.is_cold,
         bool(sliding),
     )
-    return cost
+    return cost * kernel.activity
 
 
 class _Search:

@@ -1,0 +1,36 @@
+"""Finds the values whose last bit can decide something: a Cast, a rounding, a comparison or a tie.
+
+They must be computed the plain way, in which small integers add up exactly and equal operands give
+equal results.
+"""
+
+from loopwise.graph import Graph, Node, Value
+
+_STEPS = frozenset(
+    {"Ceil", "Floor", "Hardmax", "Mod", "Round", "Shrink", "Sign", "ThresholdedRelu"}
+)
+_BLIND = frozenset({"IsInf", "IsNaN", "Shape", "Size"})  # No last bit changes their results.
+
+
+def decisive_values(graph: Graph) -> set[Value]:
+    """The values, of subgraphs too, that lead to an operator whose result can jump."""
+    found: set[Value] = set()
+    for node in reversed(graph.nodes()):
+        inner = set[Value]().union(*map(decisive_values, node.subgraphs))
+        is_decisive = inner or _jumps(node) or not found.isdisjoint(node.outputs)
+        if is_decisive and node.op_type not in _BLIND:
+            found.update(filter(_is_float, filter(None, node.inputs)))
+            # Any part of a body may reach any other, in a later trip.
+            bodies = (each for body in node.subgraphs for each in body.walk())
+            found.update(v for body in bodies for each in body.members for v in each.outputs)
+    return found
+
+
+def _jumps(node: Node) -> bool:
+    """Whether the operator is a step, or makes integers or booleans of its operands."""
+    is_discrete = any(value.uses and not _is_float(value) for value in node.outputs)
+    return node.op_type in _STEPS or (is_discrete and not node.subgraphs)
+
+
+def _is_float(value: Value) -> bool:
+    return value.dtype is not None and value.dtype.kind == "f"
