@@ -63,7 +63,7 @@ def test_nothing_is_lost_on_a_round_trip():
 
 @needs_data
 def test_published_models_survive_a_round_trip():
-    for path in sorted(DATA.glob("*/*.onnx")):
+    for path in sorted({*DATA.glob("*/*.onnx")} - {*DATA.glob("cases/*")}):
         assert write_model(load_graph(path)) == onnx.load(path), path.name
 
 

@@ -18,10 +18,12 @@ from loopwise.formats.schemas import (
     standard_domain,
 )
 from loopwise.formats.tensors import Outside, dtype_of, read_sparse_weights, read_weights
+from loopwise.formats.upgrades_to_7 import TO_OPSET_7
 from loopwise.graph import Context, Dim, Graph, Node, Port, Symbol, Value
 from loopwise.graph.core import RANK_GAP
 
-# Exporters write these for "any size". They do not say that two dimensions are equal.
+# Exporters write these for "any size". Other names share a symbol, as a hint of which axes go
+# together. Whatever computes with sizes first puts symbols of its own in their place.
 _ANONYMOUS_DIMS = frozenset({"", "?", "-1", "None", "none", "unk", "unknown", "dynamic"})
 _REEXPORT = "\n  The model is not valid ONNX; export it again."
 
@@ -31,15 +33,23 @@ def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 
 def read_model(model: onnx.ModelProto, outside: Outside = None) -> Graph:
-    """The graph of `model`, which it refers to but never changes."""
+    """The graph of `model`, which it refers to but never changes. Opsets below 7 become 7."""
     context = Context(read_opsets(model.opset_import), find_schema, model)
-    if "" in context.opsets and not OLDEST_OPSET <= context.opset <= NEWEST_OPSET:
-        remedy = "Convert it with onnx.version_converter, or export it again."
+    is_old = context.opsets.get("", OLDEST_OPSET) < OLDEST_OPSET
+    if not 1 <= context.opsets.get("", 1) <= NEWEST_OPSET:
         raise UnsupportedError(
-            f"The model uses opset {context.opset}; opsets {OLDEST_OPSET} to {NEWEST_OPSET} "
-            f"can be read.\n  {remedy if context.opset < OLDEST_OPSET else 'Upgrade onnx.'}"
+            f"The model uses opset {context.opset}; opsets 1 to {NEWEST_OPSET} can be read.\n  "
+            + ("Export it again." if is_old else "Upgrade onnx.")
         )
-    return Reader(context, outside, overridable=model.ir_version >= 4).graph(model.graph)
+    if is_old and model.functions:
+        raise UnsupportedError(
+            f"Cannot read a model of opset {context.opset} that has functions of its own.\n  "
+            "Inline them with onnx.inliner, or export it with a newer opset."
+        )
+    graph = Reader(context, outside, overridable=model.ir_version >= 4).graph(model.graph)
+    if is_old:
+        TO_OPSET_7.apply(graph)
+    return graph
 
 
 class _Captures:
