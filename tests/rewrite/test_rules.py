@@ -82,9 +82,9 @@ CASES = [
     ),
     ("[N,4] x", "a = Gather<axis=1>(x, 2)  y = Unsqueeze(a, [1])", "Gather"),
     (
-        "[N,4] x, [N,4] z",
-        "a = Unsqueeze(x, [0])  b = Unsqueeze(z, [0])  y = Concat<axis=0>(a, b)",
-        "Concat Reshape",
+        "[N,4] x",
+        "z = Exp(x)  a = Unsqueeze(x, [0])  b = Unsqueeze(z, [0])  y = Concat<axis=0>(a, b)",
+        "Concat Exp Reshape",
     ),
     ("[N,9] x", "a = Slice(x, [1], [8], [1], [2])  y = Slice(a, [-3], [-1], [-1])", "Slice"),
     ("[N,9] x", "a = Slice(x, [1], [8], [1])  y = Slice(a, [-2], [9], [0])", "Slice"),
@@ -139,9 +139,14 @@ CASES = [
     ("[N,2,9] x", "a = Pad(x, [0,0,1,0,0,0])  y = ConvTranspose(a, kt)", "ConvTranspose Pad"),
     ("[N,4] x", "a = MatMul(x, m)  b = Add(a, c3)  y = Mul(b, c3)", "Gemm"),
     (
-        "[N,4] x, [N,4] z",
-        "a = MatMul(x, m) b = MatMul(z, n) c = Add(a, b) y = Add(c, c3)",
+        "[N,4] x",
+        "a = MatMul(x, m) b = MatMul(x, n) c = Add(a, b) y = Add(c, c3)",
         "Gemm Gemm",
+    ),
+    (
+        "[N,4] x, [N,4] z",  # Either may have one row, and Gemm broadcasts only its addend.
+        "a = MatMul(x, m) b = MatMul(z, n) y = Add(a, b)",
+        "Add MatMul MatMul",
     ),
     ("[N,4] x", "a = MatMul(x, m)  y = Add(a, a)", "Add MatMul"),
     ("[N,2,4] x", "a = MatMul(x, m)  y = Add(a, c3)", "Add MatMul"),

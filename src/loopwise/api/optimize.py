@@ -10,6 +10,7 @@ import onnx
 
 from loopwise import recurrence
 from loopwise.errors import UnsupportedError
+from loopwise.formats.declarations import confine_declarations
 from loopwise.formats.overwriting import require_inputs_kept
 from loopwise.formats.saving import save_graph
 from loopwise.formats.sources import ModelSource, load_graph
@@ -20,7 +21,7 @@ from loopwise.options import Names, Options, Shapes
 from loopwise.rewrite.registry import find_transform
 from loopwise.rewrite.rule import Rule
 from loopwise.rewrite.simplify import PASS_NAMES, simplify
-from loopwise.rewrite.specialize import apply_options, require_preserved_names
+from loopwise.rewrite.specialize import apply_options, require_preserved_names, separate_dimensions
 from loopwise.rewrite.transform import Transform
 
 TransformSource: TypeAlias = str | Transform | type[Transform]
@@ -82,6 +83,7 @@ def prepared_graph(model: ModelSource, options: Options) -> Graph:
         )
     recurrence.resolve_delays(graph)
     apply_options(graph, options)
+    separate_dimensions(graph)
     require_preserved_names(graph)
     return graph
 
@@ -89,7 +91,9 @@ def prepared_graph(model: ModelSource, options: Options) -> Graph:
 def transform_graph(graph: Graph, source: TransformSource) -> int:
     transform = find_transform(source)
     simplify(graph, Options(skip=frozenset({"all"})))  # Transforms need the types.
-    return transform.apply(graph)
+    count = transform.apply(graph)
+    confine_declarations(graph)
+    return count
 
 
 def optimize_graph(
@@ -116,6 +120,7 @@ def optimize_graph(
         if not isinstance(each, Rule) and options.runs(each.name) and (count := each.apply(graph)):
             applied[each.name or type(each).__name__] += count
             applied += simplify(graph, options, rules=rules, progress=progress)
+    confine_declarations(graph)
     return applied
 
 

@@ -8,7 +8,7 @@ from onnx import AttributeProto, helper
 
 from loopwise.formats.schemas import as_text, standard_domain
 from loopwise.formats.tensors import write_weights
-from loopwise.graph import Graph, Node, Symbol, Value, Weights
+from loopwise.graph import Dim, Graph, Node, Symbol, Value, Weights
 
 _DEFAULT_IR_VERSION = 10
 _MODELLED_IN_GRAPH = ("node", "initializer", "sparse_initializer", "input", "output", "value_info")
@@ -56,10 +56,11 @@ def _copy_fields(source: Any, target: Any, excluded: Collection[str]) -> None:
             getattr(target, field.name).MergeFrom(content)
 
 
-def declare(value: Value, info: onnx.ValueInfoProto) -> None:
-    """Fill in the type of `value`, as far as it is known."""
+def declare(value: Value, info: onnx.ValueInfoProto, named: Collection[Dim] = ()) -> None:
+    """Fill in the type of `value`, as far as it is known. Only symbols in `named` are written."""
     if value.dtype is not None:
-        shape = None if value.shape is None else [_declared_dim(dim) for dim in value.shape]
+        sizes = (dim if isinstance(dim, int) or dim in named else None for dim in value.shape or ())
+        shape = None if value.shape is None else list(map(_declared_dim, sizes))
         code = helper.np_dtype_to_tensor_dtype(value.dtype)
         info.type.CopyFrom(helper.make_tensor_type_proto(code, shape))
 
@@ -116,6 +117,8 @@ class _Writer:
         self.root = root
         self.store = store
         self.is_narrowed = False  # An input is declared more exactly than it was.
+        # The name of any other symbol could be one that an input has, and claim them equal.
+        self.input_sizes = {size for value in root.inputs for size in value.shape or ()}
         self.names: dict[Value, str] = {}
         self.serial = 0
         self.reserved: set[str] = set()
@@ -197,7 +200,7 @@ class _Writer:
 
     def _describe(self, value: Value, origin: Any, name: str, info: onnx.ValueInfoProto) -> None:
         if origin is None:
-            declare(value, info)
+            declare(value, info, self.input_sizes)
         else:
             info.CopyFrom(origin)
         info.name = name

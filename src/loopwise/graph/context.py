@@ -7,6 +7,8 @@ from typing import Any
 from loopwise.graph.dims import Dim, Symbol, at_most, evaluate, symbols
 from loopwise.graph.types import DType
 
+_MOST_BROADCAST = 16  # Sizes that one broadcast is remembered by. More would take quadratic time.
+
 
 @dataclass(frozen=True, slots=True)
 class Schema:
@@ -38,6 +40,26 @@ class Assumptions:
         return True
 
 
+class Broadcasts:
+    """One symbol for each set of sizes that are broadcast together, in any order and however often.
+
+    Broadcasting `a` with `b` does not prove them equal, as either may be 1. But the result stays
+    the same when it meets `a` or `b` again, as a mask does in each layer of a network.
+    """
+
+    def __init__(self) -> None:
+        self._parts: dict[Dim, frozenset[Dim]] = {}
+        self._results: dict[frozenset[Dim], Symbol] = {}
+
+    def of(self, left: Dim, right: Dim) -> Symbol:
+        parts = frozenset[Dim]().union(*(self._parts.get(dim, (dim,)) for dim in (left, right)))
+        if len(parts) > _MOST_BROADCAST:
+            return Symbol()
+        result = self._results.setdefault(parts, Symbol())
+        self._parts[result] = parts
+        return result
+
+
 @dataclass(slots=True)
 class Context:
     opsets: dict[str, int]
@@ -46,6 +68,7 @@ class Context:
     assumptions: Assumptions | None = None  # None: only what can be proved may be used.
     preserve: frozenset[str] = frozenset()
     sizes: set[Dim] = field(default_factory=set)  # Not negative, as some tensor has that extent.
+    broadcasts: Broadcasts = field(default_factory=Broadcasts)
 
     @property
     def opset(self) -> int:

@@ -110,7 +110,7 @@ def _broadcast_dim(node: Node, left: Dim, right: Dim) -> Dim:
         raise Invalid(f"sizes {left} and {right} do not broadcast")
     if isinstance(left, int) or isinstance(right, int):
         return left if isinstance(left, int) else right
-    return Symbol()
+    return node.context.broadcasts.of(left, right) if node.context.assumptions is None else Symbol()
 
 
 def require_broadcast_to(node: Node, value: Value | None, shape: Shape) -> None:

@@ -16,6 +16,18 @@ def apply_options(graph: Graph, options: Options) -> None:
     fix_constants(graph, options.constants)
 
 
+def separate_dimensions(graph: Graph) -> None:
+    """Give each open axis of each input a symbol of its own, under the name that it has.
+
+    A shared name is a hint, by which streams find time. No runtime holds the feeds to it.
+    """
+    for value in graph.inputs:
+        value.shape = value.shape and tuple(
+            dim if isinstance(dim, int) else Symbol(dim.name if isinstance(dim, Symbol) else "?")
+            for dim in value.shape
+        )
+
+
 def require_preserved_names(graph: Graph) -> None:
     if not graph.context.preserve:
         return
@@ -58,7 +70,7 @@ def fix_shapes(graph: Graph, shapes: Shapes) -> None:
             if new is None or (isinstance(new, str) and isinstance(old, int)):
                 shape.append(old)
             elif isinstance(new, str):
-                shape.append(named.setdefault(new, Symbol(new)))
+                shape.append(Symbol() if new == "?" else named.setdefault(new, Symbol(new)))
             elif not isinstance(new, int | np.integer) or new < 0:
                 raise OptionError(f"{problem}: use sizes of 0 or more, names, or None.")
             elif isinstance(old, int) and old != new:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from loopwise.graph import Array, Node, Shape, Value, dims
+from loopwise.ops.operands import int_list
 from loopwise.rewrite.patterns import Replacement, Term, like, op
 from loopwise.rewrite.rule import Outcome, rule
 from loopwise.rewrite.rules.facts import (
@@ -109,7 +110,7 @@ def merge_axis_moves(node: Node) -> Outcome:
 
 
 class _Tree:
-    """Elementwise nodes of one shape that only feed `root`, and the tensors that enter them."""
+    """Elementwise nodes of one rank that only feed `root`, and the tensors that enter them."""
 
     def __init__(self, root: Node) -> None:
         self.root = root
@@ -119,7 +120,7 @@ class _Tree:
         for node in self.nodes:
             for value in node.inputs:
                 inner = sole_producer(value, ELEMENTWISE)
-                if inner and inner.outputs[0].shape == self.shape:
+                if inner and inner.outputs[0].rank == root.outputs[0].rank:
                     self.nodes += [inner] if len(self.nodes) < _LARGEST_TREE else []
                     self.leaves += [] if inner in self.nodes else inner.outputs
                 elif value and not value.weights and value.shape != ():
@@ -165,6 +166,14 @@ class _Tree:
         rank = len(self.shape or ())
         nodes = [node for node in found if node and node.input(0).rank == rank]
         return nodes if self.shape and nodes and len(nodes) == len(found) else None
+
+    def unsqueezes(self) -> list[Node] | None:
+        """The node behind each leaf, if all add the same axes. Their sizes need only broadcast."""
+        found = [sole_producer(leaf, op.Unsqueeze) for leaf in self.leaves]
+        nodes = [node for node in found if node and node.outputs[0].rank == len(self.shape or ())]
+        if len(nodes) != len(found):
+            return None
+        return nodes if len({int_list(node, "axes", 1) for node in nodes}) == 1 else None
 
     def reshape_sources(self) -> list[Value] | None:
         found = [
@@ -218,6 +227,12 @@ def sink_layout(node: Node) -> Outcome:
         combined = tree.in_shape(dict(zip(tree.leaves, sources, strict=True)), before)
         result: Outcome = combined and reshaped(combined, before, after, node.context.opset)
         return result
+    if inner := tree.unsqueezes():
+        leaves = {each.outputs[0]: each.input(0) for each in inner}
+        combined = tree.rebuilt(
+            leaves, lambda array: array.reshape(()) if array.size == 1 else None
+        )
+        return combined and like(inner[0], combined, *inner[0].inputs[1:])
     return None
 
 
