@@ -9,7 +9,9 @@ import pytest
 
 import loopwise as lw
 from loopwise.kernel.program import uses_threads
+from loopwise.runtime.machine import assemble
 from loopwise.runtime.pool import available_cores
+from loopwise.runtime.support import support_text
 from tests.programs import program_of
 from tests.support import noise, parse
 
@@ -89,3 +91,16 @@ model = lw.compile('<ir_version: 10, opset_import: ["": 18]> ' + text)
 for _ in range(5):
     assert (model.run({"x": np.full(4000000, 1e-40, np.float32)})["y"] == 1).all()
 """)
+
+
+def test_threads_flush_denormals_when_their_caller_does():
+    model = parse("g (float[T] x) => (float[T] y) { y = Tanh(x) }")
+    stream = lw.stream(model, chunk=4_000_000)
+    for _ in range(5):
+        assert not stream.push({"x": np.full(4_000_000, 1e-40, np.float32)})["y"].any()
+
+
+@pytest.mark.parametrize("triple", ["arm64-apple-darwin", "x86_64-apple-darwin"])
+def test_the_mode_is_set_without_the_c_library(triple):
+    code = assemble(support_text("pool", triple), triple, "", "")
+    assert b"pthread_create" in code and b"fese" not in code

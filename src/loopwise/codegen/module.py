@@ -1,35 +1,10 @@
 """An LLVM module: kernels, each distinct one once, and the entries that call them."""
 
-from string import Template
-
+from loopwise.codegen.half_floats import half_conversions
 from loopwise.codegen.llvm import ENTRY_PARAMETERS, FunctionWriter
 from loopwise.kernel.loops import Function
 from loopwise.kernel.target import Target
-
-# For each architecture: what must be declared, and code that makes a $call with denormals read
-# and written as zero, and then restores the caller's mode.
-_FLUSHING = {
-    "x86": (
-        "declare void @llvm.x86.sse.stmxcsr(ptr)\ndeclare void @llvm.x86.sse.ldmxcsr(ptr)",
-        Template("""%saved = alloca i32
-        %wanted = alloca i32
-        call void @llvm.x86.sse.stmxcsr(ptr %saved)
-        %mode = load i32, ptr %saved
-        %flushing = or i32 %mode, 32832  ; FTZ and DAZ
-        store i32 %flushing, ptr %wanted
-        call void @llvm.x86.sse.ldmxcsr(ptr %wanted)
-        $call
-        call void @llvm.x86.sse.ldmxcsr(ptr %saved)"""),
-    ),
-    "arm": (
-        "declare i64 @llvm.aarch64.get.fpcr()\ndeclare void @llvm.aarch64.set.fpcr(i64)",
-        Template("""%mode = call i64 @llvm.aarch64.get.fpcr()
-        %flushing = or i64 %mode, 16777216  ; FZ
-        call void @llvm.aarch64.set.fpcr(i64 %flushing)
-        $call
-        call void @llvm.aarch64.set.fpcr(i64 %mode)"""),
-    ),
-}
+from loopwise.runtime.float_mode import float_mode
 
 
 class Module:
@@ -46,26 +21,27 @@ class Module:
         text = FunctionWriter(function, self.target, self.declarations, is_entry).text()
         if text not in self.names:
             name = self.names[text] = f"kernel{len(self.names)}"
-            if is_entry:
-                self.definitions.append(f"define internal i32 @{name}{self._entry(name, text)}")
-            else:
-                self.definitions.append(f"define internal void @{name}{text}")
+            result = "i32" if is_entry else "void"
+            self.definitions.append(f"define internal {result} @{name}{text}")
         return self.names[text]
 
     def add_entry(self, name: str, function: Function) -> None:
         text = FunctionWriter(function, self.target, self.declarations, is_entry=True).text()
-        self.entries[name] = self._entry(name, text)
+        self.entries[name] = self._flushing(name, text) if self.flushes_denormals else text
 
-    def _entry(self, name: str, text: str) -> str:
-        if self.flushes_denormals:
-            declaration, wrapper = _FLUSHING[
-                "x86" if self.target.triple.startswith("x86") else "arm"
-            ]
-            self.declarations[declaration] = None
-            self.definitions.append(f"define internal i32 @{name}.body{text}")
-            body = wrapper.substitute(call=f"%status = call i32 @{name}.body({ENTRY_PARAMETERS})")
-            text = f"({ENTRY_PARAMETERS}) #0 {{\n{body}\nret i32 %status\n}}"
-        return text
+    def _flushing(self, name: str, text: str) -> str:
+        """An entry that runs `text` with denormals flushed, and then restores the caller's mode."""
+        mode = float_mode(self.target.triple)
+        self.declarations[mode.functions] = None
+        self.definitions.append(f"define internal i32 @{name}.body{text}")
+        return f"""({ENTRY_PARAMETERS}) #0 {{
+            %mode = call i64 @mode.get()
+            %flushing = or i64 %mode, {mode.flushing_bits}
+            call void @mode.set(i64 %flushing)
+            %status = call i32 @{name}.body({ENTRY_PARAMETERS})
+            call void @mode.set(i64 %mode)
+            ret i32 %status
+        }}"""
 
     def text(self, is_private: bool = False) -> str:
         """A private module calls its entries `<name>.private`, and shows them to no linker."""
@@ -74,4 +50,6 @@ class Module:
         bits = self.target.vector_bytes * 8
         widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
         parts = [f'target triple = "{self.target.triple}"', *self.declarations, *self.definitions]
+        if any("half" in text for text in (*self.definitions, *entries)):
+            parts.append(half_conversions(self.target.triple))
         return "\n".join([*parts, *entries, f"attributes #0 = {{ nounwind noinline {widths} }}"])

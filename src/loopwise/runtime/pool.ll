@@ -12,7 +12,8 @@
   i64,        ; 7: workers started
   i64,        ; 8: workers asleep
   [16 x i64], ; 9: a pthread_mutex_t
-  [16 x i64]  ; 10: a pthread_cond_t
+  [16 x i64], ; 10: a pthread_cond_t
+  i64         ; 11: the caller's floating-point mode
 }
 @pool = internal global %Pool zeroinitializer, align 64
 
@@ -24,7 +25,7 @@ declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
 declare i32 @sched_yield()
-declare void @llvm.reset.fpenv()
+$float_mode
 
 ; At the start, and in the child of a fork, which has none of the workers.
 define void @loopwise_reset_pool() {
@@ -34,7 +35,7 @@ define void @loopwise_reset_pool() {
   ret void
 }
 
-; Runs one part, if any is left.
+; Runs one part, if any is left, in the floating-point mode of the job's caller.
 define internal i1 @take_part(i1 %from_front) {
 start:
   %left_at = getelementptr %Pool, ptr @pool, i32 0, i32 1
@@ -57,6 +58,8 @@ run:  ; The job cannot end, or change, before this part has.
   %kernel = load ptr, ptr getelementptr (%Pool, ptr @pool, i32 0, i32 3)
   %words = load ptr, ptr getelementptr (%Pool, ptr @pool, i32 0, i32 4)
   %parts = load i64, ptr getelementptr (%Pool, ptr @pool, i32 0, i32 5)
+  %mode = load i64, ptr getelementptr (%Pool, ptr @pool, i32 0, i32 11)
+  call void @mode.set(i64 %mode)
   call i32 %kernel(ptr %words, i64 %part, i64 %parts)
   atomicrmw add ptr getelementptr (%Pool, ptr @pool, i32 0, i32 2), i64 1 release
   ret i1 true
@@ -66,8 +69,7 @@ none:
 
 ; Looks for parts for some hundreds of microseconds after the last one, and then sleeps.
 define internal ptr @work(ptr %argument) {
-start:  ; The thread that started this one may have been flushing denormals.
-  call void @llvm.reset.fpenv()
+start:
   %number = ptrtoint ptr %argument to i64
   %mutex = getelementptr %Pool, ptr @pool, i32 0, i32 9
   %asleep_at = getelementptr %Pool, ptr @pool, i32 0, i32 8
@@ -145,6 +147,8 @@ post:
   store ptr %kernel, ptr getelementptr (%Pool, ptr @pool, i32 0, i32 3)
   store ptr %words, ptr getelementptr (%Pool, ptr @pool, i32 0, i32 4)
   store i64 %parts, ptr getelementptr (%Pool, ptr @pool, i32 0, i32 5)
+  %mode = call i64 @mode.get()
+  store i64 %mode, ptr getelementptr (%Pool, ptr @pool, i32 0, i32 11)
   store atomic i64 %helpers, ptr getelementptr (%Pool, ptr @pool, i32 0, i32 6) monotonic, align 8
   %all = shl i64 %parts, 32
   store atomic i64 %all, ptr getelementptr (%Pool, ptr @pool, i32 0, i32 1) seq_cst, align 8

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from importlib.resources import files
 from string import Template
 
+from loopwise.runtime.float_mode import float_mode
 from loopwise.runtime.machine import assemble, host_processor
 
 _objects: dict[str, bytes] = {}
@@ -11,10 +12,15 @@ _objects: dict[str, bytes] = {}
 
 def support_object(name: str) -> bytes:
     if name not in _objects:
-        source = Template(files(__package__).joinpath(f"{name}.ll").read_text())
-        text = source.safe_substitute(head=object.__basicsize__)
-        _objects[name] = assemble(text, *host_processor())
+        triple, cpu, features = host_processor()
+        _objects[name] = assemble(support_text(name, triple), triple, cpu, features)
     return _objects[name]
+
+
+def support_text(name: str, triple: str) -> str:
+    source = Template(files(__package__).joinpath(f"{name}.ll").read_text())
+    mode = float_mode(triple).functions
+    return source.safe_substitute(head=object.__basicsize__, float_mode=mode)
 
 
 def adopt_support_objects(objects: Mapping[str, bytes]) -> None:
