@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ from loopwise.api.recipe import Recipe
 from loopwise.api.variants import Outline, Variants
 from loopwise.limits import run_in_memory
 from loopwise.runtime.executable import Binding, Executable
+from loopwise.runtime.forking import RenewedLock
 from loopwise.runtime.keys import key_of
 from loopwise.runtime.memory import Array
 
@@ -27,7 +27,7 @@ _MOST_IDLE_BYTES = 64 << 20
 class Runner:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._lock, self._counting = threading.Lock(), threading.Lock()
+        self._compiling, self._counting = RenewedLock(), RenewedLock()
         self._bindings: list[Binding] = []
         self._call: Callable[[Any], Any] = lambda _: None
         self._calls = 0  # Of a model that draws random numbers.
@@ -60,7 +60,7 @@ class Runner:
         if self._key:
             # A fresh seed for each call keeps forked processes from drawing alike.
             seed = int.from_bytes(os.urandom(8)) if options.seed is None else options.seed
-            with self._counting:
+            with self._counting.lock:
                 feeds[self._key], self._calls = key_of(seed, self._calls), self._calls + 1
         for binding in tuple(self._bindings):
             if (results := binding.call(feeds)) is not None:
@@ -68,7 +68,7 @@ class Runner:
         else:
             # Twice, as a variant from the cache may turn out to need replacing.
             for _ in range(2):
-                with self._lock:
+                with self._compiling.lock:
                     binding = self._variants.bind(feeds)
                 if (results := binding.call(feeds)) is not None:
                     break

@@ -3,13 +3,20 @@
 import itertools
 import threading
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from loopwise.errors import UnsupportedError
+from loopwise.runtime.forking import await_before_fork
+
+_LIBRARIES_PER_LINKER = 8
+
 _lock = threading.RLock()
 _serials = itertools.count()
+await_before_fork(_lock)
+await_before_fork(llvm.ffi.lib._lock._lock)  # llvmlite's own, which its destructors take too.
 
 
 @cache
@@ -57,8 +64,12 @@ def assemble(text: str, triple: str, cpu: str, features: str) -> bytes:
         return bytes(machine.emit_object(optimized(text, machine)))
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(1)
+def _linker(generation: int) -> Any:
+    """A linker keeps a record of each library for as long as it lives, so linkers take turns.
+
+    Each library holds its linker alive, from inside llvmlite.
+    """
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler(use_jit_link=True)
@@ -76,5 +87,13 @@ class Library:
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
         with _lock:
-            self._tracker = builder.link(_linker(), f"library{next(_serials)}")
+            generation, number = divmod(next(_serials), _LIBRARIES_PER_LINKER)
+            try:
+                self._tracker = builder.link(_linker(generation), f"library{number}")
+            except RuntimeError as error:
+                raise UnsupportedError(
+                    f"Cannot load the compiled code into this process: {error}\n  It needs "
+                    "executable memory and the C library; LLVM has printed any symbol that it "
+                    "lacks.\n  Allow this program to run code that it generates, or use `export`."
+                ) from error
         self.addresses: dict[str, int] = {name: self._tracker[name] for name in exports}

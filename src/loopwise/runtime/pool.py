@@ -2,16 +2,16 @@
 
 import ctypes
 import os
-import threading
 from functools import cache
 
+from loopwise.runtime.forking import RenewedLock
 from loopwise.runtime.machine import Library
 from loopwise.runtime.support import support_object
 
 PARALLEL = "loopwise_parallel"
 PARTS_PER_THREAD = 2  # As `pool.ll` cuts a job.
 _RESET = "loopwise_reset_pool"
-_lock = threading.Lock()
+_loading = RenewedLock()
 
 
 def available_cores() -> int:
@@ -20,7 +20,7 @@ def available_cores() -> int:
 
 
 def parallel_address() -> int:
-    with _lock:
+    with _loading.lock:
         return _library().addresses[PARALLEL]
 
 

@@ -1,0 +1,30 @@
+import ctypes
+import gc
+import weakref
+
+import pytest
+
+import loopwise as lw
+from loopwise.runtime import machine
+from loopwise.runtime.machine import Library, assemble, host_processor
+
+
+def test_a_missing_symbol_is_an_error():
+    text = "declare void @absent()\ndefine void @f() { call void @absent()\nret void }"
+    with pytest.raises(lw.UnsupportedError, match="Cannot load"):
+        Library(assemble(text, *host_processor()), ["f"])
+
+
+def test_linkers_are_let_go_and_their_libraries_stay_callable(monkeypatch):
+    linkers, create = [], machine.llvm.create_lljit_compiler
+
+    def watched(**keywords):
+        linkers.append(weakref.ref(linker := create(**keywords)))
+        return linker
+
+    monkeypatch.setattr(machine.llvm, "create_lljit_compiler", watched)
+    code = assemble("define i32 @f() { ret i32 7 }", *host_processor())
+    kept = [Library(code, ["f"]) for _ in range(50)][::10]
+    gc.collect()
+    assert len(linkers) > 2 and sum(each() is not None for each in linkers) == 1
+    assert all(ctypes.CFUNCTYPE(ctypes.c_int32)(each.addresses["f"])() == 7 for each in kept)
