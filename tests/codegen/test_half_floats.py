@@ -56,7 +56,7 @@ def test_no_type_needs_a_compilers_library(name):
     ]
     for kind, code in list(TYPES.items())[2:]:
         for op in ("Div", "Mod<fmod=1>", "Pow", "Max", "MatMul"):
-            if op != "Pow" or "u" != kind[0]:
+            if op != "Pow" or kind[0] != "u":
                 results.append((kind, f"{op[:3]}{code}"))
                 nodes.append(f"{results[-1][1]} = {op}(x{code}, x{code})")
     outputs = ", ".join(f"{kind}[] {result}" for kind, result in results)

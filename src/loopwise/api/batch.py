@@ -1,15 +1,15 @@
 """`StreamBatch`: independent streams that advance together, and share each pass over the weights.
 
 Each member has a stream of its own, which starts it, ends it and words its errors. In between,
-that stream lends its state to a `Lockstep`.
+that stream lends its state to a `Lockstep`. As in a stream, a call that raises only notes where
+the batch was, and the next use takes it back there.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from collections.abc import Hashable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -20,9 +20,12 @@ from loopwise.errors import FeedError, LoopwiseError, UnsupportedError
 from loopwise.runtime.memory import Array
 
 if TYPE_CHECKING:
-    from loopwise.api.stream import Stream
+    from loopwise.api.stream import Mark, Stream
 
 Key = TypeVar("Key", bound=Hashable)
+# Where a member was: its row, waiting frames and length, and its stream's mark if it had no row.
+Position: TypeAlias = "tuple[Row | None, Feeds | None, int, Mark | None]"
+Positions: TypeAlias = "dict[_Member, Position]"
 
 
 class _Member:
@@ -65,17 +68,16 @@ class _Member:
             self.row = self.waiting = None
         return self.stream
 
-    def undoing(self) -> Callable[[], None]:
-        """What brings the member back to where it is now."""
-        row, waiting, length = self.row, self.waiting, self.length
-        loan = self.stream._lend() if row is None else None
+    def lent_position(self) -> Position:
+        """The present position as if the state were lent, which outlasts any number of pushes."""
+        states, waiting = self.stream._lend()
+        return self.lockstep.pack(states), waiting, self.length, None
 
-        def undo() -> None:
-            self.row, self.waiting, self.length = row, waiting, length
-            if loan is not None:
-                self._give_back(*loan)
-
-        return undo
+    def return_to(self, position: Position) -> None:
+        self.row, self.waiting, self.length, mark = position
+        self.feeds, self.parts, self.is_cruising = None, [], False
+        if mark:
+            self.stream._return_to(mark)
 
     def take(self, count: int) -> Feeds:
         """The next frames of this push."""
@@ -120,17 +122,27 @@ class StreamBatch:
         self._fresh.reset()
         self.inputs, self.output_names = stream.inputs, stream.output_names
         self._members: dict[Hashable, _Member] = {}
+        self._owed: tuple[dict[Hashable, _Member], Positions] | None = None  # To be restored.
         self._locksteps = WeakValueDictionary[Hashable, Lockstep]()  # By signature.
 
+    def _settled(self) -> dict[Hashable, _Member]:
+        """The members, once what a call that raised had done is undone."""
+        if self._owed:
+            self._members, positions = self._owed
+            for member, position in positions.items():
+                member.return_to(position)
+            self._owed = None
+        return self._members
+
     def __len__(self) -> int:
-        return len(self._members)
+        return len(self._settled())
 
     def __iter__(self) -> Iterator[Hashable]:
         """The keys of the streams that have started and not ended. They may end meanwhile."""
-        return iter(list(self._members))
+        return iter(list(self._settled()))
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._members
+        return key in self._settled()
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError(
@@ -148,12 +160,23 @@ class StreamBatch:
                 f"A batch takes the feeds of each stream by key, not a {type(pushes).__name__}.\n"
                 f'  For example: {{"first": {{"{self.inputs[0].name}": frames}}}}.'
             )
+        members = self._settled()
+        positions: Positions = {}
+        try:
+            return self._push(pushes, positions)
+        except BaseException:
+            self._owed = members, positions
+            raise
+
+    def _push(self, pushes: Mapping[Key, Any], positions: Positions) -> dict[Key, Feeds]:
         results: dict[Any, Any] = dict.fromkeys(pushes)
-        # Most members bring one whole chunk, and cannot fail. They need no bookkeeping.
+        # Most members bring one whole chunk, and cannot fail. They need little bookkeeping.
         usual: defaultdict[Lockstep, list[_Member]] = defaultdict(list)
         others: list[_Member] = []
         for key, feeds in pushes.items():
-            member = self._members.get(key)
+            if member := self._members.get(key):
+                mark = None if member.row else member.stream._mark()
+                positions[member] = member.row, member.waiting, member.length, mark
             if (
                 member
                 and member.is_cruising
@@ -167,25 +190,36 @@ class StreamBatch:
             for _ in range(len(group) % BLOCK if others else 0):  # Others may fill their block.
                 others.append((member := group.pop()).expecting(member.feeds, lockstep.chunk))
         if others:
-            self._push_all_or_none(others, results)
+            self._push_others(others, results, positions)
         for lockstep, group in usual.items():
             _cruise(lockstep, group, results)
         return results
 
-    def _push_all_or_none(self, members: list[_Member], results: dict[Hashable, Feeds]) -> None:
+    def _push_others(
+        self, members: list[_Member], results: dict[Hashable, Feeds], positions: Positions
+    ) -> None:
         groups: defaultdict[Lockstep, list[_Member]] = defaultdict(list)
         for member in members:
             if not member.parts:
                 groups[member.lockstep].append(member)
-        with ExitStack() as undo:
-            for member in members if any(lockstep.may_fail for lockstep in groups) else ():
-                if self._members.get(member.key) is member:
-                    undo.callback(member.undoing())
-            for lockstep, group in groups.items():
+        for lockstep, group in groups.items():
+            if lockstep.worth_running(len(group)):
+                # A member that goes in and out of blocks pushes more often than a mark outlasts.
+                for member in group:
+                    if (
+                        not member.row
+                        and member in positions
+                        and member.count <= lockstep.most_frames
+                    ):
+                        positions[member] = member.lent_position()
                 _advance(lockstep, group)
-            undo.pop_all()
+            else:
+                for member in group:
+                    member.run_alone(member.take(member.count))
         for member in members:
-            self._members[member.key], results[member.key] = member, member.finish()
+            results[member.key] = member.finish()
+        if new := {member.key: member for member in members if member not in positions}:
+            self._members = self._members | new
 
     def _admit(self, key: Hashable, member: _Member | None, feeds: Any) -> _Member:
         """A member that is ready for `feeds`, or a new one that has taken them already."""
@@ -211,21 +245,29 @@ class StreamBatch:
 
     def flush(self, key: Hashable) -> Feeds:
         """End one stream, and give its remaining frames. The key is then free."""
-        member = self._members.get(key)
+        members = self._settled()
+        positions: Positions = {}
         try:
-            results = (member.own_stream() if member else self._fresh).flush()
-        except LoopwiseError as error:
-            raise _about(key, error) from None
-        self.reset(key)
-        return results
+            stream = self._fresh
+            if member := members.get(key):
+                stream = member.own_stream()
+                positions[member] = None, None, member.length, stream._mark()
+                self._members = members.copy()
+                del self._members[key]
+            return stream.flush()
+        except BaseException as error:
+            self._owed = members, positions
+            if isinstance(error, LoopwiseError):
+                raise _about(key, error) from None
+            raise
 
     def reset(self, key: Hashable) -> None:
         """Drop one stream."""
-        self._members.pop(key, None)
+        self._settled().pop(key, None)
 
     def fork(self, key: Hashable) -> Stream:
         """An independent copy of one member, as a stream of its own."""
-        member = self._members.get(key)
+        member = self._settled().get(key)
         return (member.own_stream() if member else self._fresh).fork()
 
 
@@ -243,11 +285,7 @@ def _cruise(lockstep: Lockstep, members: list[_Member], results: dict[Hashable, 
 
 
 def _advance(lockstep: Lockstep, members: list[_Member]) -> None:
-    """Take each member through all its frames."""
-    if not lockstep.worth_running(len(members)):
-        for member in members:
-            member.run_alone(member.take(member.count))
-        return
+    """Take each member through all its frames, in blocks wherever enough are ready."""
     chunk, warm = lockstep.chunk, lockstep.warm
     for member in members:
         if member.count > lockstep.most_frames:

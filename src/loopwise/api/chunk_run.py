@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from loopwise.api.feeds import run_failure
 from loopwise.api.stream import decline
 from loopwise.errors import FeedError
 from loopwise.runtime.fingerprint import source_digest
+from loopwise.runtime.journal import Journal
 from loopwise.runtime.memory import Array, aligned_bytes
 from loopwise.runtime.state import (
     CHUNKS,
@@ -25,11 +26,16 @@ from loopwise.runtime.state import (
     write_state,
 )
 
-if TYPE_CHECKING:
-    pass
-
 _MOST_PROBED_CHUNKS = 32
 _PROBE_TOLERANCE = 1e-2  # Above what quantization makes of last bits; below any misread state.
+
+
+class Saved(NamedTuple):
+    """What a push is about to overwrite, beyond the reach of the journal."""
+
+    waiting: int
+    staged: Feeds
+    state: Array | None
 
 
 class Running:
@@ -40,41 +46,73 @@ class Running:
         self.model, executable = compiled
         self.state = aligned_bytes(executable.state_bytes)
         self.controls = control_words(self.state)
+        self.chunks = self.controls[CHUNKS : CHUNKS + 1].data  # Quicker to read than an array.
         # The chunk being filled, and the latest value of each input that has no time.
         self.staged = {slot.name: np.zeros(slot.shape, slot.dtype) for slot in executable.inputs}
         self.timeless = [name for name in self.staged if name not in self.model.inputs]
         self.waiting = 0
+        self.staged_at = 0  # The count of chunks when those latest values were last written here.
         # For each input with time: its chunk, and the index of the axes before that of time.
         self.timed = [
             (name, self.staged[name], (slice(None),) * axis)
             for name, axis in self.model.inputs.items()
         ]
-        binding = executable.bind(self.staged, self.state)
+        self.journal = Journal(self.state, self.staged, executable.work, self.timeless)
+        binding = executable.bind(self.staged, self.state, self.journal)
         assert binding is not None
         self.binding = binding
 
     def fork(self) -> Running:
         twin = Running(self.compiled, self.signature)
-        twin.restore(self.snapshot())
+        twin.restore(Saved(self.waiting, self.held(), self.state))
         return twin
 
-    def snapshot(self) -> tuple[Array, Feeds, int]:
-        return (
-            self.state.copy(),
-            {n: array.copy() for n, array in self.staged.items()},
-            self.waiting,
-        )
+    def held(self) -> Feeds:
+        """A copy of the chunk being filled, and of the latest inputs without time."""
+        self._catch_up()
+        return {name: array.copy() for name, array in self.staged.items()}
 
-    def restore(self, snapshot: tuple[Array, Feeds, int]) -> None:
-        self.state[:], staged, self.waiting = snapshot
-        for name, array in staged.items():
+    def _catch_up(self) -> None:
+        """A steady call leaves its inputs without time only in the journal."""
+        chunks = self.chunks[0]
+        if self.timeless and chunks != self.staged_at:
+            latest = self.journal.feeds(chunks - 1)
+            for name in self.timeless:
+                self.staged[name][...] = latest[name]
+        self.staged_at = chunks
+
+    def save(self, frames: int | None) -> Saved:
+        """What it takes to undo a push of so many frames, or with None the end of the input."""
+        if frames is None:
+            return Saved(self.waiting, self.held(), self.state.copy())
+        count = (self.waiting + frames) // self.model.chunk
+        is_in_reach = self.journal.outlasts(self.chunks[0], count)
+        staged = self.held() if self.timeless or (count and self.waiting) else {}
+        return Saved(self.waiting, staged, None if is_in_reach else self.state.copy())
+
+    def restore(self, saved: Saved) -> None:
+        if saved.state is not None:
+            self.state[:] = saved.state
+            self.journal.restart()
+        for name, array in saved.staged.items():
             self.staged[name][...] = array
+        self.waiting, self.staged_at = saved.waiting, self.chunks[0]
+
+    def rewind(self, chunks: int, saved: Saved | None) -> None:
+        """Go back to after so many chunks. If this is cut short, another call goes on with it."""
+        if saved is None or saved.state is None:
+            if self.chunks[0] > chunks:
+                self.state[:] = self.journal.checkpoint
+            for chunk in range(self.chunks[0], chunks):
+                self._run(self.journal.feeds(chunk), self.model.chunk)
+        if saved:
+            self.restore(saved)
 
     def portable(self) -> pickles.Record:
         return {
             "signature": self.signature,
             "states": read_state(self.compiled.executable.states, self.state),
-            "staged": {name: array.copy() for name, array in self.staged.items()},
+            "staged": self.held(),
             "waiting": self.waiting,
             "release": source_digest(),
             "probe": self._probe(chunks := min(self.model.warmup + 2, _MOST_PROBED_CHUNKS)),
@@ -89,7 +127,7 @@ class Running:
         if not 0 <= record["waiting"] < self.model.chunk or states[0] < 0:
             raise pickles.misfit("its count of frames is impossible")
         write_state(places, self.state, states)
-        self.restore((self.state, record["staged"], record["waiting"]))
+        self.restore(Saved(record["waiting"], record["staged"], self.state))
         # Another release may keep something else in a state of the same shape.
         if record["release"] is None or record["release"] != source_digest():
             stored, now = record["probe"], self._probe(record["probed_chunks"])
@@ -101,7 +139,7 @@ class Running:
 
     def _probe(self, chunks: int) -> Feeds:
         """What a fork gives for a fixed input. That input is part of the format of pickles."""
-        twin, feeds = self.fork(), dict(self.staged)
+        twin, feeds = self.fork(), self.held()
         parts = []
         for name in self.model.inputs:
             like = feeds[name]
@@ -112,38 +150,18 @@ class Running:
                 parts.append(twin.accept(feeds, self.model.chunk))
         return self._joined(parts)
 
-    def _all_or_nothing(self, work: Callable[..., Feeds], *arguments: Any) -> Feeds:
-        """Only a model that checks its data can fail between the chunks of one call."""
-        before = self.snapshot() if self.binding.messages else None
-        try:
-            return work(*arguments)
-        except FeedError:
-            if before:
-                self.restore(before)
-            raise
-
     def steady_call(self) -> Callable[[object], Any]:
         """The native call itself, if a push of one whole chunk needs nothing more."""
         model = self.model
         has_limit = model.longest is not None
-        if self.waiting or self.controls.item(CHUNKS) < model.warmup or has_limit:
+        if self.waiting or self.chunks[0] < model.warmup or has_limit:
             return decline
         self.controls[IS_STEADY], self.controls[REAL_FRAMES] = 1, model.chunk
-        return self._call_and_keep if self.timeless else self.binding.call
-
-    def _call_and_keep(self, feeds: Any) -> Any:
-        results = self.binding.call(feeds)
-        if type(results) is dict:
-            self._keep_timeless(feeds)
-        return results
-
-    def _keep_timeless(self, feeds: Mapping[str, Array]) -> None:
-        for name in self.timeless:
-            self.staged[name][...] = feeds[name]
+        return self.binding.call
 
     @property
     def length(self) -> int:
-        return int(self.controls[CHUNKS]) * self.model.chunk + self.waiting
+        return self.chunks[0] * self.model.chunk + self.waiting
 
     def frames_in(self, feeds: object) -> int | None:
         """None unless `feeds` are plain arrays that need no further check."""
@@ -166,19 +184,14 @@ class Running:
         return count
 
     def accept(self, feeds: Mapping[str, Array], count: int) -> Feeds:
-        return self._all_or_nothing(self._accept, feeds, count)
-
-    def drain(self) -> Feeds:
-        return self._all_or_nothing(self._drain)
-
-    def _accept(self, feeds: Mapping[str, Array], count: int) -> Feeds:
         model, parts = self.model, []
         if model.longest is not None and self.length + count > model.longest:
             raise FeedError(
                 f"This push would make the input {self.length + count} frames long, and the model "
                 f"takes at most {model.longest}.\n  Call `flush` before that."
             )
-        self._keep_timeless(feeds)
+        for name in self.timeless:
+            self.staged[name][...] = feeds[name]
         done, chunk = 0, model.chunk
         while done < count:
             taken = min(chunk - self.waiting, count - done)
@@ -187,10 +200,11 @@ class Running:
                 staged[*before, place] = feeds[name][*before, part]
             done, self.waiting = done + taken, (self.waiting + taken) % chunk
             if not self.waiting:
-                parts.append(self._run(chunk))
+                parts.append(self._run(self.staged, chunk))
+        self.staged_at = self.chunks[0]
         return self._joined(parts)
 
-    def _drain(self) -> Feeds:
+    def drain(self) -> Feeds:
         model, length, parts = self.model, self.length, []
         if length and not model.accepts(length):
             raise FeedError(
@@ -202,21 +216,21 @@ class Running:
         for name, axis in model.inputs.items():
             cut(self.staged[name], axis, real)[...] = 0
         while any(self._first(name) < total for name, total in totals.items() if total):
-            parts.append(self._run(real, totals))
+            parts.append(self._run(self.staged, real, totals))
             real = 0
         return self._joined(parts)
 
     def _first(self, name: str) -> int:
         """The number of the first frame of an output that the next chunk gives."""
         output = self.model.outputs[name]
-        return int(self.controls[CHUNKS]) * output.frames - output.delay
+        return self.chunks[0] * output.frames - output.delay
 
-    def _run(self, real: int, totals: Mapping[str, int] | None = None) -> Feeds:
+    def _run(self, feeds: Feeds, real: int, totals: Mapping[str, int] | None = None) -> Feeds:
         model = self.model
-        is_steady = totals is None and self.controls.item(CHUNKS) >= model.warmup
+        is_steady = totals is None and self.chunks[0] >= model.warmup
         firsts = {} if is_steady else {name: self._first(name) for name in model.outputs}
         self.controls[IS_STEADY], self.controls[REAL_FRAMES] = int(is_steady), real
-        results = self.binding.call(self.staged)
+        results = self.binding.call(feeds)
         if not isinstance(results, dict):
             raise run_failure(self.binding.messages, results)
         for name, first in firsts.items():

@@ -2,38 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self
 
 from loopwise.api import pickles
 from loopwise.api.chunk_facts import frames_of
-from loopwise.api.chunk_run import Running
+from loopwise.api.chunk_run import Running, Saved
 from loopwise.api.chunk_source import ChunkSource, Feeds, Signature
 from loopwise.api.feeds import Input, checked_feeds
 from loopwise.api.recipe import Recipe
-from loopwise.api.stream import Stream, decline
+from loopwise.api.stream import NO_CALLS, Stream, decline
 from loopwise.errors import FeedError
 from loopwise.limits import run_in_memory
 from loopwise.runtime.memory import Array
-from loopwise.runtime.state import (
-    read_state,
-    write_state,
-)
+from loopwise.runtime.state import read_state, write_state
 
 if TYPE_CHECKING:
     from loopwise.api.lockstep import Lockstep
 
 
+@dataclass(eq=False, slots=True)
+class _Moment:
+    """A started stream, from one push that needs Python until the next."""
+
+    running: Running
+    saved: Saved | None = None  # Set by that next push, before it changes anything.
+
+
 class ChunkStream(Stream):
+    _start = None
+    _moment: _Moment | None
+
     def __init__(self, recipe: Recipe, request: Mapping[str, Any]) -> None:
         self._recipe, self._constants = recipe, recipe.options.constants
         self._source = source = ChunkSource(recipe, request)
         self.inputs, self.output_names, self._axes = source.recall("outline", source.outline)
         self._compiled = lru_cache(8)(source.compiled)  # Forks share it.
         self._batched = lru_cache(8)(source.batched)
-        self._running: Running | None = None
-        self._steady: Callable[[object], Any] = decline
+        self._adopt(None)
         required = {each.name: each.shape or () for each in self.inputs if not each.is_optional}
         signature = self._signature(required)
         if any(isinstance(size, str) for _, shape in signature for size in shape):
@@ -41,9 +49,11 @@ class ChunkStream(Stream):
         else:
             self._blank = self._compiled(signature).model.blank()
 
-    def push(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
-        results: Feeds = self._steady(feeds)
-        return results if type(results) is dict else self._push_checked(feeds)
+    @property
+    def _running(self) -> Running | None:
+        if self._owed:
+            self._settle()
+        return self._moment.running if self._moment else None
 
     def _signature(self, shapes: Mapping[str, tuple[Any, ...]]) -> Signature:
         return tuple(
@@ -55,10 +65,12 @@ class ChunkStream(Stream):
     def _push_checked(self, given: Mapping[str, Any]) -> Feeds:
         running = self._running
         if running and (count := running.frames_in(given)) is not None:
-            results = running.accept(given, count)
+            feeds = given
         else:
             running, feeds, count = self._checked(given)
-            results = running.accept(feeds, count)
+        if self._moment:
+            self._moment.saved = running.save(count)
+        results = running.accept(feeds, count)
         self._adopt(running)
         return results
 
@@ -81,19 +93,26 @@ class ChunkStream(Stream):
         return running, feeds, max(counts.values())
 
     def _adopt(self, running: Running | None) -> None:
-        self._running = running
+        self._enter(_Moment(running) if running else None)
         self._steady = running.steady_call() if running else decline
 
-    @run_in_memory
-    def flush(self) -> dict[str, Array]:
-        if self._running is None:
-            return {name: array.copy() for name, array in self._blank.items()}
-        results = self._running.drain()
-        self.reset()
-        return results
+    def _enter(self, moment: _Moment | None) -> None:
+        self._moment, self._calls = moment, moment.running.chunks if moment else NO_CALLS
 
-    def reset(self) -> None:
-        self._adopt(None)
+    def _rewind(self, moment: _Moment | None, calls: int) -> None:
+        if moment:
+            moment.running.rewind(calls, moment.saved)
+            moment.saved = None
+        self._enter(moment)
+
+    @run_in_memory
+    def _remaining(self) -> Feeds:
+        self._settle()
+        if self._moment is None:
+            return {name: array.copy() for name, array in self._blank.items()}
+        running = self._moment.running
+        self._moment.saved = running.save(None)
+        return running.drain()
 
     def fork(self) -> Self:
         twin = self._twin()
@@ -132,13 +151,12 @@ class ChunkStream(Stream):
         states = read_state(running.compiled.executable.states, running.state)
         if not (running.waiting or running.timeless):
             return states, None
-        waiting = {name: array.copy() for name, array in running.staged.items()}
-        return states, frames_of(waiting, self._axes, 0, running.waiting)
+        return states, frames_of(running.held(), self._axes, 0, running.waiting)
 
     def _take_back(self, states: Sequence[Array]) -> None:
         running = self._started()
         write_state(running.compiled.executable.states, running.state, states)
-        running.waiting = 0
+        running.restore(Saved(0, {}, running.state))
         self._adopt(running)
 
     def __reduce__(self) -> pickles.Reduced:

@@ -41,7 +41,7 @@ class Feed(NamedTuple):
 
 
 class Compiled(NamedTuple):
-    zeros: Feeds
+    initial: Feeds  # The state before the first step.
     single: Runner  # Apart, so that single steps keep code of their own, which has no loop.
     many: Runner
 

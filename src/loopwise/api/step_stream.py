@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from loopwise.api import pickles
 from loopwise.api.feeds import Input, checked_feeds
 from loopwise.api.recipe import Recipe
 from loopwise.api.step_source import Compiled, Feed, Feeds, StepSource
-from loopwise.api.stream import Stream, decline
+from loopwise.api.stream import NO_CALLS, Stream, decline
 from loopwise.errors import FeedError
 from loopwise.runtime.executable import Stepper
 from loopwise.runtime.memory import Array
@@ -21,37 +21,49 @@ if TYPE_CHECKING:
     from loopwise.api.lockstep import Lockstep
 
 
+class _Moment(NamedTuple):
+    """What a stream keeps between pushes. Only a stepper's own arrays are ever written to."""
+
+    blank: Feeds  # No steps of each output.
+    state: Feeds  # Out of date while there is a stepper, which then holds it.
+    signature: tuple[Feed, ...] = ()
+    code: Compiled | None = None
+    stepper: Stepper | None = None
+
+    def current_state(self) -> Feeds:
+        return self.stepper.state() if self.stepper else self.state
+
+
 class StepStream(Stream):
+    _moment: _Moment
+
     def __init__(self, recipe: Recipe, request: Mapping[str, Any]) -> None:
         self._recipe, self._constants = recipe, recipe.options.constants
         self._source = source = StepSource(recipe, request)
-        self._pairs, self._declared, self._blank = recipe.recall(source.label, source.outline)
+        self._pairs, self._declared, blank = recipe.recall(source.label, source.outline)
         self.inputs = tuple(map(_stacked, self._declared.values()))
-        self.output_names = tuple(self._blank)
+        self.output_names = tuple(blank)
         self._compiled = lru_cache(8)(source.compiled)  # Forks share it.
         self._batched = lru_cache(8)(source.batched)
-        self._state: Feeds = {}  # Out of date while there is a stepper, which then holds it.
-        self._signature: tuple[Feed, ...] = ()
-        self._code: Compiled | None = None
-        self._stepper: Stepper | None = None
-        self._steady: Callable[[object], Any] = decline
+        self._adopt(_Moment(blank, {}))
 
-    def push(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
-        results: Feeds = self._steady(feeds)
-        return results if type(results) is dict else self._push_checked(feeds)
+    @property
+    def _start(self) -> _Moment:
+        return _Moment(self._mark()[0].blank, {})
+
+    def _now(self) -> _Moment:
+        self._settle()
+        return self._moment
 
     def _push_checked(self, feeds: Mapping[str, Any]) -> Feeds:
-        try:
-            # Anything but plain arrays like the last ones is checked in full.
-            arrays = [feeds[feed.name] for feed in self._signature]
-            is_usual = len(arrays) == len(feeds) > 0 and all(map(_is_like, arrays, self._signature))
-        except (KeyError, TypeError, IndexError):
-            is_usual = False
-        signature, code, state = self._signature, self._code, self._current_state()
-        if not is_usual or code is None:
+        now = self._now()
+        signature, code, state = now.signature, now.code, now.current_state()
+        # Anything but plain arrays like the last ones is checked in full.
+        is_usual = type(feeds) is dict and len(feeds) == len(signature)
+        if not (code and is_usual and all(_is_like(feeds.get(f.name), f) for f in signature)):
             feeds, signature = self._checked(feeds)
             code = self._compiled(signature)
-            state = state or code.zeros
+            state = state or code.initial
         given = {feed.name: feeds[feed.name] for feed in signature if feed.value is None}
         counts = {len(given[feed.name]) for feed in signature if feed.is_stacked}
         if len(counts) > 1:
@@ -61,14 +73,13 @@ class StepStream(Stream):
         results = (code.single if 1 in counts else code.many).run(given | state)
         after = {name: results[feeder] for name, feeder in self._pairs.items()}
         outputs = {name: results[name] for name in self.output_names}
-        if self._stepper and signature == self._signature and _are_alike(after, state):
-            for name, array in after.items():
-                state[name][...] = array
+        if now.stepper and signature == now.signature and _are_alike(after, state):
+            now.stepper.advance(after)
+            self._steady = now.stepper.call
         else:
-            is_repeated = 1 in counts and signature == self._signature
-            self._adopt(self._bind(code, feeds, given | after) if is_repeated else None)
-            self._state, self._signature, self._code = after, signature, code
-            self._blank = _no_steps(outputs)
+            is_repeated = 1 in counts and signature == now.signature
+            stepper = self._bind(code, feeds, given | after) if is_repeated else None
+            self._adopt(_Moment(_no_steps(outputs), after, signature, code, stepper))
         return outputs
 
     def _bind(self, code: Compiled, feeds: Mapping[str, Any], given: Feeds) -> Stepper | None:
@@ -79,11 +90,15 @@ class StepStream(Stream):
                 return stepper
         return None
 
-    def _adopt(self, stepper: Stepper | None) -> None:
-        self._stepper, self._steady = stepper, stepper.call if stepper else decline
+    def _adopt(self, moment: _Moment) -> None:
+        stepper = moment.stepper
+        self._moment, self._calls = moment, stepper.steps if stepper else NO_CALLS
+        self._steady = stepper.call if stepper and not self._owed else decline
 
-    def _current_state(self) -> Feeds:
-        return self._stepper.state() if self._stepper else self._state
+    def _rewind(self, moment: _Moment, calls: int) -> None:
+        if moment.stepper:
+            moment.stepper.seek(calls)
+        self._adopt(moment)
 
     def _checked(self, given: Mapping[str, Any]) -> tuple[Feeds, tuple[Feed, ...]]:
         expected = [
@@ -101,7 +116,7 @@ class StepStream(Stream):
                 "No feed has an axis of steps.\n  "
                 f"Stack steps on a new axis 0, even a single one: {self.inputs[0]}."
             )
-        for feed, before in zip(signature, self._signature, strict=False):
+        for feed, before in zip(signature, self._moment.signature, strict=False):
             if feed.name == before.name and feed.shape != before.shape:
                 raise FeedError(
                     f'A step of "{feed.name}" has the shape {list(feed.shape)}, and had '
@@ -110,33 +125,29 @@ class StepStream(Stream):
                 )
         return feeds, tuple(signature)
 
-    def flush(self) -> dict[str, Array]:
-        self.reset()
-        return _no_steps(self._blank)
-
-    def reset(self) -> None:
-        self._state, self._signature, self._code = {}, (), None
-        self._adopt(None)
+    def _remaining(self) -> Feeds:
+        return _no_steps(self._now().blank)
 
     def fork(self) -> Self:
-        twin = self._twin()
-        twin._state = {name: array.copy() for name, array in self._current_state().items()}
-        twin._adopt(None)
+        twin, now = self._twin(), self._now()
+        state = {name: array.copy() for name, array in now.current_state().items()}
+        twin._adopt(now._replace(state=state, stepper=None))
         return twin
 
     def _progress(self) -> tuple[tuple[Feed, ...], int]:
-        return self._signature, 1
+        return self._now().signature, 1
 
     def _lockstep(self) -> Lockstep:
         from loopwise.api.lockstep import Lockstep
 
-        feeds, executable = self._signature, self._batched(self._signature)
+        now = self._now()
+        feeds, executable = now.signature, self._batched(now.signature)
         return Lockstep(
             executable,
             [Input(f.name, self._declared[f.name].dtype, f.single_shape) for f in feeds],
             {feed.name: 0 for feed in feeds if feed.is_stacked},
             dict.fromkeys(self.output_names, 0),
-            self._blank,
+            now.blank,
             [(array.dtype, array.shape) for array in self._lend()[0]],
             may_fail=executable is None or bool(executable.messages),
             settings={feed.name: feed.value for feed in feeds if feed.value is not None},
@@ -144,25 +155,25 @@ class StepStream(Stream):
         )
 
     def _lend(self) -> tuple[list[Array], Feeds | None]:
-        state = self._current_state()
+        state = self._now().current_state()
         return [state[name].copy() for name in self._pairs], None
 
     def _take_back(self, states: Sequence[Array]) -> None:
-        current = self._current_state()
-        for name, array in zip(self._pairs, states, strict=True):
-            if self._stepper:
-                current[name][...] = array
-            else:  # Two states that one output feeds may be one array.
-                current[name] = array.copy()
+        now, state = self._now(), dict(zip(self._pairs, states, strict=True))
+        if now.stepper:
+            now.stepper.advance(state)
+        else:
+            self._adopt(now._replace(state={name: array.copy() for name, array in state.items()}))
 
     def __reduce__(self) -> pickles.Reduced:
+        now = self.fork()._moment
         return pickles.reduced(
             "step stream",
             self._recipe,
             request=self._source.request,
-            signature=self._signature,
-            states=self.fork()._state,
-            blank=self._blank,
+            signature=now.signature,
+            states=now.state,
+            blank=now.blank,
         )
 
     @staticmethod
@@ -174,12 +185,13 @@ class StepStream(Stream):
         blank: Feeds,
     ) -> StepStream:
         stream = StepStream(recipe, request)
-        stream._blank = {name: blank[name] for name in stream.output_names}
+        moment = _Moment({name: blank[name] for name in stream.output_names}, {})
         if signature:
-            stream._signature = tuple(Feed(*feed) for feed in signature)
-            stream._code = stream._compiled(stream._signature)
-            pickles.require_alike(states, stream._code.zeros, "the state")
-            stream._state = states
+            feeds = tuple(Feed(*feed) for feed in signature)
+            code = stream._compiled(feeds)
+            pickles.require_alike(states, code.initial, "the state")
+            moment = _Moment(moment.blank, states, feeds, code)
+        stream._adopt(moment)
         return stream
 
 

@@ -3,8 +3,11 @@
 
 %Array = type { [$head x i8], ptr, i32, ptr, ptr, ptr, ptr, i32 }  ; data, nd, dims, strides, base, descr, flags
 %Descr = type { [$head x i8], ptr, i32 }                           ; typeobj; kind, type and byte order
-%Table = type { i64, ptr, ptr, i64, i64, i64, ptr, ptr, ptr, i64, ptr, [0 x %Argument] }
+%Table = type { i64, ptr, ptr, i64, i64, i64, ptr, ptr, ptr, i64, ptr, ptr, ptr, [0 x %Argument] }
 %Argument = type { ptr, ptr, i64, ptr, ptr, i64, i64 }  ; name, descr, rank, dims, value, its bytes, word
+; See journal.py: the state, its checkpoint, their bytes, the period, the entries, and the feeds.
+%Journal = type { ptr, ptr, i64, i64, i64, i64, [0 x %Logged] }
+%Logged = type { i64, ptr, i64 }  ; word, the first entry, the bytes of one
 
 @_Py_NoneStruct = external global i8
 declare ptr @PyTuple_GetItem(ptr, i64)
@@ -20,6 +23,7 @@ declare void @Py_DecRef(ptr)
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare i32 @memcmp(ptr, ptr, i64)
+declare ptr @memmove(ptr, ptr, i64)
 
 define internal ptr @type_of(ptr %object) alwaysinline {
   %end = getelementptr i8, ptr %object, i64 $head
@@ -135,6 +139,48 @@ done:
   ret void
 }
 
+; Keeps what it takes to undo the run that follows. The state's first word counts the runs.
+define internal void @record(ptr %journal, ptr %words) alwaysinline {
+start:
+  %is_kept = icmp ne ptr %journal, null
+  br i1 %is_kept, label %look, label %done
+look:
+  %fields = load %Journal, ptr %journal
+  %state = extractvalue %Journal %fields, 0
+  %checkpoint = extractvalue %Journal %fields, 1
+  %state_bytes = extractvalue %Journal %fields, 2
+  %period = extractvalue %Journal %fields, 3
+  %entries = extractvalue %Journal %fields, 4
+  %count = extractvalue %Journal %fields, 5
+  %runs = load i64, ptr %state
+  %entry = urem i64 %runs, %entries
+  %phase = urem i64 %runs, %period
+  %is_due = icmp eq i64 %phase, 0
+  br i1 %is_due, label %save, label %next
+save:
+  call ptr @memmove(ptr %checkpoint, ptr %state, i64 %state_bytes)
+  br label %next
+next:
+  %i = phi i64 [0, %look], [0, %save], [%after, %feed]
+  %has_feed = icmp ult i64 %i, %count
+  br i1 %has_feed, label %feed, label %done
+feed:
+  %after = add i64 %i, 1
+  %record = getelementptr %Journal, ptr %journal, i64 0, i32 6, i64 %i
+  %logged = load %Logged, ptr %record
+  %word_index = extractvalue %Logged %logged, 0
+  %log = extractvalue %Logged %logged, 1
+  %bytes = extractvalue %Logged %logged, 2
+  %word = getelementptr ptr, ptr %words, i64 %word_index
+  %data = load ptr, ptr %word
+  %offset = mul i64 %entry, %bytes
+  %place = getelementptr i8, ptr %log, i64 %offset
+  call ptr @memmove(ptr %place, ptr %data, i64 %bytes)
+  br label %next
+done:
+  ret void
+}
+
 define internal ptr @none() alwaysinline {
   call void @Py_IncRef(ptr @_Py_NoneStruct)
   ret ptr @_Py_NoneStruct
@@ -164,7 +210,7 @@ next_input:
   br i1 %has_input, label %input, label %begin_outputs
 input:
   %after_i = add i64 %i, 1
-  %input_record = getelementptr %Table, ptr %table, i64 0, i32 11, i64 %i
+  %input_record = getelementptr %Table, ptr %table, i64 0, i32 13, i64 %i
   %fits = call i1 @accept(ptr %feeds, ptr %input_record, ptr %array_type, ptr %words)
   br i1 %fits, label %next_input, label %decline
 begin_outputs:
@@ -177,10 +223,12 @@ next_output:
   br i1 %has_output, label %output, label %choose
 output:
   %after_o = add i64 %o, 1
-  %output_record = getelementptr %Table, ptr %table, i64 0, i32 11, i64 %o
+  %output_record = getelementptr %Table, ptr %table, i64 0, i32 13, i64 %o
   %made = call i1 @provide(ptr %results, ptr %output_record, ptr %array_type, ptr %new_array, ptr %words)
   br i1 %made, label %next_output, label %raise
 choose:
+  %journal = extractvalue %Table %fields, 11
+  call void @record(ptr %journal, ptr %words)
   %releases_gil = icmp ne i64 %gil_flag, 0
   br i1 %releases_gil, label %hold_feeds, label %short_run
 short_run:
@@ -204,6 +252,10 @@ succeed:
   %swaps = extractvalue %Table %fields, 9
   %pairs = extractvalue %Table %fields, 10
   call void @swap(ptr %words, ptr %pairs, i64 %swaps)
+  %counter = extractvalue %Table %fields, 12
+  %calls = load i64, ptr %counter
+  %one_more = add i64 %calls, 1
+  store i64 %one_more, ptr %counter
   ret ptr %results
 report:
   call void @Py_DecRef(ptr %results)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from loopwise.runtime.journal import Journal
 from loopwise.runtime.machine import Library
 from loopwise.runtime.memory import Array
 from loopwise.runtime.support import support_object
@@ -67,26 +68,31 @@ def native_call(
     releases_gil: bool,
     owner: object,
     swaps: Sequence[tuple[int, int]] = (),
+    journal: Journal | None = None,
 ) -> tuple[Callable[[object], Any], Array]:
     """A builtin that passes `entry` the blocks, inputs, outputs and sizes, and those words.
 
-    After each run that succeeds, each pair of words in `swaps` trades places.
+    After each run that succeeds, each pair of words in `swaps` trades places, and the last word
+    counts the run. Before each, `journal` is brought up to date.
     """
     bridge = _bridge()
     passed = [each.block for each in (*inputs, *outputs) if each.value is None]
     addresses = [0 if block is None else block.ctypes.data for block in (*blocks, *passed)]
-    words, pairs = np.array([*addresses, *sizes, 0], np.uint64), np.array(swaps, np.int64)
+    words, pairs = np.array([*addresses, *sizes, 0, 0], np.uint64), np.array(swaps, np.int64)
     fed, made = (sum(each.block is None for each in side) for side in (inputs, outputs))
     fields = [0, entry, words.ctypes.data, releases_gil, fed, fed + made]
     fields += [id(dict), id(np.ndarray), bridge.new_array, len(pairs), pairs.ctypes.data]
+    passed_inputs = enumerate((each for each in inputs if each.value is None), len(blocks))
+    record = journal.table({each.name: word for word, each in passed_inputs}) if journal else None
+    fields += [0 if record is None else record.ctypes.data, words[-1:].ctypes.data]
     shapes = [np.array(argument.shape, np.int64) for argument in (*inputs, *outputs)]
     places = iter(range(len(blocks), len(addresses)))
     for (name, dtype, shape, value, block), dims in zip((*inputs, *outputs), shapes, strict=True):
-        place = next(places) if value is None else len(words) - 1
+        place = next(places) if value is None else len(words) - 2
         if block is None:
             fields += [id(name), id(dtype), len(shape), dims.ctypes.data]
             fields += [0, 0, place] if value is None else [value.ctypes.data, value.nbytes, place]
     table = np.array(fields, np.uint64)
-    alive = (table, words, pairs, shapes, blocks, inputs, outputs, owner)
+    alive = (table, words, pairs, shapes, blocks, inputs, outputs, owner, journal, record)
     method = ctypes.addressof(bridge.method)
     return bridge.new_builtin(method, (table.ctypes.data, alive), None), words

@@ -12,6 +12,7 @@ import numpy as np
 
 from loopwise.errors import FeedError
 from loopwise.runtime.bridge import Argument, native_call
+from loopwise.runtime.journal import Journal
 from loopwise.runtime.machine import Library
 from loopwise.runtime.memory import Array, aligned_bytes
 from loopwise.runtime.pool import PARALLEL, parallel_address
@@ -40,11 +41,38 @@ class Binding(NamedTuple):
     arena_bytes: int
 
 
-class Stepper(NamedTuple):
-    """A `Binding.call` that keeps its state inside. One that fails leaves the state as it was."""
+class Stepper:
+    """A `Binding.call` that keeps its state inside. One that fails leaves the state as it was.
 
-    call: Callable[[object], dict[str, Array] | int | None]
-    state: Callable[[], dict[str, Array]]  # Gives the very arrays that the next call reads.
+    A step reads one side of the state and writes the other, so the state before it survives it.
+    """
+
+    def __init__(
+        self,
+        call: Callable[[object], dict[str, Array] | int | None],
+        words: Array,
+        swaps: Sequence[tuple[int, int]],
+        sides: tuple[dict[str, Array], dict[str, Array]],
+    ) -> None:
+        self.call, self._words, self._sides = call, words, sides
+        self.steps = words[-1:].data  # Its one element counts them.
+        self._places = np.array(swaps, np.intp).reshape(-1, 2)
+        self._addresses = words[self._places], words[self._places[:, ::-1]]
+
+    def state(self) -> dict[str, Array]:
+        """The very arrays that the next call reads."""
+        return self._sides[self.steps[0] % 2]
+
+    def advance(self, state: Mapping[str, Array]) -> None:
+        """Take one step, whose result is `state`."""
+        steps = self.steps[0] + 1
+        for name, array in self._sides[steps % 2].items():
+            array[...] = state[name]
+        self.seek(steps)
+
+    def seek(self, steps: int) -> None:
+        """Go on from after so many steps, which may be one fewer than were taken."""
+        self._words[self._places], self.steps[0] = self._addresses[steps % 2], steps
 
 
 class _Run(NamedTuple):
@@ -86,12 +114,14 @@ class Executable:
         """Whether this code can run on inputs of these shapes, `fixed` ones aside."""
         return self._measure(shapes) is not None
 
-    def bind(self, feeds: Mapping[str, Array], state: Array | None = None) -> Binding | None:
+    def bind(
+        self, feeds: Mapping[str, Array], state: Array | None = None, journal: Journal | None = None
+    ) -> Binding | None:
         """A binding with an arena of its own, or None if this code does not fit `feeds`."""
         run = self._run_on(feeds)
         if run is None:
             return None
-        return Binding(self._call(run, state)[0], self.messages, run.arena_bytes)
+        return Binding(self._call(run, state, journal=journal)[0], self.messages, run.arena_bytes)
 
     def bind_steps(
         self, feeds: Mapping[str, Array], pairs: Mapping[str, str], settings: Mapping[str, Array]
@@ -115,13 +145,14 @@ class Executable:
             sides[0][name][...] = first
             swaps.append((_BLOCKS + old, _BLOCKS + len(inputs) + new))
         run.inputs.extend(_exactly(settings))
-        call, words = self._call(run, None, swaps)
-        places = [place for place, _ in swaps]
-        at_first = words[places].tobytes()
-        return Stepper(call, lambda: sides[words[places].tobytes() != at_first])
+        return Stepper(*self._call(run, None, swaps), swaps, sides)
 
     def _call(
-        self, run: _Run, state: Array | None, swaps: Sequence[tuple[int, int]] = ()
+        self,
+        run: _Run,
+        state: Array | None,
+        swaps: Sequence[tuple[int, int]] = (),
+        journal: Journal | None = None,
     ) -> tuple[Callable[[object], Any], Array]:
         state = aligned_bytes(0) if state is None else state
         return native_call(
@@ -133,6 +164,7 @@ class Executable:
             releases_gil=bool(run.sizes) or self.work > _LONG_RUN,
             owner=self._library,
             swaps=swaps,
+            journal=journal,
         )
 
     def _run_on(self, feeds: Mapping[str, Array]) -> _Run | None:
