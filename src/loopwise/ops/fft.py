@@ -6,7 +6,7 @@ from loopwise.graph import Array, Dim, DType
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, constant, view
 from loopwise.kernel.reductions import contract
-from loopwise.kernel.scalar import Const, Scalar
+from loopwise.kernel.scalar import Const, Scalar, as_scalar, select
 from loopwise.kernel.tensors import Position, Tensor
 
 _LONGEST_DENSE = 64  # Up to this length, a transform is one product with its basis.
@@ -103,4 +103,11 @@ def _by_convolution(build: Builder, z: Tensor, length: int, bins: int, sign: int
     response = np.concatenate([chirp, np.zeros(size + 1 - 2 * length), chirp[:0:-1]]).conj()
     spectrum = fourier(build, times(build, z, chirp), size, size)
     filtered = times(build, spectrum, np.fft.fft(response) / size)
-    return times(build, fourier(build, filtered, size, bins, 1), chirp[:bins])
+    result = times(build, fourier(build, filtered, size, bins, 1), chirp[:bins])
+
+    def of_real_signal(at: Position) -> Scalar:
+        """Its first and middle bins are real. Rounding noise there would decide their phases."""
+        is_real = as_scalar(2 * at[-2] % length) < 1
+        return select(is_real & (as_scalar(at[-1]) > 0), 0, result[at] + 0)  # Never -0.
+
+    return result if z.shape[-1] == 2 else build.compute(result.shape, of_real_signal)

@@ -17,7 +17,7 @@ from loopwise.kernel.scalar import Scalar, as_scalar, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.ops.windows import Window
 
-_WIDEST_RANGE = 16  # Of the loudest position of a tile over its quietest.
+_WIDEST_RANGE = 8  # Of the loudest position of a tile over its quietest.
 _SHORT_BITS = 12  # Weights of so few bits are counts, whose sums people expect to be exact.
 
 # What a filter must give to each channel and to each tap, relative to the usual weight there.
