@@ -38,6 +38,7 @@ class Streamed:
         chunk, axes = self.chunks.chunk, self.chunks.inputs
         length = next(feeds[name].shape[axis] for name, axis in axes.items())
         state = [np.zeros(each.shape, each.dtype) for each in self.chunks.states]
+        self.exact = []  # What each call says, or None.
         for index in range(100_000):
             real = min(max(length - index * chunk, 0), chunk)
             given = {**feeds, "stream.frames": np.array(real, np.int64)}
@@ -50,6 +51,7 @@ class Streamed:
             given |= {f"stream.state.{i}": array for i, array in enumerate(state)}
             is_steady = use_steady and index >= self.chunks.warmup and real == chunk
             results = run(self.steady if is_steady else self.general, given)
+            self.exact.append(results.get("stream.exact"))
             state = [results[f"stream.next.{i}"] for i in range(len(state))]
             yield {
                 name: results[name].take(range(*results[f"{name}.valid"]), output.axis)

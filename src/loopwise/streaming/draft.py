@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from loopwise.graph import Context, Dim, DType, Graph, Symbol, Value, dims
+from loopwise.graph import Context, Dim, DType, Graph, Value
 from loopwise.graph.types import INT64
 from loopwise.ops.streaming import with_stream_operators
 from loopwise.streaming.emitter import Emitter
@@ -34,7 +34,6 @@ class Draft:
         self.carries: list[Carry] = []
         self.warmup = 0  # The first chunk that is out of reach of the start.
         self.has_ends = True  # False while windows share frames, so that none is first or last.
-        self._sizes: dict[Dim, Value] = {}
         self._uncertain: dict[Dim, int] = {}
 
         self.frames = Value("stream.frames", INT64, ())
@@ -66,28 +65,7 @@ class Draft:
 
     def size(self, dim: Dim) -> Value:
         """The value of `dim`, if the input were to end with the frames received so far."""
-        dim = unlimited(dim)
-        if isinstance(dim, int):
-            return self.emit.constant(dim, INT64)
-        if dim not in self._sizes:
-            self._sizes[dim] = self._compute_size(dim)
-        return self._sizes[dim]
-
-    def _compute_size(self, dim: dims.Expr) -> Value:
-        emit = self.emit
-        if isinstance(dim, Symbol):
-            return self.received
-        if isinstance(dim, dims.Binary):
-            left, right = self.size(dim.left), self.size(dim.right)
-            if dim.kind != "//":
-                return (emit.smaller if dim.kind == "min" else emit.larger)(left, right)
-            if not dims.at_most(0, dim.left):  # Div rounds towards zero.
-                left = emit("Sub", left, emit("Mod", left, right))
-            return emit("Div", left, right)
-        total, *rest = (emit.affine(self.size(m[0]), factor) for m, factor in dim.terms.items())
-        for term in rest:
-            total = emit("Add", total, term)
-        return emit.affine(total, offset=dim.constant)
+        return self.emit.size(unlimited(dim), self.received)
 
     def certain(self, line: Timeline) -> Timeline:
         """Held back until it is known whether a frame lies before the end."""

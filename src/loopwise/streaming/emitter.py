@@ -1,11 +1,12 @@
 """Appends nodes to a graph. Constant results are folded, and equal nodes are made once."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from loopwise.graph import Array, DType, Graph, Node, Value, dims
+from loopwise.graph import Array, Dim, DType, Graph, Node, Symbol, Value, dims
 from loopwise.graph.core import CONTENT_LIMIT, Twins, copy_node
 from loopwise.graph.types import CODE_OF_DTYPE, FLOAT32, INT32, INT64
 from loopwise.ops import evaluate_node
@@ -126,6 +127,27 @@ class Emitter:
     def affine(self, value: Value, scale: int = 1, offset: int = 0) -> Value:
         scaled = value if scale == 1 else self("Mul", value, scale)
         return self("Add", scaled, offset) if offset else scaled
+
+    def size(self, dim: Dim, length: Value) -> Value:
+        """The value of `dim`, whose one symbol stands for `length`."""
+        if isinstance(dim, int):
+            return self.constant(dim, INT64)
+        if isinstance(dim, Symbol):
+            return length
+        if isinstance(dim, dims.Binary):
+            left, right = self.size(dim.left, length), self.size(dim.right, length)
+            if dim.kind != "//":
+                return (self.smaller if dim.kind == "min" else self.larger)(left, right)
+            if not isinstance(dim.right, int):  # It may be 0 at a length that is not exact.
+                right = self("Where", self("Equal", right, 0), 1, right)
+            if not dims.at_most(0, dim.left):  # Div rounds towards zero.
+                left = self("Sub", left, self("Mod", left, right))
+            return self("Div", left, right)
+        terms = [
+            self.affine(reduce(partial(self, "Mul"), [self.size(a, length) for a in atoms]), factor)
+            for atoms, factor in dim.terms.items()
+        ]
+        return self.affine(reduce(partial(self, "Add"), terms), offset=dim.constant)
 
     def clamp(self, value: Value, low: int, high: int) -> Value:
         """Of int64. Some runtimes compare only 32 bits in Clip, Min and Max."""

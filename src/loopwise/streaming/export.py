@@ -7,8 +7,8 @@ import numpy as np
 
 from loopwise import recurrence
 from loopwise.formats.conversion import add_metadata
-from loopwise.graph import Graph, Node, Value
-from loopwise.graph.types import INT64
+from loopwise.graph import Graph, Node, Port, Value
+from loopwise.graph.types import BOOL, INT64
 from loopwise.options import Options
 from loopwise.rewrite import simplify as simplification
 from loopwise.streaming.chunks import ChunkModel
@@ -54,10 +54,27 @@ def _edge(emit: Emitter, node: Node, operands: Sequence[Value | None]) -> Sequen
     return [emit("Gather", x, emit.clamp(frames, 0, shape[axis] - 1), axis=axis)]
 
 
+def _add_exactness(graph: Graph, chunks: ChunkModel) -> None:
+    """Adds `stream.exact`. It needs no state but the counts of chunks and of frames."""
+    emit, lengths = Emitter(graph), chunks.lengths
+    outputs = {port.name: value for port, value in zip(graph.ports, graph.outputs, strict=True)}
+    count, length = outputs["stream.next.0"], outputs["stream.next.1"]
+    is_accepted = emit.constant(True, BOOL)
+    for condition in lengths.conditions:
+        holds = emit("GreaterOrEqual", emit.size(condition, length), 0)
+        is_accepted = emit("And", is_accepted, holds)
+    may_go_on = emit("Equal", length, emit.affine(count, chunks.chunk))
+    if lengths.maximum is not None:
+        may_go_on = emit("And", may_go_on, emit("LessOrEqual", length, lengths.maximum))
+    graph.add_output(emit("Or", is_accepted, may_go_on), Port("stream.exact"))
+
+
 def streaming_graph(chunks: ChunkModel, options: Options) -> Graph:
     """The graph of the streaming ONNX model, simplified and with its metadata."""
     options.require_known_passes([*simplification.PASS_NAMES, *recurrence.PASS_NAMES])
     graph = standard_graph(chunks.general)
+    if not chunks.lengths.is_any:
+        _add_exactness(graph, chunks)
     graph.context.preserve = options.preserve
     recurrence.optimize_loops(graph, options)
     simplification.simplify(graph, options)

@@ -184,6 +184,11 @@ class Lengths:
         refused = lengths[~self.accepts(lengths)]
         return int(lengths[lengths > refused.max(initial=0)].min())
 
+    @property
+    def is_any(self) -> bool:
+        """Whether every input that has a frame is exact."""
+        return self.maximum is None and self.multiple == self.minimum == 1
+
     def __str__(self) -> str:
         text = "any length"
         if self.multiple > 1:
