@@ -24,7 +24,7 @@ class Options:
     constants: Mapping[str, Any] = field(default_factory=dict)
     skip: frozenset[str] = frozenset()
     preserve: frozenset[str] = frozenset()
-    flushes_denormals: bool = False  # Streams do, so that silence is no slower than speech.
+    flushes_denormals: bool = False  # Streams do where it cannot show, so that silence is fast.
     cycle_detection: CycleDetection = "incremental"
     threads: int | None = None  # An upper limit.
     seed: int | None = None

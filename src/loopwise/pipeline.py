@@ -90,11 +90,14 @@ def prepare(model: ModelSource, options: Options, *, for_stream: bool = False) -
     return graph
 
 
-def without_defaults(source: Graph, fed: Collection[str]) -> Graph:
-    """A copy in which each input with a default is either among `fed`, or a constant."""
-    graph = source.clone()
-    fix_constants(graph, {v.name: w.array for v, w in graph.defaults.items() if v.name not in fed})
-    graph.defaults.clear()
+def without_defaults(source: Graph, fed: Collection[str], states: Collection[str] = ()) -> Graph:
+    """A copy in which each input with a default is either among `fed`, or a constant.
+
+    Only the inputs among `states` keep their defaults, which are their first values.
+    """
+    graph, kept = source.clone(), {*fed, *states}
+    fix_constants(graph, {v.name: w.array for v, w in graph.defaults.items() if v.name not in kept})
+    graph.defaults = {v: weights for v, weights in graph.defaults.items() if v.name in states}
     return graph
 
 
@@ -165,7 +168,7 @@ def schedule_chunks(model: ChunkModel, options: Options, target: Target) -> Prog
 def compile_stream(model: ChunkModel, options: Options) -> Executable:
     target = native_target()
     return _observer.get().generate(
-        schedule_chunks(model, options, target), [], target, flushes_denormals=True
+        schedule_chunks(model, options, target), [], target, model.flushes_denormals
     )
 
 
@@ -190,4 +193,4 @@ def compile_batch(
     _simplify(graph, options)
     _optimize_loops(graph, options)
     program = scheduling.schedule(graph, options, target, members)
-    return _observer.get().generate(program, [], target, flushes_denormals=True)
+    return _observer.get().generate(program, [], target, options.flushes_denormals)

@@ -97,7 +97,8 @@ class ChunkSource:
         shapes = {value.name: value.shape or () for value in graph.inputs}
         pairs = {f"stream.state.{i}": f"stream.next.{i}" for i in range(len(model.states))}
         # Integer products round differently, and a stream of its own has none.
-        options = replace(self.options, skip=self.options.skip | {"integer_products"})
+        skip = self.options.skip | {"integer_products"}
+        options = replace(self.options, skip=skip, flushes_denormals=model.flushes_denormals)
         return pipeline.compile_batch(graph, options, shapes, pairs, model.outputs, BLOCK) or False
 
     def analyse_open(self) -> Feeds:

@@ -111,7 +111,7 @@ def _native_graph(model: ModelSource, request: Request, options: Options) -> Gra
         raise UnsupportedError(
             f"Cannot export a model that needs Python to run.\n{error}"
         ) from None
-    return pipeline.without_defaults(graph, [*(request.time or ()), *(request.state or ())])
+    return pipeline.without_defaults(graph, request.time or (), request.state or ())
 
 
 def _chunk_model(graph: Graph, request: Request, options: Options) -> ChunkModel:

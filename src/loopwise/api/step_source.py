@@ -46,6 +46,11 @@ class Compiled(NamedTuple):
     many: Runner
 
 
+class _Start(NamedTuple):
+    state: Feeds
+    flushes_denormals: bool
+
+
 class Outline(NamedTuple):
     pairs: dict[str, str]  # The user's, and that of the random key.
     declared: dict[str, Input]  # Of one step.
@@ -58,7 +63,7 @@ class StepSource:
     def __init__(self, recipe: Recipe, request: Mapping[str, Any]) -> None:
         """`request` holds the keywords of a `Request`."""
         self.recipe, self.request = recipe, request
-        self.options = replace(recipe.options, shapes={}, constants={}, flushes_denormals=True)
+        self.options = replace(recipe.options, shapes={}, constants={})
         self.label = "steps", request, recipe.options.seed
 
     @cached_property
@@ -89,10 +94,10 @@ class StepSource:
         return Outline(pairs, declared, blank)
 
     def compiled(self, feeds: tuple[Feed, ...]) -> Compiled:
-        graph = cache(partial(self._scanned, feeds))
-        recipe = self.recipe.part((self.label, feeds), graph, flushes_denormals=True)
-        zeros = recipe.recall("zeros", lambda: self._zeros(graph()))
-        return Compiled(zeros, Runner(recipe), Runner(recipe))
+        scanned, label = cache(partial(self._scanned, feeds)), (self.label, feeds)
+        initial, flushes = self.recipe.recall((label, "start"), lambda: scanned()[1])
+        recipe = self.recipe.part(label, lambda: scanned()[0], flushes_denormals=flushes)
+        return Compiled(initial, Runner(recipe), Runner(recipe))
 
     def batched(self, feeds: tuple[Feed, ...]) -> Executable | None:
         return self.recipe.recall((self.label, feeds, "batch"), partial(self._batch, feeds)) or None
@@ -101,30 +106,26 @@ class StepSource:
         from loopwise import pipeline
         from loopwise.api.lockstep import BLOCK
 
-        graph, pairs = self._scanned(feeds), self.step[1]
-        shapes = {name: array.shape for name, array in self._zeros(graph).items()}
+        (graph, start), pairs = self._scanned(feeds), self.step[1]
+        options = replace(self.options, flushes_denormals=start.flushes_denormals)
+        shapes = {name: array.shape for name, array in start.state.items()}
         shapes |= {feed.name: feed.single_shape for feed in feeds if feed.value is None}
         results = [port.name for port in graph.ports if port.name not in pairs.values()]
-        return pipeline.compile_batch(graph, self.options, shapes, pairs, results, BLOCK) or False
+        return pipeline.compile_batch(graph, options, shapes, pairs, results, BLOCK) or False
 
-    def _scanned(self, feeds: tuple[Feed, ...]) -> Graph:
+    def _scanned(self, feeds: tuple[Feed, ...]) -> tuple[Graph, _Start]:
         return _scan(*self.step, feeds, self.options)
-
-    def _zeros(self, graph: Graph) -> Feeds:
-        from loopwise.graph import dims
-
-        states = (value for value in graph.inputs if value.name in self.step[1])
-        return {v.name: np.zeros(dims.static(v.shape) or (), v.dtype) for v in states}
 
 
 def _scan(
     step: Graph, pairs: Mapping[str, str], feeds: tuple[Feed, ...], options: Options
-) -> Graph:
+) -> tuple[Graph, _Start]:
     """Exporters rarely say which of a state's open sizes is the batch, so each is tried."""
     from loopwise import pipeline
     from loopwise.graph import Symbol
     from loopwise.rewrite.specialize import fix_constants
-    from loopwise.streaming.steps import scan_over_steps
+    from loopwise.streaming.denormals import may_flush_denormals
+    from loopwise.streaming.steps import initial_state, scan_over_steps, size_by_default
 
     shapes = {feed.name: feed.shape for feed in feeds}
     sizes: dict[Symbol, int] = {
@@ -134,19 +135,26 @@ def _scan(
         if isinstance(dim, Symbol)
     }
     errors = []
-    for guess in dict.fromkeys([*sizes.values(), 1]):
-        graph = pipeline.without_defaults(step, [*shapes, *pairs])
+    guesses: list[int | None] = [*dict.fromkeys([*sizes.values(), 1])]
+    if any(value.name in pairs for value in step.defaults):
+        guesses.insert(0, None)  # First, the sizes of the defaults.
+    for guess in guesses:
+        graph = pipeline.without_defaults(step, shapes, pairs)
         fix_constants(graph, {feed.name: feed.value for feed in feeds if feed.value is not None})
         for value in graph.inputs:
+            if guess is None:
+                size_by_default(graph, value)
             closed = (
-                sizes.get(n, guess) if isinstance(n, Symbol) else n for n in value.shape or ()
+                sizes.get(n, 1 if guess is None else guess) if isinstance(n, Symbol) else n
+                for n in value.shape or ()
             )
             value.shape = shapes.get(value.name, tuple(closed))
         held = [feed.name for feed in feeds if not feed.is_stacked]
         try:
-            return pipeline.prepare(
-                scan_over_steps(graph, pairs, held, exposes_state=True), options
-            )
+            initial = {v.name: initial_state(graph, v) for v in graph.inputs if v.name in pairs}
+            scanned = scan_over_steps(graph, pairs, held, exposes_state=True)
+            start = _Start(initial, may_flush_denormals(scanned))
+            return pipeline.prepare(scanned, options), start
         except LoopwiseError as error:
             errors.append(error)
     raise errors[0]

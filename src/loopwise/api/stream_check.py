@@ -11,6 +11,7 @@ from loopwise.graph import Array, Graph, dims
 from loopwise.options import Options
 from loopwise.rewrite.specialize import apply_options
 from loopwise.streaming import ChunkModel, Request, StreamError
+from loopwise.streaming.steps import initial_state, size_by_default
 
 _LONGEST_WARMUP = 256  # In chunks.
 
@@ -83,8 +84,10 @@ def _step_by_step(
     chunks: ChunkModel,
     length: int,
 ) -> dict[str, Array]:
-    held = (value for value in graph.inputs if value.name in pairs)
-    state = {v.name: np.zeros(dims.static(v.shape) or (), v.dtype) for v in held}
+    held = [value for value in graph.inputs if value.name in pairs]
+    for value in held:
+        size_by_default(graph, value)
+    state = {value.name: initial_state(graph, value) for value in held}
     steps = []
     for step in range(length):
         steps.append(model.run({**state, **{name: x[step, ...] for name, x in feeds.items()}}))

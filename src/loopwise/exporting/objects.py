@@ -45,7 +45,7 @@ def object_file(interface: Interface, program: Program) -> list[bytes | memoryvi
             f"object file holds {_MOST_WEIGHT_BYTES:,}.\n  Quantize the model, or cut it in parts."
         )
     target, chunks = interface.target, interface.chunks
-    generator = ModuleGenerator(program, [], target, flushes_denormals=chunks is not None)
+    generator = ModuleGenerator(program, [], target, bool(chunks and chunks.flushes_denormals))
     if chunks:
         generator.module.add_entry("lengths", _lengths(chunks))
     kernels, weights = generator.module.text(is_private=True), take_weights(program).data

@@ -50,6 +50,7 @@ class ChunkModel:
     outputs: Mapping[str, Output]
     states: Sequence[State]  # The first two count the chunks and the real frames so far.
     lengths: Lengths
+    flushes_denormals: bool = False  # Native code may, since no output can show it.
 
     @property
     def lookahead(self) -> Fraction:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from loopwise.errors import OptionError
-from loopwise.graph import Graph, Node, Port, Symbol, Value, dims
+from loopwise.graph import Array, Graph, Node, Port, Symbol, Value, dims
 from loopwise.graph.core import Twins, copy_node
 from loopwise.streaming.emitter import sizes
 from loopwise.streaming.preparation import settle
@@ -19,6 +19,28 @@ def require_state_pairs(step: Graph, pairs: Mapping[str, str]) -> None:
         require_among(feeder, outputs, "state", "output")
 
 
+def initial_state(step: Graph, state: Value) -> Array:
+    """The default of a state input whose shape is static, or else zeros."""
+    if state not in step.defaults:
+        return np.zeros(sizes(state), state.dtype)
+    default = step.defaults[state].array
+    try:
+        return np.broadcast_to(default, sizes(state)).copy()
+    except ValueError:
+        raise OptionError(
+            f"Cannot start the state {state} from its default, which has the shape "
+            f"{list(default.shape)}.\n  Feed a batch of the default's size, or remove the default."
+        ) from None
+
+
+def size_by_default(step: Graph, state: Value) -> None:
+    """Give the open dimensions of a state input the sizes that its default has, if it has one."""
+    if state in step.defaults:
+        default = step.defaults[state].shape
+        pairs = zip(default if state.shape is None else state.shape, default, strict=False)
+        state.shape = tuple(own if isinstance(own, int) else size for own, size in pairs)
+
+
 def scan_over_steps(
     step: Graph,
     pairs: Mapping[str, str],
@@ -27,8 +49,8 @@ def scan_over_steps(
 ) -> Graph:
     """`pairs` says which output feeds each state input. The inputs of `step` have static shapes.
 
-    The inputs in `unstacked` hold for all steps. The state starts at zero and ends unseen, unless
-    `exposes_state` makes inputs and outputs of it.
+    The inputs in `unstacked` hold for all steps. The state starts at its default, or at zero, and
+    ends unseen, unless `exposes_state` makes inputs and outputs of it.
     """
     require_state_pairs(step, pairs)
     settle(step)
@@ -69,7 +91,7 @@ def scan_over_steps(
     initial = [
         Value(value.name, value.dtype, value.shape)
         if exposes_state
-        else Value.constant(np.zeros(sizes(value), value.dtype))
+        else Value.constant(initial_state(step, value))
         for value in map(inputs.__getitem__, pairs)
     ]
     values = [*(Value() for _ in pairs), *map(Value, results)]

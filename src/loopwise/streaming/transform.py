@@ -14,6 +14,7 @@ from loopwise.options import Options
 from loopwise.rewrite.simplify import simplify
 from loopwise.rewrite.specialize import apply_options
 from loopwise.streaming.chunks import ChunkModel, Result, finish
+from loopwise.streaming.denormals import may_flush_denormals
 from loopwise.streaming.draft import Draft
 from loopwise.streaming.errors import Refusal, StreamError
 from loopwise.streaming.flow import Flow
@@ -24,20 +25,27 @@ from loopwise.streaming.margins import margins_to_pads
 from loopwise.streaming.preparation import freeze_structure, in_recent_opset, over_all_time
 from loopwise.streaming.relative import skews_to_lookups
 from loopwise.streaming.request import Request, close_shape, time_axes
-from loopwise.streaming.steps import scan_over_steps
+from loopwise.streaming.steps import scan_over_steps, size_by_default
 
 
 def to_chunks(graph: Graph, request: Request, options: Options) -> ChunkModel:
     """`graph` is used up."""
     graph = in_recent_opset(graph)
     apply_options(graph, options)
+    states = [value for value in graph.inputs if value.name in (request.state or ())]
+    for state in states:
+        size_by_default(graph, state)
+    # The default of a state is only its first value, so it must not be frozen.
+    initial = {state: graph.defaults.pop(state) for state in states if state in graph.defaults}
     freeze_structure(graph)
+    graph.defaults |= initial
     _require_free_names(graph)
     axes = {} if request.state else time_axes(graph, request.time)
     for value in graph.inputs:
         close_shape(value, axes.get(value.name), request.open_size)
     if request.hop is not None:
-        return slide_window(graph, axes, int(request.hop))
+        chunks = slide_window(graph, axes, int(request.hop))
+        return replace(chunks, flushes_denormals=may_flush_denormals(graph))
     if request.state:
         graph = scan_over_steps(graph, request.state)
         axes = time_axes(graph, None)
@@ -57,7 +65,7 @@ def to_chunks(graph: Graph, request: Request, options: Options) -> ChunkModel:
             f"A chunk of {chunk} frames does not fit the model, whose strides repeat every "
             f"{step} frames.\n  Use a multiple of {step}, such as {near[0]} or {near[1]}."
         )
-    return chunks
+    return replace(chunks, flushes_denormals=may_flush_denormals(graph))
 
 
 def _values(graph: Graph) -> list[Value]:

@@ -6,8 +6,8 @@
  *     while (${prefix}_pending) ${prefix}_drain
  *     ${prefix}_reset                              before the next input
  *
- * A call that fails leaves the stream as it was. Denormals are flushed to zero during a call, and
- * the caller's floating-point mode is restored.
+ * A call that fails leaves the stream as it was. Denormals are flushed to zero during a call if
+ * no output can show it, and the caller's floating-point mode is restored.
  */
 
 /* The input frames of one push, and by how many input frames the outputs trail them. */
