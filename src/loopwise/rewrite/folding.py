@@ -11,6 +11,7 @@ from loopwise.formats.tensors import is_sparse
 from loopwise.graph import Editor, Graph, Node, Value, Weights, dims
 from loopwise.ops import definition, evaluate_node, infer_node
 from loopwise.ops.inference import nested_sizes
+from loopwise.rewrite.blank_outputs import drop_blank_outputs
 from loopwise.rewrite.dead_code import is_preserved, remove_unread
 from loopwise.rewrite.empty_sizes import allow_for_empty_sizes
 
@@ -48,6 +49,7 @@ def fold_constants(graph: Graph, growth: int, *, for_file: bool = False) -> None
 
 def infer(node: Node, for_file: bool) -> None:
     """A file may hold standard operators that loopwise lacks. Their schemas give their types."""
+    drop_blank_outputs(node)
     infer_node(node)
     if for_file and node.schema and not definition(node) and not node.subgraphs:
         infer_from_schema(node)
