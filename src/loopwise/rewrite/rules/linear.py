@@ -26,6 +26,8 @@ from loopwise.rewrite.rules.facts import (
 _CONVOLUTIONS = op.Conv | op.ConvTranspose
 _PRODUCTS = op.Gemm | op.MatMul
 _LINEAR = (_CONVOLUTIONS | _PRODUCTS | op.BatchNormalization)(..., bind="linear")
+_GREATEST_ROUNDING = 2.0**-15  # That a fold may add to a result of 1. The bound is 1e-4.
+_ROUND_STEPS = 256  # Weights that are whole multiples of one over this were chosen, not trained.
 
 
 def _is_real(value: Value) -> bool:
@@ -60,15 +62,29 @@ def _per_channel(linear: Node, constant: Value) -> Array | None:
     return np.broadcast_to(constant.weights.array.reshape(-1).astype(FLOAT64), (channels,))
 
 
+def _is_round(weights: Array) -> bool:
+    """Whether all weights are such as 1, -2 and 0.25, whose products with whole data are exact."""
+    with np.errstate(all="ignore"):
+        return not any((part * _ROUND_STEPS % 1).any() for part in (weights.flat[:64], weights))
+
+
+def _may_cancel(bias: Array, expected: float = 1) -> bool:
+    """Whether a bias is so large that its rounding shows in a result of the `expected` size."""
+    rounding = abs(bias).max(initial=0) * np.finfo(bias.dtype).eps
+    return not rounding <= _GREATEST_ROUNDING * max(expected, 1)
+
+
 def _scaled(weights: Array, factors: Any) -> Array | None:
-    """The product, unless it overflows or loses digits by coming too near zero."""
+    """The product, unless it rounds sums that were exact, or comes near overflow or zero."""
+    if (abs(np.frexp(factors)[0]) != 0.5).any() and _is_round(weights):
+        return None
     with np.errstate(all="ignore"):
         result: Array = np.multiply(
             weights, factors, out=np.empty_like(weights), dtype=FLOAT64, casting="unsafe"
         )
-    tiny = np.finfo(weights.dtype).tiny
+    tiny, huge = np.finfo(weights.dtype).tiny, np.sqrt(np.finfo(weights.dtype).max)
     vanishes = (abs(result) < tiny) & (abs(weights) >= tiny) & (factors != 0)
-    return result if np.isfinite(result).all() and not vanishes.any() else None
+    return result if (abs(result) < huge).all() and not vanishes.any() else None
 
 
 def _scale_outputs(linear: Node, scale: Array) -> Array | None:
@@ -84,8 +100,10 @@ def _scale_outputs(linear: Node, scale: Array) -> Array | None:
     return _scaled(weights, scale if is_last else scale.reshape(-1, *[1] * (weights.ndim - 1)))
 
 
-def _absorb(linear: Node, scale: Array | None, shift: Array | None) -> Term | None:
-    """`linear * scale + shift`, by channel, as one node."""
+def _absorb(
+    linear: Node, scale: Array | None, shift: Array | None, expected: float = 1
+) -> Term | None:
+    """`linear * scale + shift`, by channel, as one node. Results have the `expected` size."""
     weights = linear.input(1) if scale is None else _scale_outputs(linear, scale)
     dtype, old = linear.outputs[0].dtype, linear.optional(2)
     if weights is None or (shift is not None and linear.op_type == "MatMul"):
@@ -101,6 +119,8 @@ def _absorb(linear: Node, scale: Array | None, shift: Array | None) -> Term | No
     if not np.isfinite(total).all() or (
         total.ndim > 1 and total.nbytes > bias.nbytes + FILE_GROWTH
     ):
+        return None
+    if (old or scale is not None) and _may_cancel(total, expected):
         return None
     return like(linear, linear.input(0), weights, total, *linear.inputs[3:], beta=None)
 
@@ -134,12 +154,15 @@ def fold_batch_norm(node: Node, linear: Node) -> Term | None:
     with np.errstate(all="ignore"):
         scale = gain / np.sqrt(variance + node.get("epsilon"))
         shift = bias - mean * scale
+    expected = abs(np.concatenate([gain, bias])).max(initial=1)
     if linear.op_type != "MatMul":
-        return _absorb(linear, scale, shift)
+        return _absorb(linear, scale, shift, expected)
     weights = _scale_outputs(linear, scale)
     if weights is None or linear.input(0).rank != 2:
         return None
-    return op.Gemm(linear.input(0), weights, shift.astype(weights.dtype))
+    with np.errstate(over="ignore"):
+        addend = shift.astype(weights.dtype)
+    return None if _may_cancel(addend, expected) else op.Gemm(linear.input(0), weights, addend)
 
 
 @rule(
