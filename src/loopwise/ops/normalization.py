@@ -4,33 +4,32 @@ from collections.abc import Collection
 
 import numpy as np
 
-from loopwise.graph import Array, DType, Node, TensorType
+from loopwise.graph import Array, Dim, DType, Node, TensorType
 from loopwise.graph.types import DTYPE_OF_CODE, FLOAT32
 from loopwise.kernel.builder import Builder, view
 from loopwise.kernel.scalar import Scalar, apply, maximum, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import broadcast_at, reshape
 from loopwise.ops.base import Arrays, Op, Tensors, Types, operator
-from loopwise.ops.operands import axis_index, require_broadcast_to, require_shape, shape_of
+from loopwise.ops.moments import Moments, moments
+from loopwise.ops.operands import (
+    agree,
+    axis_index,
+    axis_indexes,
+    require,
+    require_broadcast_to,
+    require_shape,
+    shape_of,
+)
 from loopwise.ops.reduction import (
     converted,
-    mean_axes,
     precise,
     reduce_axes,
     reduced_shape,
     widened,
 )
 
-
-def moments(build: Builder, x: Tensor, axes: Collection[int]) -> tuple[Tensor, Tensor]:
-    """The mean and the variance. Two passes, so that a large mean costs no digits."""
-    mean = mean_axes(build, x.shape, axes, x.__getitem__)
-
-    def squared_distance(at: Position) -> Scalar:
-        distance = x[at] - broadcast_at(mean, at)
-        return distance * distance
-
-    return mean, mean_axes(build, x.shape, axes, squared_distance)
+_DEVIATION_FLOOR = 1e-9  # The epsilon of MeanVarianceNormalization before it was an attribute.
 
 
 def inverse_deviation(node: Node, build: Builder, variance: Tensor) -> Tensor:
@@ -39,12 +38,23 @@ def inverse_deviation(node: Node, build: Builder, variance: Tensor) -> Tensor:
 
 
 def _normalize(
-    build: Builder, x: Tensor, mean: Tensor, factors: list[Tensor], bias: Tensor | None
+    build: Builder,
+    x: Tensor,
+    mean: Tensor,
+    factors: list[Tensor],
+    bias: Tensor | None,
+    excess: Tensor | None = None,
 ) -> Tensor:
+    """`excess` is what rounding added to `mean`. The first product puts it back, at no cost."""
+    rest = excess and build.compute(excess.shape, lambda at: excess[at] * factors[0][at])
+
     def element(at: Position) -> Scalar:
         result = x[at].to(mean.dtype) - broadcast_at(mean, at)
-        for factor in factors:
-            result *= broadcast_at(factor, at).to(mean.dtype)
+        terms = [broadcast_at(factor, at).to(mean.dtype) for factor in factors]
+        if rest:
+            result = apply("fma", result, terms.pop(0), broadcast_at(rest, at))
+        for term in terms:
+            result *= term
         return (result + broadcast_at(bias, at).to(mean.dtype) if bias else result).to(x.dtype)
 
     return build.compute(x.shape, element)
@@ -68,12 +78,12 @@ class BatchNormalization(Op):
 
     def lower(self, node: Node, build: Builder, x: Tensor, *parameters: Tensor) -> Tensors:
         scale, bias, mean, variance = (_per_channel(x, tensor) for tensor in parameters)
-        statistics = []
+        statistics, excess = [], None
         if node.get("training_mode", len(node.outputs) > 1):
             axes = [axis for axis in range(x.rank) if not 1 <= axis <= parameters[0].rank]
-            batch = [
-                reshape(build, moment, mean.shape) for moment in moments(build, widened(x), axes)
-            ]
+            found = moments(node, build, widened(x), axes)
+            found = Moments(*(reshape(build, moment, mean.shape) for moment in found))
+            batch, excess = [found.mean, found.variance], found.excess
             statistics = [
                 self._blend(node, build, *pair)
                 for pair in zip((mean, variance), batch, strict=True)
@@ -86,7 +96,7 @@ class BatchNormalization(Op):
         extras = [
             reshape(build, converted(build, s, stored.dtype), stored.shape) for s in statistics
         ]
-        return [_normalize(build, x, mean, [factor], bias), *extras]
+        return [_normalize(build, x, mean, [factor], bias, excess), *extras]
 
     @staticmethod
     def _blend(node: Node, build: Builder, old: Tensor, new: Tensor) -> Tensor:
@@ -102,9 +112,64 @@ class InstanceNormalization(Op):
         return node.input(0).type
 
     def lower(self, node: Node, build: Builder, x: Tensor, scale: Tensor, bias: Tensor) -> Tensors:
-        mean, variance = moments(build, widened(x), range(2, x.rank))
+        mean, excess, variance = moments(node, build, widened(x), range(2, x.rank))
         factors = [inverse_deviation(node, build, variance), _per_channel(x, scale)]
-        return _normalize(build, x, mean, factors, _per_channel(x, bias))
+        return _normalize(build, x, mean, factors, _per_channel(x, bias), excess)
+
+
+@operator()
+class GroupNormalization(Op):
+    """The standard's function takes E[x²] - E[x]², which leaves nothing far from zero."""
+
+    def infer(self, node: Node) -> Types:
+        groups, channels = node.get("num_groups"), shape_of(node.input(0), at_least=2)[1]
+        require(groups > 0, "its num_groups must be positive")
+        agree(node, channels, channels // groups * groups, "its channels and those of its groups")
+        for parameter in node.inputs[1:]:
+            require_broadcast_to(node, parameter, (self._parameters(node),))
+        return node.input(0).type
+
+    @staticmethod
+    def _parameters(node: Node) -> Dim:
+        """How many scales and biases it takes: before opset 21, one for each group."""
+        return shape_of(node.input(0))[1] if node.version >= 21 else int(node.get("num_groups"))
+
+    def lower(self, node: Node, build: Builder, x: Tensor, scale: Tensor, bias: Tensor) -> Tensors:
+        groups = node.get("num_groups")
+        members = x.shape[1] // groups
+        grouped = reshape(build, x, (x.shape[0], groups, members, *x.shape[2:]))
+
+        def by_group(parameter: Tensor) -> Tensor:
+            def element(at: Position) -> Scalar:
+                place = at[0] * members + at[1] if node.version >= 21 else at[0]
+                return broadcast_at(parameter, (place,))
+
+            return view((groups, members, *[1] * (x.rank - 2)), element)
+
+        mean, excess, variance = moments(node, build, widened(grouped), range(2, grouped.rank))
+        factors = [inverse_deviation(node, build, variance), by_group(scale)]
+        result = _normalize(build, grouped, mean, factors, by_group(bias), excess)
+        return reshape(build, result, x.shape)
+
+
+@operator()
+class MeanVarianceNormalization(Op):
+    """Before opset 29, the standard's function has the fault of GroupNormalization's."""
+
+    @staticmethod
+    def axes(node: Node) -> tuple[int, ...]:
+        rank = len(shape_of(node.input(0)))
+        return axis_indexes(dict.fromkeys(node.get("axes") or range(rank)), rank)
+
+    def infer(self, node: Node) -> Types:
+        self.axes(node)
+        return node.input(0).type
+
+    def lower(self, node: Node, build: Builder, x: Tensor) -> Tensors:
+        mean, excess, variance = moments(node, build, widened(x), self.axes(node))
+        epsilon = node.get("epsilon", _DEVIATION_FLOOR)
+        spread = build.compute(mean.shape, lambda at: 1 / (apply("sqrt", variance[at]) + epsilon))
+        return _normalize(build, x, mean, [spread], None, excess)
 
 
 @operator()
@@ -123,10 +188,11 @@ class LayerNormalization(Op):
     def lower(
         self, node: Node, build: Builder, x: Tensor, scale: Tensor, bias: Tensor | None = None
     ) -> Tensors:
-        mean, variance = moments(build, widened(x), range(node.get("axis") % x.rank, x.rank))
+        axes = range(node.get("axis") % x.rank, x.rank)
+        mean, excess, variance = moments(node, build, widened(x), axes)
         spread = inverse_deviation(node, build, variance)
         stash = self.result_dtypes(node)[1] or mean.dtype
-        result = _normalize(build, x, mean, [spread, scale], bias)
+        result = _normalize(build, x, mean, [spread, scale], bias, excess)
         return [result, converted(build, mean, stash), converted(build, spread, stash)]
 
 

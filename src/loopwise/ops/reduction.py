@@ -8,7 +8,7 @@ import numpy as np
 from loopwise.graph import Array, DType, Node, Shape, TensorType, dims
 from loopwise.graph.types import FLOAT32, FLOAT64, INT64
 from loopwise.kernel import views
-from loopwise.kernel.builder import Builder, view
+from loopwise.kernel.builder import Builder, filled, view
 from loopwise.kernel.interpret import interpret
 from loopwise.kernel.reductions import fold, running
 from loopwise.kernel.scalar import Scalar, apply, as_scalar, identity, select
@@ -55,6 +55,27 @@ def mean_axes(
     sums = reduce_axes(build, "add", shape, axes, term)
     count = as_scalar(dims.product(shape[axis] for axis in axes), sums.dtype)
     return build.compute(sums.shape, lambda at: sums[at] / count)
+
+
+def split_mean(
+    node: Node, build: Builder, x: Tensor, axes: Collection[int]
+) -> tuple[Tensor, Tensor]:
+    """The mean as two terms: one of the values, and the mean distance from it.
+
+    A plain sum of values near 100 is off by several ulp of 100, which is all that there is to see
+    in data that is nearly constant.
+    """
+
+    def modest_end(at: Position) -> Scalar:
+        """The smaller of the first and last values, since a spike would swamp the distances."""
+        first = x[tuple(0 if axis in axes else i for axis, i in enumerate(at))]
+        last = x[tuple(x.shape[axis] - 1 if axis in axes else i for axis, i in enumerate(at))]
+        return select(abs(first) < abs(last), first, select(abs(last) < np.inf, last, 0))
+
+    shape, count = reduced_shape(x.shape, axes), dims.product(x.shape[axis] for axis in axes)
+    is_empty = not node.context.at_most(1, count) and node.context.equal(count, 0)
+    pivot = filled(shape, 0, x.dtype) if is_empty else build.compute(shape, modest_end)
+    return pivot, mean_axes(build, x.shape, axes, lambda at: x[at] - views.broadcast_at(pivot, at))
 
 
 def widened(x: Tensor) -> Tensor:
@@ -125,6 +146,16 @@ class Mean(Reduction):
 
     def reduce(self, build: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
         return mean_axes(build, x.shape, axes, x.__getitem__)
+
+    def lower(self, node: Node, build: Builder, x: Tensor, *_: Any) -> Tensors:
+        """A mean that is taken off its own operand shows every digit, as in a normalization."""
+        readers = node.outputs[0].readers
+        centres = any(each.op_type == "Sub" and node.input(0) in each.inputs for each in readers)
+        if not centres or x.dtype.kind != "f":
+            return super().lower(node, build, x)
+        pivot, offset = split_mean(node, build, widened(x), self.axes(node))
+        mean = build.compute(offset.shape, lambda at: (pivot[at] + offset[at]).to(x.dtype))
+        return views.reshape(build, mean, shape_of(node.outputs[0]))
 
 
 @operator()

@@ -19,8 +19,10 @@ from loopwise.ops.indexing import Gather, ScatterND
 from loopwise.ops.matmul import Gemm, MatMul
 from loopwise.ops.normalization import (
     BatchNormalization,
+    GroupNormalization,
     InstanceNormalization,
     LayerNormalization,
+    MeanVarianceNormalization,
     Softmax,
 )
 from loopwise.ops.pooling import Pool
@@ -135,9 +137,14 @@ def _batch_normalization(node: Node) -> Labels:
     return _mixing(node, axes, "normalizes", "Export the model in evaluation mode")
 
 
-@registers(LABELS, InstanceNormalization, "GroupNormalization")
+@registers(LABELS, InstanceNormalization, GroupNormalization)
 def _instance_normalization(node: Node) -> Labels:
     return _mixing(node, range(1, _rank(node.input(0))), "normalizes", _RUNNING)
+
+
+@registers(LABELS, MeanVarianceNormalization)
+def _mean_variance_normalization(node: Node) -> Labels:
+    return _mixing(node, MeanVarianceNormalization.axes(node), "normalizes", _RUNNING)
 
 
 @registers(LABELS, "LRN")
