@@ -34,9 +34,7 @@ def test_within_four_ulp_over_all_of_float32(op, target):
         rounded = exact.astype(np.float32)
     result, is_finite = run(op, x), np.isfinite(rounded)
     np.testing.assert_array_equal(result[~is_finite], rounded[~is_finite])
-    # Sigmoid gives zero in place of its smallest denormal results.
-    floor = 2.0**-126 if op == "Sigmoid" else 0
-    ulp = np.maximum(np.spacing(abs(rounded[is_finite])).astype(np.float64), floor)
+    ulp = np.spacing(abs(rounded[is_finite])).astype(np.float64)
     assert (abs(result[is_finite] - exact[is_finite]) / ulp).max() <= 4
 
 

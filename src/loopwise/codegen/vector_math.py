@@ -52,6 +52,7 @@ _WIDE_ROUNDER = 1.5 * 2**52 + 1023
 _WHOLE = 1.5 * 2**23
 _EXP_UNDERFLOW = -104
 _MANTISSA_BITS = 23
+_DENORMAL_LIFT = _MANTISSA_BITS + 1
 _SQRT_HALF_BITS = 0x3F3504F3
 
 
@@ -72,10 +73,10 @@ def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
     return _fma(_horner(square, coefficients[1::2]), x, _horner(square, coefficients[::2]))
 
 
-def _reduce(x: Scalar) -> tuple[Scalar, Scalar]:
-    """For `x = n * ln(2) + r`: `expm1(r)`, and an integer whose low bits are `n + 127`."""
-    shifted = _fma(x, 1 / math.log(2), _ROUNDER)
-    whole = shifted - _ROUNDER
+def _reduce(x: Scalar, lift: int = 0) -> tuple[Scalar, Scalar]:
+    """For `x = n * ln(2) + r`: `expm1(r)`, and an integer whose low bits are `n + 127 + lift`."""
+    shifted = _fma(x, 1 / math.log(2), _ROUNDER + lift)
+    whole = shifted - (_ROUNDER + lift)
     rest = _fma(whole, -_LN2_LOW, _fma(whole, -_LN2_HIGH, x))
     return _fma(_polynomial(rest, _EXPM1), rest * rest, rest), shifted.bits_as(INT32)
 
@@ -94,16 +95,27 @@ def exp(x: Scalar) -> Scalar:
     return _fma(fraction, first, first) * second
 
 
-def decay(x: Scalar) -> Scalar:
-    """`exp(x)` for `x <= 0`, with zero in place of denormal results."""
-    fraction, biased = _reduce(maximum(x, -88))
+def _lift(gradual: Scalar | None) -> int:
+    """The binary places by which a formula works away from the denormals, if it keeps them."""
+    return _DENORMAL_LIFT if gradual else 0
+
+
+def decay(x: Scalar, gradual: Scalar | None = None) -> Scalar:
+    """`exp(x)` for `x <= 0`. Unless it is `gradual`, zero takes the place of denormal results."""
+    lift = _lift(gradual)
+    fraction, biased = _reduce(maximum(x, -88 - lift * math.log(2)), lift)
     scale = _power_of_two(biased)
-    return _fma(fraction, scale, scale)
+    result = _fma(fraction, scale, scale)
+    return result * 2.0**-lift if lift else result
 
 
-def sigmoid(x: Scalar) -> Scalar:
-    fraction, biased = _reduce(minimum(maximum(-x, -87), 89))
-    return 1 / _fma(fraction + 1, _power_of_two(biased), 1)
+def sigmoid(x: Scalar, gradual: Scalar | None = None) -> Scalar:
+    """Unless it is `gradual`, zero takes the place of most denormal results."""
+    lift = _lift(gradual)
+    low, high = (limit + lift * math.log(2) for limit in (-87, 89))
+    fraction, biased = _reduce(minimum(maximum(-x, low), high), -lift)
+    unit = 2.0**-lift
+    return unit / _fma(fraction + 1, _power_of_two(biased), unit)
 
 
 def tanh(x: Scalar) -> Scalar:

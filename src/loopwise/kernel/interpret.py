@@ -54,10 +54,11 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "copysign": np.copysign,
     "sqrt": np.sqrt,
     "exp": np.exp,
-    "decay": np.exp,  # Of float32 that is not positive.
+    # With a second operand, these two keep their denormal results in native code as well.
+    "decay": lambda x, *_: np.exp(x),  # Of float32 that is not positive.
+    "sigmoid": lambda x, *_: np.exp(-np.logaddexp(0, -x.astype(np.float64))),
     "log": np.log,
     "tanh": np.tanh,
-    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x.astype(np.float64))),
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "pow": np.power,
     "sin": np.sin,

@@ -197,6 +197,11 @@ def apply(op: str, *operands: Operand) -> Scalar:
     return Apply(op, BOOL if op in COMPARISONS else args[0].dtype, args)
 
 
+def with_tail(op: str, x: Scalar, *, is_kept: bool) -> Scalar:
+    """The primitive "sigmoid" or "decay". Its denormal results may be zero unless they are kept."""
+    return apply(op, x, 1) if is_kept else apply(op, x)
+
+
 def select(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
     """Both sides are always computed."""
     args = _typed((if_true, if_false))

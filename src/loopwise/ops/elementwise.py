@@ -14,11 +14,21 @@ from loopwise.graph import Array, Dim, DType, Node, TensorType, dims
 from loopwise.graph.types import BOOL, DTYPE_OF_CODE, FLOAT32, FLOAT64
 from loopwise.kernel.builder import Builder
 from loopwise.kernel.interpret import interpret
-from loopwise.kernel.scalar import Const, Operand, Scalar, apply, maximum, minimum, select
+from loopwise.kernel.scalar import (
+    Const,
+    Operand,
+    Scalar,
+    apply,
+    maximum,
+    minimum,
+    select,
+    with_tail,
+)
 from loopwise.kernel.tensors import Tensor
 from loopwise.kernel.views import broadcast_at
 from loopwise.ops.base import OPERATORS, Arrays, Op, Tensors, Types, operator
 from loopwise.ops.operands import broadcast, require, require_broadcast_to, shape_of
+from loopwise.ops.tails import tail_may_show
 
 # Takes the node, for its attributes, and one scalar for each operand.
 Formula: TypeAlias = Callable[..., Scalar]
@@ -163,7 +173,7 @@ def _modulo(node: Node, left: Scalar, right: Scalar) -> Scalar:
 
 
 for _name in (
-    *("Abs", "Ceil", "Floor", "Round", "Sqrt", "Exp", "Log", "Tanh", "Sigmoid", "Erf", "Not"),
+    *("Abs", "Ceil", "Floor", "Round", "Sqrt", "Exp", "Log", "Tanh", "Erf", "Not"),
     *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
 ):
     _define(_name, Elementwise(_primitive(_name.lower())))
@@ -284,6 +294,14 @@ def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
         square = square * square
     vanishes = ((exponent < 0) & (abs(base) > 1)) | ((exponent > 0) & base.equals(0))
     return select(vanishes, 0, result)
+
+
+@elementwise("Sigmoid")
+def _sigmoid(node: Node, x: Scalar) -> Scalar:
+    if x.dtype == FLOAT32:
+        return with_tail("sigmoid", x, is_kept=tail_may_show(node.outputs[0]))
+    small = apply("exp", -abs(x))
+    return select(x < 0, small, 1) / (1 + small)
 
 
 @elementwise("Reciprocal")

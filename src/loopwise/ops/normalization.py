@@ -7,7 +7,7 @@ import numpy as np
 from loopwise.graph import Array, Dim, DType, Node, TensorType
 from loopwise.graph.types import DTYPE_OF_CODE, FLOAT32
 from loopwise.kernel.builder import Builder, view
-from loopwise.kernel.scalar import Scalar, apply, maximum, select
+from loopwise.kernel.scalar import Scalar, apply, maximum, select, with_tail
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import broadcast_at, reshape
 from loopwise.ops.base import Arrays, Op, Tensors, Types, operator
@@ -28,6 +28,7 @@ from loopwise.ops.reduction import (
     reduced_shape,
     widened,
 )
+from loopwise.ops.tails import tail_may_show
 
 _DEVIATION_FLOOR = 1e-9  # The epsilon of MeanVarianceNormalization before it was an attribute.
 
@@ -246,8 +247,15 @@ class Softmax(Op):
         peak = reduce_axes(build, "max", x.shape, axes, wide.__getitem__)
         if node.op_type == "LogSoftmax":
             return _normalize(build, x, peak, [], _log_shares(build, wide, peak, axes))
-        exp = "decay" if wide.dtype == FLOAT32 else "exp"
-        powers = build.compute(x.shape, lambda at: apply(exp, wide[at] - broadcast_at(peak, at)))
+        keeps_tail = tail_may_show(node.outputs[0])
+
+        def power(at: Position) -> Scalar:
+            gap = wide[at] - broadcast_at(peak, at)
+            if gap.dtype == FLOAT32:
+                return with_tail("decay", gap, is_kept=keeps_tail)
+            return apply("exp", gap)
+
+        powers = build.compute(x.shape, power)
         sums = reduce_axes(build, "add", x.shape, axes, powers.__getitem__)
         # Only an empty sum is below 1, and a product that takes over the scale must give 0 for it.
         scales = build.compute(sums.shape, lambda at: 1 / maximum(sums[at], 1))
