@@ -9,6 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from fuzz.graphs import Graph
+from fuzz.signals import with_events
 from fuzz.worker import reference_at_work
 from loopwise.codegen.targets import runnable_targets
 from loopwise.pipeline import PASSES
@@ -39,6 +40,14 @@ def _graph(style):
         return Case("compile" if is_native else "optimize", graph.model, graph.feeds)
 
     return make
+
+
+def _convolutions(seed, choose):
+    graph = Graph(seed, "convolutional")
+    if choose.random() < 0.75:
+        return Case("compile", graph.model, graph.feeds, is_eager=True)
+    model = graph.build([graph.model.graph.output[0].name])
+    return replace(_over_time(model, graph.feeds, choose), is_eager=True)
 
 
 def _rule_chains(seed, choose):
@@ -153,6 +162,7 @@ SOURCES = {
     "small": (_graph("small"), 8),
     "special": (_graph("special"), 4),
     "large": (_graph("large"), 2),
+    "convolutions": (_convolutions, 2),
     "rules": (_rule_chains, 1),
     "cells": (_cell, 1),
     "standard": (_standard, 2),
@@ -161,6 +171,7 @@ SOURCES = {
     "stream windows": (_windows, 1),
     "stream steps": (_steps, 1),
 }
+_EVENTFUL = {"convolutions": 0.9, "large": 0.6, "special": 0, "standard": 0}
 
 
 def source_of(number):
@@ -179,4 +190,7 @@ def make_case(source, seed):
         options["threads"] = choose.choice((1, 2, 3, 4))
         options["cycle_detection"] = choose.choice(("incremental", "incremental", "fast", "full"))
     target = choose.choice(list(runnable_targets()))
-    return replace(case, options=options, target=target, is_eager=choose.random() < 0.25, seed=seed)
+    is_eager = choose.random() < 0.25 or case.is_eager
+    if choose.random() < _EVENTFUL.get(source, 0.3):
+        case = with_events(case, choose)
+    return replace(case, options=options, target=target, is_eager=is_eager, seed=seed)

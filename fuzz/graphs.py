@@ -19,11 +19,15 @@ _NON_FINITE = (np.nan, np.inf, -np.inf)
 
 
 class Graph(Layers, Operators, Network):
-    """`style` is "small", "special" (values), "large", or "timed" (only the last axis changes)."""
+    """`style` is "small", "special" (values), "large", "timed" or "convolutional".
+
+    In the last two, only the last axis changes.
+    """
 
     def __init__(self, seed, style, is_static=False):
         choose = random.Random(f"graph {seed}")
         self.style, self.is_static = style, is_static
+        self.is_over_time = style in ("timed", "convolutional")
         self.numbers = np.random.default_rng(seed)
         self.opset = choose.choice(_OPSETS)
         self.specials = []
@@ -31,7 +35,7 @@ class Graph(Layers, Operators, Network):
             self.specials = choose.sample(_DENORMALS + _FINITE + _NON_FINITE * 3, 5)
         if style == "large":
             self.sizes, self.most_elements = _LARGE_SIZES, 1_500_000
-        super().__init__(seed, choose.randint(1, 5 if style in ("large", "timed") else 9))
+        super().__init__(seed, choose.randint(1, 9 if style in ("small", "special") else 5))
 
     def inputs(self, seed):
         pick = self.random.choice
@@ -47,6 +51,9 @@ class Graph(Layers, Operators, Network):
                 )
             )
             changing = [shape.index(0)]
+        elif self.style == "convolutional":
+            shape = [pick((1, 1, 2)), pick(SIZES), *pick(([], [], [7], [12])), 0]
+            changing, others = [len(shape) - 1], (9, 24, 41, 48, 67, 96, 150)
         else:
             rank = pick((3, 3, 3, 4, 2) if self.style == "timed" else (1, 2, 2, 3, 3, 3, 4, 4, 5))
             shape = [pick((1, 1, 2, 3) if rank - axis > 2 else SIZES) for axis in range(rank)]
@@ -55,7 +62,7 @@ class Graph(Layers, Operators, Network):
                 if self.chance(0.5):  # Many layers need fixed channels.
                     changing = self.random.sample(range(rank), min(rank, pick((1, 1, 2))))
                 others = (*SIZES, 1, 6, 9, 15, 31, 64, 65, *[0] * (self.chance(0.15) * 8))
-        is_static = self.is_static or (self.style != "timed" and self.chance(0.35))
+        is_static = self.is_static or (not self.is_over_time and self.chance(0.35))
         runs = [[pick(others) if a in changing else n for a, n in enumerate(shape)] for _ in "1234"]
         runs = [runs[0]] * 2 if is_static else runs[: 3 if self.style == "large" else 4]
         declared = [
@@ -93,6 +100,8 @@ class Graph(Layers, Operators, Network):
             heavy = self.add_plain_conv, self.add_attention, self.add_matmul, self.add_dense
             everything += [self.add_short_time_transform] * 8
             return everything + [*heavy] * 20 + [self.add_unary, self.add_binary] * 10
+        if self.style == "convolutional":
+            return everything + [self.add_plain_conv] * 2 * len(everything)
         # A few families, so that they meet one another.
         few = self.random.sample(everything, self.random.choice((4, 8, 20, len(everything))))
         return few + [self.add_function, self.add_arithmetic] * (len(few) // 8)
@@ -141,7 +150,7 @@ class Graph(Layers, Operators, Network):
         if self.chance(0.1):
             return super().node("Constant", value=numpy_helper.from_array(values))
         is_data = values.dtype.kind == "f" and math.prod(values.shape) > 8
-        if is_data and self.style != "timed" and self.chance(0.04):
+        if is_data and not self.is_over_time and self.chance(0.04):
             return self.fed(values)
         return super().constant(values)
 

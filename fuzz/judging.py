@@ -1,7 +1,8 @@
 """Decides whether a case shows a fault of loopwise.
 
-A result that is out of the promised bound is a fault, unless the standard leaves it open, the
-reference's own result moves as far when last bits change, or onnx.reference sides with loopwise.
+Each element must be within the promised bound, and within the rounding of its own terms. One that
+is not is a fault, unless the standard leaves it open, the reference's own result moves as far when
+last bits change, or onnx.reference sides with loopwise.
 """
 
 import signal
@@ -10,41 +11,31 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import loopwise as lw
 from fuzz.guards import guarded
+from fuzz.jitter import MOVING, copied, jittered
 from fuzz.running import actual_results, expected_results, joined
+from fuzz.signals import with_finite_feeds
 from fuzz.worker import Verdict, raw_error, reference_at_work
 from loopwise.streaming import StreamError
 from tests.streaming.driver import run
 from tests.support import reference_session
 
-_MOVING = {
-    *("Identity", "Constant", "ConstantOfShape", "Reshape", "Transpose", "Slice", "Concat", "Pad"),
-    *("Split", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Tile", "Gather", "GatherElements"),
-    *("GatherND", "DepthToSpace", "SpaceToDepth", "Trilu", "ReverseSequence", "Where", "Compress"),
-    *("Shape", "Size", "Dropout", "EyeLike", "Abs", "Neg", "Floor", "Ceil", "Round", "Max", "Min"),
-    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf", "Relu"),
-}
-_CHOOSING = {
-    *("ArgMax", "ArgMin", "TopK", "Hardmax", "MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin"),
-    *("Unique", "Sign", "Clip", "Cast", "NonZero", "OneHot", "Mod"),
-}
-_EXACT = _MOVING | _CHOOSING
-_TAKING_NON_FINITE = _MOVING | {
+_TAKING_NON_FINITE = MOVING | {
     *("Add", "Sub", "Mul", "Div", "Sum", "Mean", "Pow", "Reciprocal", "Sqrt", "Exp", "Log", "Erf"),
     *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh"),
     *("Atanh", "Sigmoid", "LeakyRelu", "Elu", "Selu", "Softsign", "Softplus", "Cast", "CumSum"),
     *("ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare"),
 }
-# ONNX Runtime's forms of these are accurate beside 1, and not beside their own results.
-_SATURATING = {"Sigmoid", "Softplus", "Gelu", "Elu", "Selu", "Celu", "Mish", "LogSoftmax", "Swish"}
-# It takes integers through floats in these.
+# ONNX Runtime takes integers through floats in these.
 _THROUGH_FLOATS = ("Reduce", "Mod", "Pow", "MatMul", "Einsum")
-_HAVING_SETTINGS = {"Resize", "Upsample", "Pow", "Range"}  # Later operands are no measurements.
-_JITTER_ULPS = (1, 2, 4, 4, 16) * 4
+_JITTER_ULPS = (1, 2, 4, 4, 16) * 4 + (16,) * 24  # Each trial tips about half of the ties.
+_BOUND_ULPS = 840  # 1e-4.
+_BOUND_TRIALS = 16
+_TINY = 1e-36  # Below this, products underflow.
 _TIE_BREAK_SECONDS = 20
 
 
@@ -91,27 +82,77 @@ def _judge_refusal(case, error):
 def compare(case, number, actual, expected):
     if list(actual) != list(expected):
         return Verdict("wrong", f"the outputs are {list(actual)}, not {list(expected)}")
-    bad = {name: outside(actual[name], y) for name, y in expected.items()}
-    bad = {name: places for name, places in bad.items() if places.any()}
-    if not bad:
+    bad = _marked({name: outside(actual[name], y) for name, y in expected.items()})
+    if not bad and not (bad := _beyond_own_terms(case, number, actual, expected)):
         return None
-    if _is_open(case, number):
+    if _is_open(case, number) and not (bad := _clear_of_non_finite(case, number, bad, expected)):
         return Verdict("left open")
     for trial, ulps in enumerate(_JITTER_ULPS):
-        with suppress(Exception):
-            moved = _from_onnx_runtime(case, _jittered(case.model, ulps, trial), number)[0]
-            bad = {n: b & ~outside(moved[n], expected[n], 0.5e-4) for n, b in bad.items()}
-        if not any(places.any() for places in bad.values()):
+        if moved := _moved(case, number, ulps, trial):
+            bad = _marked({n: b & ~outside(moved[n], expected[n], 0.5e-4) for n, b in bad.items()})
+        if not bad:
             return Verdict("ill-conditioned")
-    name = next(name for name, places in bad.items() if places.any())
+    name = next(iter(bad))
     detail = f'run {number}, "{name}": {_difference(actual[name], expected[name], bad[name])}'
     if (second := _from_onnx_reference(case, number)) is None:
         return Verdict("wrong", detail)
-    ours = {n: outside(actual[n], second[0][n]) for n in bad}
-    if not any((ours[n] & bad[n] if ours[n].shape == bad[n].shape else ours[n]).any() for n in bad):
+    sides = {n: (actual[n], expected[n], second[0][n]) for n in bad}
+    if all(_sides_with(*sides[n], places) for n, places in bad.items()):
         return Verdict("as onnx.reference", detail)
-    theirs = outside(second[0][name], expected[name])
-    return Verdict("disputed" if not (bad[name] & ~theirs).any() else "wrong", detail)
+    _, theirs, third = sides[name]
+    is_disputed = (outside(third, theirs) | ~bad[name]).all()
+    return Verdict("disputed" if is_disputed else "wrong", detail)
+
+
+def _marked(places):
+    return {name: marks for name, marks in places.items() if marks.any()}
+
+
+def _distance(left, right):
+    """Infinite where only one side is NaN."""
+    is_same = (left == right) | ((left != left) & (right != right))
+    return np.where(is_same, 0, np.nan_to_num(abs(np.float64(left) - right), nan=np.inf))
+
+
+def _sides_with(ours, theirs, third, places):
+    """Whether `third` gives our result at `places`, and not theirs."""
+    if third.shape != theirs.shape or ours.shape != theirs.shape:
+        return not outside(ours, third).any()
+    is_near = ~outside(ours, third) & (4 * _distance(ours, third) <= _distance(ours, theirs))
+    return is_near[places].all()
+
+
+def _moved(case, number, ulps, trial):
+    """The reference's results when last bits change, if it still runs."""
+    with suppress(Exception):
+        return _from_onnx_runtime(case, jittered(case.model, ulps, trial), number)[0]
+
+
+def _beyond_own_terms(case, number, actual, expected):
+    """The floats that are further off than a change of 1e-4 in each of their terms moves them.
+
+    So a quiet element is not excused by a loud one elsewhere.
+    """
+    errors = {n: _distance(actual[n], y) for n, y in expected.items() if y.dtype.char in "fd"}
+    bad = _marked({n: error > 1e-5 * abs(expected[n]) + _TINY for n, error in errors.items()})
+    for trial in range(_BOUND_TRIALS):
+        if not bad or not (moved := _moved(case, number, _BOUND_ULPS, trial)):
+            return {}
+        alike = (n for n in bad if moved[n].shape == expected[n].shape)
+        bad = _marked({n: bad[n] & (errors[n] > _distance(moved[n], expected[n])) for n in alike})
+    return bad
+
+
+def _clear_of_non_finite(case, number, bad, expected):
+    """Those of `bad` that no NaN or infinity in the feeds reaches, if nothing else is left open."""
+    for stand_in in (0, 7.3, -7.3):
+        finite = with_finite_feeds(_only(case, number), stand_in)
+        if not bad or _is_open(finite, 0):
+            return {}
+        (other,) = _from_onnx_runtime(finite, case.model)
+        alike = (n for n in bad if other[n].shape == expected[n].shape)
+        bad = _marked({n: bad[n] & (other[n] == expected[n]) for n in alike})
+    return bad
 
 
 def _difference(actual, expected, places):
@@ -151,10 +192,6 @@ def _from_onnx_reference(case, number=None):
         return None
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-
-
-def copied(model):
-    return onnx.ModelProto.FromString(model.SerializeToString())
 
 
 def all_values(case, number):
@@ -215,46 +252,3 @@ def _leaves_open(node, operands, results):
     # Masks of minus infinity are what a softmax is for.
     is_masked = node.op_type == "Softmax" and np.isfinite(results[0]).all()
     return not is_masked and not all(np.isfinite(x).all() for x in floats)
-
-
-def _jittered(model, ulps, trial):
-    """The model with the last bits of the operands and results of each rounding node changed."""
-    model = copied(model)
-    typed = onnx.shape_inference.infer_shapes(model).graph
-    codes = {
-        i.name: i.type.tensor_type.elem_type
-        for i in (*typed.input, *typed.value_info, *typed.output)
-    }
-    codes |= {tensor.name: tensor.data_type for tensor in typed.initializer}
-    nodes, size = [], ulps * 2.0**-23
-
-    def jitter(source, result, code, op="Mul"):
-        centre, draw = float(op == "Mul"), f"draw {len(nodes)}"
-        bounds = {"low": centre - size, "high": centre + size, "seed": 1e3 * trial + len(nodes)}
-        nodes.append(helper.make_node("RandomUniformLike", [source], [draw], dtype=code, **bounds))
-        nodes.append(helper.make_node(op, [source, draw], [result]))
-
-    for node in copied(model).graph.node:
-        is_float = [codes.get(name) in (1, 11) for name in (*node.input, *node.output)]
-        if node.op_type in _EXACT or not any(is_float):
-            nodes.append(node)
-            continue
-        for slot, name in enumerate(
-            node.input[:1] if node.op_type in _HAVING_SETTINGS else node.input
-        ):
-            if is_float[slot]:
-                node.input[slot] = f"operand {len(nodes)}"
-                jitter(name, node.input[slot], codes[name])
-        results = {
-            slot: name for slot, name in enumerate(node.output) if codes.get(name) in (1, 11)
-        }
-        for slot, name in results.items():
-            node.output[slot] = f"exact {name}"
-        nodes.append(node)
-        for name in results.values():
-            jitter(
-                f"exact {name}", name, codes[name], "Add" if node.op_type in _SATURATING else "Mul"
-            )
-    del model.graph.node[:]
-    model.graph.node.extend(nodes)
-    return model

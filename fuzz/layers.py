@@ -23,6 +23,11 @@ class Layers:
         weights = self.normal(filters, depth, *[taps] * rank, fan_in=depth * taps**rank)
         if self.chance(0.15):
             weights *= self.numbers.random((filters, depth, *[1] * rank)) < 0.2
+        elif self.chance(0.15):  # Taps, channels or filters of very different sizes.
+            sizes = np.where(np.arange(weights.ndim) == self.axis(weights.shape), weights.shape, 1)
+            weights *= self.numbers.choice(np.float32([0, 1e-6, 1, 1, 1]), sizes)
+        elif self.chance(0.1):
+            weights = (weights * depth**0.5).round()
         padding = self.pick(
             {"pads": [taps // 2] * 2 * rank},
             {"pads": [taps - 1] * rank + [0] * rank},

@@ -178,7 +178,7 @@ class Operators:
         size = self.least(x)[axis]
         indices = self.numbers.integers(-size, size, self.pick((), (3,), (2, 4), (17,)))
         indices = np.asarray(indices, self.pick(np.int32, np.int64))
-        is_fed = self.style != "timed" and self.chance(0.4)
+        is_fed = not self.is_over_time and self.chance(0.4)
         return self.node("Gather", x, self.fed(indices) if is_fed else indices, axis=axis)
 
     def add_embedding(self, x, shape):

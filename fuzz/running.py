@@ -23,6 +23,7 @@ _EAGER = {
     (long_sums, "_RUN"): 3,
     (winograd, "_FEWEST_CHANNELS"): 1,
     (winograd, "_TRANSFORM"): ((np.inf, 0),),
+    (winograd, "_CHECK"): (0, 0, 0),
     (winograd, "_FETCH"): ((np.inf, 0),),
     (reuse, "_L2_BYTES"): 40_000,
     (packing, "_LEAST_HALVED"): 1,

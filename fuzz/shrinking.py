@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from fuzz.judging import all_values, copied, judge
+from fuzz.jitter import copied
+from fuzz.judging import all_values, judge
 from fuzz.worker import Died
 
 _SECONDS = 90
