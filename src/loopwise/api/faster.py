@@ -9,7 +9,8 @@ from typing import NamedTuple, TypeAlias
 import onnx
 
 from loopwise import pipeline
-from loopwise.api.checking import disagreement, random_feeds
+from loopwise.api.checking import disagreement
+from loopwise.api.made_up import random_feeds
 from loopwise.api.model import compile
 from loopwise.api.optimize import TransformSource, prepared_graph, transform_graph
 from loopwise.errors import OptionError

@@ -1,16 +1,54 @@
-"""Feeds for timing a model, where the user gave none."""
+"""Feeds for timing or checking a model, where the user gave none."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from loopwise.api.feeds import Input
+from loopwise.api.feeds import Input, declared_inputs
 from loopwise.errors import FeedError, ModelError, OptionError
+from loopwise.runtime.memory import Array
+
+if TYPE_CHECKING:
+    from loopwise.graph import Graph
 
 _LENGTHS = (128, 16_000)  # The second is for waveforms, whose models refuse the first.
 _MOST_ELEMENTS = 1 << 24
+
+
+def random_array(
+    random: np.random.Generator,
+    shape: Sequence[int],
+    dtype: np.dtype[Any],
+    integers: tuple[int, int] = (0, 2),
+) -> Array:
+    """Floats from N(0, 1), or integers in a range that leaves out its end."""
+    is_float = dtype.kind == "f"
+    drawn = random.standard_normal(shape) if is_float else random.integers(*integers, shape)
+    return np.asarray(drawn).astype(dtype)
+
+
+def random_feeds(graph: Graph, size: int) -> dict[str, Array]:
+    """Floats from N(0, 1) and integers from 0 to 1, with `size` for each open dimension."""
+    random, feeds = np.random.default_rng(size), {}
+    for each in declared_inputs(graph):
+        if each.is_optional:
+            continue
+        if each.shape is None or each.dtype.kind not in "biuf":
+            raise FeedError(_no_feed_for(each))
+        shape = [dim if isinstance(dim, int) else size for dim in each.shape]
+        feeds[each.name] = random_array(random, shape, each.dtype)
+    return feeds
+
+
+def _no_feed_for(wanted: Input) -> str:
+    return (
+        f'Cannot make up a feed for "{wanted.name}" ({wanted}): it is no tensor of numbers '
+        "with a known rank.\n  Give a feed for it, or its shape in `shapes`."
+    )
 
 
 def complete(
@@ -31,14 +69,11 @@ def complete(
         if each.name in given or each.is_optional:
             continue
         if each.shape is None or each.dtype.kind not in "biuf":
-            raise OptionError(
-                f'Cannot make up a feed for "{each.name}" ({each}): it is no tensor of numbers '
-                "with a known rank.\n  Give a feed for it, or its shape in `shapes`."
-            )
+            raise OptionError(_no_feed_for(each))
         sizes = [
             dim
             if isinstance(dim, int)
-            else known.get(dim, length if _is_long(each, at, axes) else 1)
+            else known.get(dim, length if is_long(each, at, axes) else 1)
             for at, dim in enumerate(each.shape)
         ]
         if any(isinstance(dim, str) for dim in each.shape) and math.prod(sizes) > _MOST_ELEMENTS:
@@ -46,12 +81,11 @@ def complete(
                 f'Cannot make up a feed for "{each.name}" ({each}): {sizes} is too large a guess.\n'
                 "  Give a feed for it, or its shape in `shapes`."
             )
-        values = random.standard_normal(sizes) if each.dtype.kind == "f" else np.ones(sizes)
-        feeds[each.name] = np.asarray(values, each.dtype)
+        feeds[each.name] = random_array(random, sizes, each.dtype, integers=(1, 2))
     return feeds
 
 
-def _is_long(wanted: Input, axis: int, axes: Mapping[str, int]) -> bool:
+def is_long(wanted: Input, axis: int, axes: Mapping[str, int]) -> bool:
     """Time, if it is known which axis that is. Else all that does not look like a batch."""
     if axes:
         return axes.get(wanted.name) == axis

@@ -50,12 +50,12 @@ def optimize(
         # A copy would keep the old weights alive beside the new ones.
         original = graph.clone() if check and size <= INLINE_LIMIT else None
         optimize_graph(graph, options, transform or (), status.update)
-        verdict = "Not checked: compiling both models would take several times their size."
+        verdict = "Not checked: running both models would take several times their size."
         if original is not None:
-            from loopwise.api.checking import check_rewrite
+            from loopwise.api.rewrite_check import check_rewrite
 
             status.update("Checking")
-            verdict = check_rewrite(original, graph)
+            verdict = check_rewrite(source, options.constants, original, graph)
         status.update("Writing")
         files = save_graph(graph, target, external=external_data)
     console.print(_table(counts, operator_counts(graph), size, stored_bytes(graph)))
