@@ -100,3 +100,11 @@ def test_lists_of_known_structure_become_tensors(nodes, opset):
     model = parse(text, opset, one=1, two=2, back=-1, sizes=[1, 4])
     feeds = {"x": noise(3, 5), "i": np.array(1)}
     assert_close(lw.compile(model).run(feeds), reference(model, feeds))
+
+
+def test_empty_frames_are_joined_to_the_right_shape():
+    nodes = "s = SplitToSequence<keepdims=0>(x)  y = ConcatFromSequence<axis=0>(s)"
+    model = parse(f"g (float[T, 2, N] x) => (float[] y) {{ {nodes} }}")
+    for width in (0, 4):
+        feeds = {"x": noise(3, 2, width)}
+        assert_close(lw.compile(model).run(feeds), reference(model, feeds))

@@ -30,14 +30,16 @@ class Plan:
     weight_bytes: int
     is_complete: bool  # False if a later stage is sized from data, and so planned during the run.
     program: Program = field(repr=False, compare=False)
-    reference_stages: tuple[str, ...] = ()  # The nodes of each stage that `onnx.reference` runs.
+    reference_stages: tuple[str, ...] = ()  # The nodes of each stage that runs in Python.
 
     def __str__(self) -> str:
         summary = (
             f"{self.kernels} kernels, {self.inplace} in place; arena {self.arena_bytes:,} bytes, "
             f"{self.live_bytes:,} live at most; weights {self.weight_bytes:,} bytes"
         )
-        rest = [f"then through onnx.reference, slowly: {each}" for each in self.reference_stages]
+        rest = [
+            f"then slowly, by NumPy or onnx.reference: {each}" for each in self.reference_stages
+        ]
         if not rest and not self.is_complete:
             rest = ["then a later stage, sized from these results"]
         return "\n".join([summary, format_program(self.program), *rest])

@@ -1,42 +1,99 @@
-"""Cuts a model into stages that compile and stages that only `onnx.reference` can run."""
+"""Cuts a model into stages that compile and stages that run node by node in Python."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
 
 import onnx
 import onnx.inliner
 from onnx import helper, numpy_helper, shape_inference
 
 from loopwise.errors import ModelError, UnsupportedError
+from loopwise.formats.reader import read_opsets
 from loopwise.formats.reference import Reference
+from loopwise.formats.schemas import standard_domain
+from loopwise.formats.tensors import dtype_of, read_sparse_weights, read_weights
+from loopwise.graph import Array, DType
 from loopwise.graph.types import DTYPE_OF_CODE
 
 TYPE_ATTRIBUTES = frozenset({"to", "dtype", "output_dtype", "stash_type", "softmax_precision"})
 _CONVERSIONS = ("Cast", "DequantizeLinear", "DequantizePacked")
 _MOST_NAMED = 6
 _Item = TypeVar("_Item")
+# Whether an operator has native code for ordinary tensors.
+Compiles: TypeAlias = Callable[[onnx.NodeProto], bool]
+
+
+def label_of(node: onnx.NodeProto) -> str:
+    name = f'"{node.name}"' if node.name else f'(giving "{max(node.output[:1], default="")}")'
+    return f"{node.op_type} {name}"
 
 
 @dataclass(frozen=True, slots=True)
 class Stage:
     model: onnx.ModelProto
     is_native: bool
+    compiles: Compiles = field(repr=False)
 
     def __str__(self) -> str:
         """Its operators, each with the first node that uses it."""
         firsts: dict[str, str] = {}
         for node in self.model.graph.node:
-            label = f'"{node.name}"' if node.name else f'(giving "{max(node.output[:1])}")'
-            firsts.setdefault(node.op_type, f"{node.op_type} {label}")
+            firsts.setdefault(node.op_type, label_of(node))
         names = [label for kind, label in firsts.items() if kind != "Constant" or len(firsts) == 1]
         more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
         return ", ".join(names[:_MOST_NAMED]) + more
 
+    @property
+    def has_bodies(self) -> bool:
+        return any(True for node in self.model.graph.node for _ in _bodies(node))
 
-def partition(model: onnx.ModelProto, compiles: Callable[[onnx.NodeProto], bool]) -> list[Stage]:
-    """`compiles` says whether an operator does so on ordinary tensors. `model` is used up."""
+    def singles(self) -> list["Single"]:
+        cutter = _Cutter(self.model, self.compiles)
+        return [Single(cutter, node) for node in cutter.nodes]
+
+    def constant_results(self) -> dict[str, Array]:
+        """The outputs that are stored, and that no node gives."""
+        cutter = _Cutter(self.model, self.compiles)
+        return cutter.arrays(cutter.outputs)
+
+
+class Single:
+    """One node of a stage, with the constants that it reads."""
+
+    def __init__(self, stage: "_Cutter", node: onnx.NodeProto) -> None:
+        self.node, self.compiles = node, stage.compiles(node)
+        self.opset = read_opsets(stage.model.opset_import).get(standard_domain(node.domain), 1)
+        self._stage, self._results = stage, [name for name in node.output if name]
+
+    @cached_property
+    def model(self) -> onnx.ModelProto:
+        return self._stage.model_of([self.node], self._results)
+
+    def constants(self) -> dict[str, Any]:
+        return self._stage.arrays(self.node.input)
+
+    def result_dtypes(self) -> list[DType | None]:
+        kinds = (self._stage.types.get(name) for name in self.node.output)
+        return [dtype_of(kind.tensor_type.elem_type) if kind else None for kind in kinds]
+
+    def taking(self, inputs: list[onnx.ValueInfoProto]) -> onnx.ModelProto:
+        """The node's model with other types for some operands, and none for its results."""
+        outputs = [onnx.ValueInfoProto(name=name) for name in self._results]
+        return self._stage.closed(helper.make_graph([self.node], "node", inputs, outputs))
+
+    def closed(self, body: onnx.GraphProto) -> onnx.ModelProto:
+        """A body as a model. What it reads from outside follows its own inputs."""
+        model = self._stage.closed(body)
+        for info in (*model.graph.input[: len(body.input)], *model.graph.output):
+            _forget_shape(info.type)
+        return model
+
+
+def partition(model: onnx.ModelProto, compiles: Compiles) -> list[Stage]:
+    """The stages in order. `model` is used up."""
     cutter = _Cutter(_typed(model), compiles)
     cutter.evaluate_constants()
     return cutter.stages()
@@ -65,13 +122,15 @@ def _stored(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
 
 def _reads(node: onnx.NodeProto) -> list[str]:
     """Its inputs, and what its subgraphs take from outside."""
-    names = list(node.input)
-    for body in _bodies(node):
-        own = {info.name for info in body.input} | {tensor.name for tensor in _stored(body)}
-        own.update(name for inner in body.node for name in inner.output)
-        read = [*(n for inner in body.node for n in _reads(inner)), *(o.name for o in body.output)]
-        names += [name for name in read if name not in own]
+    names = [*node.input, *(name for body in _bodies(node) for name in _free_names(body))]
     return [name for name in dict.fromkeys(names) if name]
+
+
+def _free_names(graph: onnx.GraphProto) -> list[str]:
+    own = {info.name for info in graph.input} | {tensor.name for tensor in _stored(graph)}
+    own.update(name for node in graph.node for name in node.output)
+    read = [*(n for node in graph.node for n in _reads(node)), *(o.name for o in graph.output)]
+    return [name for name in dict.fromkeys(read) if name not in own]
 
 
 def _declarations(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
@@ -85,7 +144,7 @@ def _is_ordinary(kind: onnx.TypeProto | None) -> bool:
 
 
 class _Cutter:
-    def __init__(self, model: onnx.ModelProto, compiles: Callable[[onnx.NodeProto], bool]) -> None:
+    def __init__(self, model: onnx.ModelProto, compiles: Compiles) -> None:
         graph = model.graph
         self.model, self.compiles, self.types = model, compiles, _declarations(graph)
         self.inputs = {info.name: info for info in graph.input}
@@ -122,6 +181,11 @@ class _Cutter:
             )
         )
 
+    def _is_text(self, name: str) -> bool:
+        return (
+            name in self.types and self.types[name].tensor_type.elem_type == onnx.TensorProto.STRING
+        )
+
     def evaluate_constants(self) -> None:
         """Weights of a rare type are converted once, here, and not in every run."""
         fixed = {*self.weights, *self.literals}.difference(self.inputs)
@@ -129,14 +193,17 @@ class _Cutter:
         for node in self.nodes:
             is_conversion = node.op_type in _CONVERSIONS and not node.domain
             is_fixed = is_conversion and fixed.issuperset(_reads(node))
+            is_fixed = is_fixed and not any(map(self._is_text, (*node.input, *node.output)))
             if is_fixed and not self.is_native(node) and node.output[0] not in self.outputs:
                 chosen.append(node)
                 fixed.update(node.output)
             else:
                 rest.append(node)
         if chosen:
-            stage = Stage(self._model(chosen, [node.output[0] for node in chosen]), False)
-            for name, array in Reference(stage.model, str(stage)).run({}).items():
+            model = self.model_of(chosen, [node.output[0] for node in chosen])
+            for name, array in (
+                Reference(model, ", ".join(map(label_of, chosen[:_MOST_NAMED]))).run({}).items()
+            ):
                 self.weights[name] = numpy_helper.from_array(array, name)
             self.nodes = rest
 
@@ -160,33 +227,56 @@ class _Cutter:
             if name not in levels:  # An input or a constant, given as it is.
                 results.setdefault(int(not _is_ordinary(self.types.get(name))), []).append(name)
         return [
-            Stage(self._model(members[level], names), level % 2 == 0)
+            Stage(self.model_of(members[level], names), level % 2 == 0, self.compiles)
             for level, names in sorted(results.items())
             if names
         ]
 
-    def _model(self, nodes: list[onnx.NodeProto], results: list[str]) -> onnx.ModelProto:
-        made = {name for node in nodes for name in node.output}
-        wanted = dict.fromkeys([*(name for node in nodes for name in _reads(node)), *results])
-        read = [name for name in wanted if name not in made]
-        constants = {*self.weights, *self.sparse, *self.literals}.difference(self.inputs)
-        graph = helper.make_graph(
-            [*_among(self.literals, read), *nodes],
-            self.model.graph.name,
-            [self.inputs.get(n) or self._declared(n) for n in read if n not in constants],
-            [self._declared(name) for name in results],
-            _among(self.weights, read),
-            sparse_initializer=_among(self.sparse, read),
-        )
-        opsets, version = self.model.opset_import, self.model.ir_version
-        return helper.make_model(graph, opset_imports=opsets, ir_version=version)
+    def arrays(self, names: Iterable[str]) -> dict[str, Array]:
+        """Those of `names` that are constants or have defaults."""
+        names = list(dict.fromkeys(names))
+        found = {t.name: read_weights(t, None).array for t in _among(self.weights, names)}
+        for sparse in _among(self.sparse, names):
+            found[sparse.values.name] = read_sparse_weights(sparse, None).array
+        if literals := [name for name in names if name in self.literals]:
+            found |= Reference(self.model_of([], literals), "a Constant").run({})
+        return found
+
+    def model_of(self, nodes: list[onnx.NodeProto], results: list[str]) -> onnx.ModelProto:
+        outputs = [self._declared(name) for name in results]
+        made = [name for node in nodes for name in node.output if name in self.types]
+        inner = [self._declared(name) for name in sorted(set(made).difference(results))]
+        graph = helper.make_graph(nodes, self.model.graph.name, [], outputs, value_info=inner)
+        return self.closed(graph)
+
+    def closed(self, graph: onnx.GraphProto) -> onnx.ModelProto:
+        """A model of `graph`, to which is added what it reads of this one."""
+        read, opsets = _free_names(graph), self.model.opset_import
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=self.model.ir_version)
+        whole = model.graph
+        whole.ClearField("node")
+        whole.node.extend([*_among(self.literals, read), *graph.node])
+        whole.initializer.extend(_among(self.weights, read))
+        whole.sparse_initializer.extend(_among(self.sparse, read))
+        for name in read:
+            if name in self.inputs:
+                whole.input.append(self.inputs[name])
+            elif name not in self.weights and name not in self.sparse and name not in self.literals:
+                whole.input.append(self._declared(name))
+        return model
 
     def _declared(self, name: str) -> onnx.ValueInfoProto:
-        """Only the rank is trusted: the sizes are those that a run brings."""
         info = onnx.ValueInfoProto(name=name, type=self.types.get(name))
-        for dim in info.type.tensor_type.shape.dim:
-            dim.Clear()
+        _forget_shape(info.type)
         return info
+
+
+def _forget_shape(kind: onnx.TypeProto) -> None:
+    """Declarations are hints, and ONNX infers the wrong rank for `unbind`. Runs bring shapes."""
+    if kind.HasField("tensor_type"):
+        kind.tensor_type.ClearField("shape")
+    elif (container := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        _forget_shape(getattr(kind, container).elem_type)
 
 
 def _among(items: dict[str, _Item], names: Iterable[str]) -> list[_Item]:

@@ -8,10 +8,14 @@ from typing import TypeAlias
 
 from loopwise.graph import Node, Value, dims
 from loopwise.graph.types import CODE_OF_DTYPE, INT64
+from loopwise.kernel import views
+from loopwise.ops.operands import shape_of
 from loopwise.recurrence.emit import END, Emitter, integers, rank_of
 
 _MOST_ITEMS = 1024  # Of a list that is spelled out tensor by tensor.
-_SPLIT_TAKES_OPERAND = 13  # The opset.
+# The opsets from which these hold.
+_SPLIT_TAKES_OPERAND = 13
+_RESHAPE_ALLOWS_ZERO = 14
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,8 +89,17 @@ class Frames:
         moved = emit.move_axis(stack, own, axis)
         if is_new_axis:
             return moved
-        tail = emit.cut(emit.op("Shape", moved), axis + 2, END)
-        return emit.op("Reshape", moved, emit.concat([integers([0] * axis + [-1]), tail]))
+        shape = emit.op("Shape", moved)
+        tail, sizes = (
+            emit.cut(shape, axis + 2, END),
+            dims.static(views.replaced(shape_of(stack), own)),
+        )
+        if (sizes is not None and all(sizes)) or emit.context.opset < _RESHAPE_ALLOWS_ZERO:
+            return emit.op("Reshape", moved, emit.concat([integers([0] * axis + [-1]), tail]))
+        # Frames may be empty, and 0 and -1 would then be misread.
+        merged = emit.op("Mul", *(emit.cut(shape, at, at + 1) for at in (axis, axis + 1)))
+        parts = [emit.cut(shape, 0, axis), merged, tail]
+        return emit.op("Reshape", moved, emit.concat(parts), allowzero=1)
 
 
 KnownList: TypeAlias = Items | Frames
@@ -126,5 +139,5 @@ def pieces_of(emit: Emitter, split: Node) -> KnownList | None:
 
 
 def _size(value: Value, axis: int) -> int | None:
-    sizes = value.shape and dims.static([value.shape[axis]])
-    return sizes[0] if sizes else None
+    size = value.shape[axis] if value.shape else None
+    return size if isinstance(size, int) else None

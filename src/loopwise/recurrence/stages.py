@@ -7,6 +7,7 @@ like any other: compiled for the first sizes that it meets, and for all sizes on
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from loopwise.graph import Context, Editor, Graph, Node, Port, Symbol, Value, dims
@@ -59,6 +60,17 @@ def end_stage(graph: Graph) -> NextStage | None:
     stage = _Handover(graph, later, deciding).stage()
     remove_dead_code(graph)
     return stage
+
+
+def decide_at_run_time(graph: Graph, names: Collection[str]) -> None:
+    """Have these inputs end a stage, as computed values do, and not be compiled in one by one."""
+    emit = Emitter(graph)
+    for value in graph.inputs:
+        if value.name in names and value.dtype in ("int32", "int64", "float32", "float64"):
+            uses, row = list(value.uses), emit.unsqueeze(value, 0)
+            same = emit.with_axes("ReduceMax", emit.concat([row, row]), [0], keepdims=0)
+            for reader, slot in uses:
+                emit.editor.set_input(reader, slot, same)
 
 
 def _unknown_operands(node: Node) -> list[Value]:
