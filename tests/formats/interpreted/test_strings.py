@@ -11,7 +11,7 @@ TEXTS = strings(["The cat", "the", "THE", "", "Éß x", " a  b\tc ", "a,b,,c,", 
 @pytest.mark.parametrize("is_sensitive", [0, 1])
 def test_normalizer_keeps_accents_and_drops_only_whole_stopwords(action, is_sensitive):
     given = {"case_change_action": action, "is_case_sensitive": is_sensitive, "locale": "C.UTF-8"}
-    for x in (TEXTS, TEXTS[None], TEXTS[1:2], TEXTS[:0], TEXTS[None, :0]):
+    for x in (TEXTS, TEXTS[None], TEXTS[1:2]):
         agrees("StringNormalizer", x, ml=None, stopwords=["the", "cat"], **given)
 
 

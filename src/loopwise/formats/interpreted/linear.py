@@ -7,7 +7,6 @@ import numpy as np
 
 from loopwise.formats.interpreted.base import (
     ML,
-    STRING,
     Attributes,
     Function,
     as_rows,
@@ -111,7 +110,7 @@ def svm_classifier(attributes: Attributes) -> Function:
     kernel, owners = _kernel(attributes, counts.sum()), np.repeat(np.arange(labels.size), counts)
     coefficients = attributes["coefficients"].reshape(labels.size - 1, owners.size)
     pairs = list(combinations(range(labels.size), 2))
-    firsts, seconds = np.array(pairs).T
+    firsts, seconds = np.triu_indices(labels.size, 1)
     slope, offset = attributes.one_of("prob_a"), attributes.one_of("prob_b")
     is_single = labels.size == 2 and not slope.size
     transform = (
@@ -131,7 +130,7 @@ def svm_classifier(attributes: Attributes) -> Function:
     def run(x: Array) -> tuple[Array, Array]:
         values = kernel(x)
         scores = np.stack([decision(values, *pair) for pair in pairs], axis=1) + attributes["rho"]
-        winners: Array = np.where(scores > 0, firsts, seconds)
+        winners = np.where(scores > 0, firsts, seconds)
         votes = np.stack([(winners == each).sum(axis=1) for each in range(labels.size)], axis=1)
         if slope.size:
             wins = logistic(-(scores * slope + offset))
