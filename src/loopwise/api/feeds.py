@@ -81,6 +81,11 @@ def checked_feeds(
     return {each.name: _dense(feeds[each.name], each) for each in inputs if each.name in feeds}
 
 
+def as_scalar(array: Array, declared: Sequence[object] | None) -> Array:
+    """A scalar input also takes an array of one element, as in ONNX Runtime."""
+    return array.reshape(()) if declared == () and array.size == 1 else array
+
+
 def _dense(feed: Any, wanted: Input) -> Any:
     if wanted.dtype == CONTAINER:
         return feed
@@ -94,6 +99,7 @@ def _dense(feed: Any, wanted: Input) -> Any:
     problem = f'The feed for "{wanted.name}" is {given}, but the model takes {wanted}'
     if _in_native_order(array.dtype) != wanted.dtype and not _is_plain_fit(feed, array, wanted):
         raise FeedError(f"{problem}.\n  Convert it with .astype(np.{wanted.dtype}).")
+    array = as_scalar(array, wanted.shape)
     if wanted.shape is not None:
         if array.ndim != len(wanted.shape):
             raise FeedError(f"{problem}.\n  It needs {len(wanted.shape)} dimensions; reshape it.")

@@ -3,6 +3,6 @@
 import re
 
 TEXT_SUFFIXES = frozenset({".onnxtxt", ".onnxtext", ".txt"})
-KALDI_START = re.compile(rb"\0B|\s*<(Nnet3|TransitionModel)>")
+KALDI_START = re.compile(rb"\0B|(\xef\xbb\xbf)?\s*<(Nnet3|TransitionModel)>")
 # A Kaldi file does not store its subsampling factor, so its path may: "final.mdl:subsampling=3".
 KALDI_PATH = re.compile(r"(.+):subsampling=([0-9]{1,9})")

@@ -25,6 +25,8 @@ _LOOKALIKES = {
     b"version https://git-lfs": "It is a Git LFS pointer. Fetch the model with `git lfs pull`.",
     b"PK\x03\x04": "It is a zip archive or a PyTorch checkpoint. Unpack it, or export to ONNX.",
     b"\x1f\x8b": "It is compressed with gzip. Unpack it first.",
+    b"\xff\xfe": "It is text in UTF-16. Save it as UTF-8.",
+    b"\xfe\xff": "It is text in UTF-16. Save it as UTF-8.",
     b"<!DOCTYPE": "It is a web page. Download the raw file instead.",
 }
 
@@ -56,7 +58,7 @@ def load_graph(
         is_text = False
         if isinstance(source, str | os.PathLike):
             external = Path(source).absolute()
-            is_text = Path(source).suffix.lower() in TEXT_SUFFIXES
+            is_text = bool(data) and Path(source).suffix.lower() in TEXT_SUFFIXES
         model = _parse_text(_decoded(data, label), label) if is_text else _parse_binary(data, label)
     else:
         raise ModelError(
@@ -94,7 +96,7 @@ def _decoded(data: bytes, label: str) -> str:
     try:
         return data.decode("utf-8-sig")
     except ValueError as error:
-        raise ModelError(f"Cannot read {label}: {error}.\n  ONNX text must be UTF-8.") from error
+        raise ModelError(f"Cannot read {label}: {error}.\n  Save it as UTF-8.") from error
 
 
 def _parse_binary(data: bytes, label: str) -> onnx.ModelProto:
@@ -110,7 +112,7 @@ def _parse_binary(data: bytes, label: str) -> onnx.ModelProto:
 
 def _parse_text(text: str, label: str) -> onnx.ModelProto:
     try:
-        return onnx.parser.parse_model(text)
+        return onnx.parser.parse_model(text.removeprefix("\ufeff"))
     except (onnx.parser.ParseError, ValueError, IndexError, RuntimeError) as error:
         detail = error.args[0].decode() if isinstance(error.args[0], bytes) else str(error)
         raise ModelError(f"Cannot read {label} as ONNX text.\n  {detail}") from error

@@ -1,5 +1,6 @@
 """Kaldi's serialization: `<Tag>`s followed by values, in binary or as text."""
 
+import codecs
 import math
 import re
 import struct
@@ -97,7 +98,8 @@ class Scanner:
     def __init__(self, data: bytes) -> None:
         self.data = data
         self.is_binary = data.startswith(BINARY_MARK)
-        self.at = len(BINARY_MARK) * self.is_binary
+        marks = (BINARY_MARK, codecs.BOM_UTF8)
+        self.at = next((len(mark) for mark in marks if data.startswith(mark)), 0)
 
     def fail(self, wanted: str) -> NoReturn:
         found = self.data[self.at : self.at + 24]
