@@ -9,7 +9,7 @@ import pytest
 import soundfile
 
 from loopwise.cli import arrays, options
-from loopwise.cli.audio.files import AudioWriter
+from loopwise.cli.audio.writer import AudioWriter
 from loopwise.cli.main import main
 from tests.support import DATA, assert_close, needs_data, noise, parse, reference, reference_session
 
@@ -354,3 +354,23 @@ def test_memory_does_not_grow_with_the_recording(run, monkeypatch, out):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + 1_000_000  # The samples alone take 8 MB.
+
+
+def test_a_scalar_input_takes_an_array_of_one_element(run):
+    model = parse("g (float[T] x, int64 sr) => (float[T] y) { k = Cast<to=1>(sr)  y = Div(x, k) }")
+    x = record()
+    np.save("sr.npy", [16_000])
+    run(model, "in.wav sr.npy -o out.wav")
+    assert_close({"y": heard("out.wav") * 16_000}, {"y": x})
+    np.save("sr.npy", [8000])
+    assert "is at 16000 Hz" in run(model, "in.wav sr.npy", 1)
+    assert "is at 16000 Hz" in run(model, "in.wav --constants sr=[8000]", 1)
+
+
+def test_content_tells_what_a_feed_is(run):
+    x = record()
+    Path("in.wav").rename("take.1")
+    run(COPY, "take.1 -o out.wav")
+    np.testing.assert_array_equal(heard("out.wav"), x)
+    Path("in.m4a").write_bytes(b"\0\0\0\x1cftypM4A " + bytes(99))
+    assert "MP4" in run(COPY, "in.m4a --hop 5", 1)

@@ -79,3 +79,19 @@ def test_optimize_file_replaces_only_onnx(refusal, model, out):
     with pytest.raises(lw.OptionError, match="being read"):
         lw.optimize_file(model, out)
     assert contents() == before
+
+
+@pytest.mark.parametrize("kind", ["pipe", "directory"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("run odd.onnx", "optimize odd.onnx out.onnx", "stream odd.onnx out.onnx"),
+        *("export odd.onnx -o out", "bench odd.onnx", "explain odd.onnx:subsampling=3"),
+        *("run m.onnx odd.npy", "run m.onnx x=odd.wav", "run m.onnx odd.npy --hop 5"),
+        *("bench m.onnx odd.npy", "explain m.onnx odd.npy"),
+    ],
+)
+def test_only_regular_files_are_read(refusal, line, kind):
+    for name in ("odd.onnx", "odd.npy", "odd.wav"):
+        (os.mkfifo if kind == "pipe" else os.mkdir)(name)
+    assert f"it is a {kind}" in refusal(line)

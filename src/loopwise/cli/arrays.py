@@ -78,7 +78,7 @@ def load_arrays(path: Path) -> Array | dict[str, Array]:
     except (ValueError, EOFError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error) as error:
         raise FeedError(
             f'Cannot read "{path}": it is not a whole .npy or .npz file of numbers.\n'
-            "  Save arrays with numpy.save or numpy.savez, and audio as .wav, .flac, .ogg or .mp3."
+            "  Save arrays with numpy.save or numpy.savez. Only `run` takes audio, such as .wav."
         ) from error
 
 

@@ -64,7 +64,8 @@ def run(
     cache: options.CacheFlag = True,
 ) -> None:
     """Run a model once on arrays, or stream a recording through it."""
-    from loopwise.cli.audio.files import is_audio
+    from loopwise.cli.audio.formats import is_audio
+    from loopwise.cli.audio.recording import is_recording
 
     keywords = options.keyword_options(shapes, constants, skip, preserve)
     keywords |= {
@@ -75,7 +76,7 @@ def run(
     }
     if out is not None:
         require_inputs_kept(out, model, feed_paths(feeds))
-    if feeds and any(map(is_audio, feeds)):
+    if feeds and any(map(is_recording, feed_paths(feeds))):
         from loopwise.cli.audio.command import run_recordings
         from loopwise.cli.audio.job import Wishes
 

@@ -5,15 +5,19 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
 from loopwise import pipeline
+from loopwise.api.feeds import as_scalar
 from loopwise.cli.arrays import assign_files, load_arrays, require_writable_form
 from loopwise.cli.audio.choice import choose_run
-from loopwise.cli.audio.files import Recording, is_audio, require_encoding
+from loopwise.cli.audio.formats import is_audio
 from loopwise.cli.audio.job import Job, Wishes, options_of, prepare_job
 from loopwise.cli.audio.outputs import writing
+from loopwise.cli.audio.recording import Recording, is_recording
 from loopwise.cli.audio.runs import Run
+from loopwise.cli.audio.writer import require_encoding
 from loopwise.cli.options import error_console
 from loopwise.cli.summary import Summary, selected
 from loopwise.errors import FeedError
@@ -39,21 +43,23 @@ def run_recordings(
         require_encoding(out, encoding)
         if not is_audio(out):
             require_writable_form(out, names)
+    for note in chain.from_iterable(each.notes for each in job.recordings.values()):
+        error_console.print(note)
     run = choose_run(job, wishes, error_console.print)
     return _pump(run, names, out, encoding)
 
 
 def _job(model: Path, files: Sequence[str], keywords: Mapping[str, Any], wishes: Wishes) -> Job:
     def load(path: Path) -> Any:
-        return Recording(path) if is_audio(path) else load_arrays(path)
+        return Recording(path) if is_recording(path) else load_arrays(path)
 
     graph = pipeline.load(model, options_of(keywords))
     require_state_pairs(graph, wishes.state)
     inputs = [value for value in graph.inputs if value.name not in wishes.state]
     names = [value.name for value in inputs]
     feeds: dict[str, Any] = assign_files(files, names, load)
-    for option, given in (("FEEDS", feeds), ("time", wishes.time)):
-        for name in given:
+    for option, named in (("FEEDS", feeds), ("time", wishes.time)):
+        for name in named:
             require_among(name, names, option, "input")
     for value in inputs:
         if value.name not in feeds and value not in graph.defaults:
@@ -63,10 +69,15 @@ def _job(model: Path, files: Sequence[str], keywords: Mapping[str, Any], wishes:
             )
     recordings = {name: feed for name, feed in feeds.items() if isinstance(feed, Recording)}
     arrays = {name: feed for name, feed in feeds.items() if name not in recordings}
+    arrays |= {v.name: as_scalar(arrays[v.name], v.shape) for v in inputs if v.name in arrays}
     job = prepare_job(model, keywords, graph, recordings, arrays, wishes)
     for name in _RATE_NAMES:
-        rate = keywords["constants"].get(name)
-        if isinstance(rate, int) and rate != job.first.rate:
+        given = np.asarray(keywords["constants"].get(name, arrays.get(name, ())))
+        if (
+            given.size == 1
+            and given.dtype.kind in "iu"
+            and (rate := given.item()) != job.first.rate
+        ):
             raise FeedError(
                 f'"{job.first.path}" is at {job.first.rate} Hz, but "{name}" is {rate}.\n'
                 "  Resample the file, or give the model its rate."

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwise import pipeline
-from loopwise.cli.audio.files import Recording
 from loopwise.cli.audio.layout import Layout, layout_of
+from loopwise.cli.audio.recording import Recording
 from loopwise.errors import FeedError
 from loopwise.graph import Graph
 from loopwise.options import Options

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from loopwise.cli.audio.files import Recording
+from loopwise.cli.audio.recording import Recording
 from loopwise.errors import FeedError, OptionError
 from loopwise.graph import Graph, Value
 from loopwise.runtime.memory import Array

@@ -6,10 +6,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from loopwise.cli.arrays import growing_results, write_results
-from loopwise.cli.audio.files import AudioWriter, is_audio
+from loopwise.cli.audio.formats import is_audio
 from loopwise.cli.audio.job import Arrays
 from loopwise.cli.audio.layout import MOST_CHANNELS
 from loopwise.cli.audio.runs import Run, Waveform, Whole
+from loopwise.cli.audio.writer import AudioWriter
 from loopwise.errors import OptionError, quoted
 from loopwise.runtime.drafts import drafted
 from loopwise.runtime.memory import Array
