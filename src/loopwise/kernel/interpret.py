@@ -9,12 +9,18 @@ import numpy as np
 from loopwise.graph import dims
 from loopwise.graph.dims import Symbol
 from loopwise.graph.types import Array
+from loopwise.kernel.casts import cast
 from loopwise.kernel.scalar import Apply, Const, Index, Scalar, walk
 from loopwise.kernel.tensors import Load
 
 
 def _divide(left: Array, right: Array) -> Any:
     return left / right if left.dtype.kind == "f" else (left - np.fmod(left, right)) // right
+
+
+def _power(base: Array, exponent: Array) -> Any:
+    """NumPy takes a root for one exponent of 0.5, which is NaN for minus infinity."""
+    return np.where((base == -np.inf) & (exponent == 0.5), np.inf, np.power(base, exponent))
 
 
 def _dot(left: Array, right: Array, total: Array) -> Any:
@@ -47,7 +53,6 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "shl": np.left_shift,
     "shr": np.right_shift,
     "select": np.where,
-    "cast": np.asarray,
     "floor": np.floor,
     "ceil": np.ceil,
     "round": np.rint,
@@ -60,7 +65,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "log": np.log,
     "tanh": np.tanh,
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
-    "pow": np.power,
+    "pow": _power,
     "sin": np.sin,
     "cos": np.cos,
     "tan": np.tan,
@@ -73,6 +78,12 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "acosh": np.arccosh,
     "atanh": np.arctanh,
 }
+
+
+def _applied(node: Apply, args: list[Array]) -> Any:
+    if node.op == "cast":
+        return cast(args[0], node.dtype)
+    return args[0].view(node.dtype) if node.op == "bitcast" else PRIMITIVES[node.op](*args)
 
 
 def grid(axes: Sequence[Symbol]) -> dict[Symbol, Any]:
@@ -89,9 +100,7 @@ def interpret(
     with np.errstate(all="ignore"):
         for node in walk([root]):
             if isinstance(node, Apply):
-                args = [results[arg] for arg in node.args]
-                is_bitcast = node.op == "bitcast"
-                result = args[0].view(node.dtype) if is_bitcast else PRIMITIVES[node.op](*args)
+                result = _applied(node, [results[arg] for arg in node.args])
             elif isinstance(node, Const):
                 result = node.value
             elif isinstance(node, Index):

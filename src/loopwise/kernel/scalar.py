@@ -9,6 +9,7 @@ import numpy as np
 
 from loopwise.graph.dims import Dim, Symbol
 from loopwise.graph.types import BOOL, INT64, DType
+from loopwise.kernel.casts import cast
 
 COMPARISONS = frozenset({"lt", "le", "eq"})
 
@@ -30,7 +31,7 @@ class Scalar:
         if dtype == self.dtype:
             return self
         if isinstance(self, Const):
-            return Const(self.value, dtype)
+            return Const(cast(np.array(self.value, self.dtype), dtype).item(), dtype)
         return Apply("cast", dtype, (self,))
 
     def bits_as(self, dtype: DType) -> Scalar:

@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from loopwise.graph import Array, Dim, DType, Node, TensorType, dims
-from loopwise.graph.types import BOOL, DTYPE_OF_CODE, FLOAT32, FLOAT64
+from loopwise.graph.types import BOOL, DTYPE_OF_CODE, FLOAT32, FLOAT64, INT64
 from loopwise.kernel.builder import Builder
+from loopwise.kernel.casts import NARROW_CAST_LIMIT
 from loopwise.kernel.interpret import interpret
 from loopwise.kernel.scalar import (
     Const,
@@ -27,6 +28,7 @@ from loopwise.kernel.scalar import (
 from loopwise.kernel.tensors import Tensor
 from loopwise.kernel.views import broadcast_at
 from loopwise.ops.base import OPERATORS, Arrays, Op, Tensors, Types, operator
+from loopwise.ops.open_results import must_stay_open
 from loopwise.ops.operands import broadcast, require, require_broadcast_to, shape_of
 from loopwise.ops.tails import tail_may_show
 
@@ -57,6 +59,8 @@ class Elementwise(Op):
         return self.formula(node, *wide).to(dtype)
 
     def evaluate(self, node: Node, *operands: Any) -> Arrays:
+        if must_stay_open(node, *operands):
+            return None
         leaves = [None if array is None else Scalar(array.dtype) for array in operands]
         given = {leaf: array for leaf, array in zip(leaves, operands, strict=True) if leaf}
         shape = np.broadcast_shapes(*(array.shape for array in given.values()))
@@ -215,7 +219,14 @@ _define(
 @operator()
 class Cast(Elementwise):
     def __init__(self) -> None:
-        super().__init__(lambda _, x: x)
+        super().__init__(self.in_range)
+
+    @staticmethod
+    def in_range(node: Node, x: Scalar) -> Scalar:
+        """Processors differ on a float that is beyond int32 on its way to a narrower integer."""
+        dtype = node.outputs[0].dtype
+        is_narrow = dtype is not None and dtype.kind in "iu" and dtype.itemsize < 4
+        return select(abs(x) < NARROW_CAST_LIMIT, x, 0) if is_narrow and x.dtype.kind == "f" else x
 
     def result_dtypes(self, node: Node) -> list[DType | None]:
         return [DTYPE_OF_CODE.get(node.get("to"))]
@@ -276,13 +287,20 @@ def _power(_: Node, base: Scalar, exponent: Scalar) -> Scalar:
     if base.dtype.kind != "f" and exponent.dtype.kind != "f":
         return _integer_power(base, exponent)
     if base.dtype.kind != "f":
-        return apply("pow", base.to(FLOAT64), exponent.to(FLOAT64))
+        is_count = (exponent >= 0) & apply("floor", exponent).equals(exponent) & (exponent < 64)
+        real = apply("pow", base.to(FLOAT64), exponent.to(FLOAT64)).to(base.dtype)
+        return select(is_count, _integer_power(base, exponent.to(INT64)), real)
     if isinstance(exponent, Const) and exponent.value in (0.5, -0.5):
         root = select(base.equals(-math.inf), math.inf, abs(apply("sqrt", base)))
         return root if exponent.value > 0 else 1 / root
     if isinstance(exponent, Const) and exponent.value == -1:
         return 1 / base
-    return apply("pow", base, exponent.to(base.dtype))
+    result = apply("pow", base, exponent.to(base.dtype))
+    is_exact = isinstance(exponent, Const) and abs(exponent.value) < _EXACT_IN_FLOAT32
+    if exponent.dtype.kind == "f" or is_exact:
+        return result
+    # As a float, a large odd exponent is even.
+    return select((exponent & 1).equals(0), result, apply("copysign", result, base))
 
 
 def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:

@@ -8,6 +8,7 @@ import numpy as np
 from loopwise.graph import Array, Dim, DType, Node, Symbol, TensorType, Weights, dims
 from loopwise.graph.types import FLOAT32, FLOAT64, INT64
 from loopwise.kernel.builder import Builder, filled
+from loopwise.kernel.casts import cast
 from loopwise.kernel.scalar import as_scalar
 from loopwise.kernel.tensors import Tensor
 from loopwise.ops.base import Arrays, Invalid, Op, Tensors, Types, Undetermined, operator
@@ -114,7 +115,7 @@ class Range(Op):
 
     def evaluate(self, node: Node, start: Array, _: Array, step: Array) -> Arrays:
         (length,) = dims.static(node.outputs[0].shape) or (0,)
-        return np.asarray(start.item() + np.arange(length) * step.item())
+        return cast(start.item() + np.arange(length) * step.item(), start.dtype)
 
     def lower(self, node: Node, build: Builder, start: Tensor, _: Tensor, step: Tensor) -> Tensors:
         wide = FLOAT64 if start.dtype.kind == "f" else INT64

@@ -1,5 +1,7 @@
 """Matrix products."""
 
+from typing import Any
+
 import numpy as np
 
 from loopwise.graph import Array, Node, TensorType
@@ -13,7 +15,7 @@ from loopwise.kernel.views import broadcast_at
 from loopwise.ops.base import Arrays, Op, Tensors, Types, operator
 from loopwise.ops.fourier_bases import analyse, find_basis, synthesise
 from loopwise.ops.operands import agree, broadcast, require_broadcast_to, shape_of, unknown_shape
-from loopwise.ops.reduction import converted, precise, widened
+from loopwise.ops.reduction import converted, if_stable, widened
 
 _GEMM_OF_ANY_RANK = 29
 
@@ -72,7 +74,7 @@ class MatMul(Op):
         return TensorType(node.input(0).dtype, (*batch, *left[-2:-1], *columns))
 
     def evaluate(self, node: Node, left: Array, right: Array) -> Arrays:
-        return np.asarray(precise(left) @ precise(right))
+        return if_stable(np.matmul, left, right)
 
     def lower(self, node: Node, build: Builder, left: Tensor, right: Tensor) -> Tensors:
         rows = views.reshape(build, left, (1, *left.shape)) if left.rank == 1 else left
@@ -104,11 +106,14 @@ class Gemm(Op):
     def evaluate(self, node: Node, left: Array, right: Array, bias: Array | None = None) -> Arrays:
         if left.dtype.kind != "f":
             return None
-        rows = precise(left.T if node.get("transA") else left)
-        result: Array = rows @ precise(right.T if node.get("transB") else right) * node.get("alpha")
-        if bias is None or node.get("beta") == 0:
-            return result
-        return np.asarray(result + precise(bias) * node.get("beta"))
+
+        def compute(rows: Array, columns: Array, *addends: Array) -> Any:
+            product = rows @ columns * node.get("alpha")
+            return sum((addend * node.get("beta") for addend in addends), product)
+
+        rows = left.swapaxes(-1, -2) if node.get("transA") and left.ndim > 1 else left
+        addends = [] if bias is None or node.get("beta") == 0 else [bias]
+        return if_stable(compute, rows, right.T if node.get("transB") else right, *addends)
 
     def lower(
         self, node: Node, build: Builder, left: Tensor, right: Tensor, bias: Tensor | None = None

@@ -12,6 +12,7 @@ from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import broadcast_at, reshape
 from loopwise.ops.base import Arrays, Op, Tensors, Types, operator
 from loopwise.ops.moments import Moments, moments
+from loopwise.ops.open_results import must_stay_open
 from loopwise.ops.operands import (
     agree,
     axis_index,
@@ -235,6 +236,8 @@ class Softmax(Op):
         return node.input(0).type
 
     def evaluate(self, node: Node, x: Array) -> Arrays:
+        if must_stay_open(node, x):
+            return None
         axes = tuple(self.axes(node))
         shifted = precise(x) - x.max(axes, keepdims=True, initial=-np.inf)
         is_peak = shifted == 0

@@ -2,8 +2,10 @@
 
 import math
 
+import numpy as np
+
 from loopwise import limits
-from loopwise.graph import Node
+from loopwise.graph import Array, Node
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder
 from loopwise.kernel.reductions import fold
@@ -51,6 +53,10 @@ class GlobalLpPool(Reduction):
     def infer(self, node: Node) -> Types:
         _order(node)
         return super().infer(node)
+
+    def compute(self, node: Node, x: Array) -> Array:
+        p = _order(node)
+        return np.asarray((abs(x) ** p).sum(self.axes(node)) ** (1 / p))
 
     def lower(self, node: Node, build: Builder, x: Tensor, *_: Tensor) -> Tensors:
         p, wide = _order(node), widened(x)

@@ -1,6 +1,7 @@
 """Operators that fold a tensor along axes."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,36 @@ from loopwise.graph import Array, DType, Node, Shape, TensorType, dims
 from loopwise.graph.types import FLOAT32, FLOAT64, INT64
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, filled, view
+from loopwise.kernel.casts import cast
 from loopwise.kernel.interpret import interpret
 from loopwise.kernel.reductions import fold, running
 from loopwise.kernel.scalar import Scalar, apply, as_scalar, identity, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.ops.base import OPERATORS, Arrays, Op, Tensors, Types, operator
+from loopwise.ops.open_results import must_stay_open, overflows_in_file
 from loopwise.ops.operands import axis_index, axis_indexes, int_list, require, shape_of
 
 _NUMPY_FOLDS: dict[str, Any] = {"ReduceSum": np.sum, "ReduceProd": np.prod}
 _UFUNCS: dict[str, Any] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+_STABLE_ERROR = 5e-5  # Half the bound on results.
 
 
 def precise(x: Array) -> Array:
     """Constant floats are summed in double precision, where the order hardly matters."""
     return x.astype(FLOAT64) if x.dtype.kind == "f" else x
+
+
+def if_stable(compute: Callable[..., Any], *operands: Array) -> Array | None:
+    """`compute` in double precision. None if float32, as in native code, gives something else.
+
+    That is so where terms overflow, or cancel beyond what the order of a sum may change.
+    """
+    result = np.asarray(compute(*map(precise, operands)))
+    if operands[0].dtype.kind != "f" or operands[0].dtype == FLOAT64:
+        return result
+    single, rounded = compute(*(x.astype(FLOAT32) for x in operands)), result.astype(FLOAT32)
+    bound = _STABLE_ERROR * abs(rounded[np.isfinite(rounded)]).max(initial=1)
+    return rounded if np.allclose(single, rounded, 0, bound, equal_nan=True) else None
 
 
 def _mapped(formula: Callable[[Scalar], Scalar], x: Array) -> Array:
@@ -87,10 +104,6 @@ def converted(build: Builder, x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype == dtype else build.compute(x.shape, lambda at: x[at].to(dtype))
 
 
-def _on_reals(op: str, x: Scalar) -> Scalar:
-    return apply(op, x if x.dtype.kind == "f" else x.to(FLOAT64))
-
-
 class Reduction(Op):
     """A map, a fold, and a map after it."""
 
@@ -101,8 +114,11 @@ class Reduction(Op):
         op: str = "add",
         before: Callable[[Scalar], Scalar] = lambda x: x,
         after: Callable[[Scalar], Scalar] = lambda x: x,
+        *,
+        is_real: bool = False,
     ) -> None:
         self.op, self.before, self.after = op, before, after
+        self.is_real = is_real  # Integers are taken as float64, and the result is truncated.
 
     def axes(self, node: Node) -> tuple[int, ...]:
         rank = len(shape_of(node.input(0)))
@@ -117,9 +133,24 @@ class Reduction(Op):
         return TensorType(x.dtype, shape)
 
     def evaluate(self, node: Node, x: Array, *_: Any) -> Arrays:
-        if not x.size:
+        if not x.size or must_stay_open(node, x):
             return None
-        terms = _mapped(self.before, precise(x))
+        compute = partial(self.compute, node)
+        if self.op in ("add", "mul") and overflows_in_file(
+            node, lambda: compute(x.astype(FLOAT64))
+        ):
+            return None
+        result = if_stable(compute, x.astype(self.working_type(x.dtype)))
+        return None if result is None else cast(result, x.dtype)
+
+    def working_type(self, dtype: DType) -> DType:
+        if dtype.kind == "f":
+            return FLOAT32 if dtype == np.float16 else dtype
+        return FLOAT64 if self.is_real else dtype
+
+    def compute(self, node: Node, x: Array) -> Array:
+        """The NumPy value, in the type of `x`."""
+        terms = _mapped(self.before, x)
         folded = _UFUNCS[self.op].reduce(terms, self.axes(node), terms.dtype)
         return _mapped(self.after, np.asarray(folded))
 
@@ -133,7 +164,9 @@ class Reduction(Op):
         return reduce_axes(build, self.op, x.shape, axes, lambda at: self.before(x[at]))
 
     def lower(self, node: Node, build: Builder, x: Tensor, *_: Any) -> Tensors:
-        folded = self.reduce(build, widened(x), self.axes(node))
+        dtype = self.working_type(x.dtype)
+        wide = x if dtype == x.dtype else view(x.shape, lambda at: x[at].to(dtype))
+        folded = self.reduce(build, wide, self.axes(node))
         result = build.compute(folded.shape, lambda at: self.after(folded[at]).to(x.dtype))
         return views.reshape(build, result, shape_of(node.outputs[0]))
 
@@ -141,8 +174,14 @@ class Reduction(Op):
 @operator("ReduceMean", "GlobalAveragePool")
 class Mean(Reduction):
     def evaluate(self, node: Node, x: Array, *_: Any) -> Arrays:
-        is_defined = x.size and x.dtype.kind == "f"
-        return np.asarray(precise(x).mean(self.axes(node))) if is_defined else None
+        return super().evaluate(node, x) if x.dtype.kind == "f" else None
+
+    def working_type(self, dtype: DType) -> DType:
+        """The mean of integers is in range even where their sum is not."""
+        return INT64 if dtype.kind in "iu" and dtype.itemsize < 8 else super().working_type(dtype)
+
+    def compute(self, node: Node, x: Array) -> Array:
+        return np.asarray(x.mean(self.axes(node)))
 
     def reduce(self, build: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
         return mean_axes(build, x.shape, axes, x.__getitem__)
@@ -160,19 +199,23 @@ class Mean(Reduction):
 
 @operator()
 class ReduceLogSumExp(Reduction):
+    """Of integers, only the result is truncated, as in the standard's function."""
+
+    def __init__(self) -> None:
+        super().__init__(is_real=True)
+
     def evaluate(self, node: Node, x: Array, *_: Any) -> Arrays:
         return None
 
     def reduce(self, build: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-        real = x if x.dtype.kind == "f" else converted(build, x, FLOAT64)
-        peak = reduce_axes(build, "max", x.shape, axes, real.__getitem__)
+        peak = reduce_axes(build, "max", x.shape, axes, x.__getitem__)
         shift = build.compute(peak.shape, lambda at: select(abs(peak[at]) < np.inf, peak[at], 0))
         sums = reduce_axes(
             build,
             "add",
             x.shape,
             axes,
-            lambda at: apply("exp", real[at] - views.broadcast_at(shift, at)),
+            lambda at: apply("exp", x[at] - views.broadcast_at(shift, at)),
         )
         return build.compute(sums.shape, lambda at: apply("log", sums[at]) + shift[at])
 
@@ -185,8 +228,8 @@ OPERATORS.update(
     GlobalMaxPool=Reduction("max"),
     ReduceL1=Reduction(before=abs),
     ReduceSumSquare=Reduction(before=lambda x: x * x),
-    ReduceL2=Reduction(before=lambda x: x * x, after=lambda x: _on_reals("sqrt", x)),
-    ReduceLogSum=Reduction(after=lambda x: _on_reals("log", x)),
+    ReduceL2=Reduction(before=lambda x: x * x, after=partial(apply, "sqrt"), is_real=True),
+    ReduceLogSum=Reduction(after=partial(apply, "log"), is_real=True),
 )
 
 
@@ -202,6 +245,8 @@ class ArgExtreme(Op):
         return TensorType(INT64, reduced_shape(shape, (axis,), node.get("keepdims")))
 
     def evaluate(self, node: Node, x: Array) -> Arrays:
+        if must_stay_open(node, x):
+            return None
         axis, pick = node.get("axis"), np.argmax if node.op_type == "ArgMax" else np.argmin
         if node.get("select_last_index"):
             return np.asarray(x.shape[axis] - 1 - pick(np.flip(x, axis), axis))
@@ -239,7 +284,8 @@ class Cumulative(Op):
         if node.get("exclusive") or node.get("reverse"):
             return None
         function = _UFUNCS["add" if node.op_type == "CumSum" else "mul"]
-        return np.asarray(function.accumulate(x, self.axis(node), x.dtype))
+        wide = precise(x)
+        return cast(function.accumulate(wide, self.axis(node), wide.dtype), x.dtype)
 
     def lower(self, node: Node, build: Builder, x: Tensor, _: Tensor) -> Tensors:
         axis, op = self.axis(node), "add" if node.op_type == "CumSum" else "mul"
