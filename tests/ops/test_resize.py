@@ -64,3 +64,9 @@ def test_a_constant_is_resized_as_a_feed_is(scale):
 def test_older_forms(op, opset, scale, mode):
     operands = [[x, scales] for x, _, scales in scaled(scale, 40, 900)]
     check(op, *operands, opset=opset, fixed=(1,), mode=mode)
+
+
+@pytest.mark.parametrize("outputs", [7, 333])
+def test_a_long_signal_is_interpolated_to_a_given_size_in_float32(outputs):
+    operands = [[noise(1, 1, n), None, None, np.int64([1, 1, outputs])] for n in (48_000, 70_001)]
+    check("Resize", *operands, fixed=(3,), mode="linear")

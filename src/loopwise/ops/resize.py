@@ -6,7 +6,7 @@ PyTorch and ONNX Runtime compute coordinates in float32. Where that shows, so do
 | --- | --- | --- |
 | is rounded, see `scales.py` | float32 | float32 |
 | stands for a simple fraction | exact | float32 while that is within the bound, then exact |
-| comes from `sizes` | exact, unless both runtimes agree on another | the same |
+| comes from `sizes` | exact, unless both agree on another | as above if simple, else float32 |
 
 Interpolation under `align_corners`, which no stream has, is always in float32.
 """
@@ -48,6 +48,7 @@ _SINGLE_TIE = 1e-6  # The same in float32, for ties between two neighbours.
 # Below this, a float32 coordinate is off by at most 3e-5. Beyond, it would leave the bound of 1e-4
 # around the exact result, which is the one that a stream gives.
 _SINGLE_REACH = 1024
+_GROUP = 960  # Given sizes have a simple ratio if this many inputs make whole outputs.
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,6 +150,11 @@ def has_sizes(node: Node) -> bool:
     return node.version >= 11 and bool(dim_list(node, "sizes", 3))
 
 
+def is_simple(ratio: Fraction) -> bool:
+    """Whether given sizes of this ratio are interpolated at exact coordinates, however long."""
+    return _GROUP % ratio.denominator == 0 or ratio.numerator == 1
+
+
 def _fit_scale(node: Node, size: Dim, scale: float) -> tuple[Dim, Fraction, bool]:
     """The new size, the scale to compute with, and whether that is a rounded one."""
     ratio = exact_ratio(Fraction(scale), interpolates=node.get("mode") != "nearest")
@@ -247,7 +253,11 @@ class _Sampler:
         if self.stretch.is_rounded or _transformation(self.node) == "align_corners":
             return self._divided(output)
         exact = self._exact(output)
-        return select(exact < _SINGLE_REACH, self._divided(output), exact)
+        is_single = exact < _SINGLE_REACH
+        if has_sizes(self.node):
+            size, outputs = as_scalar(self.stretch.size), as_scalar(self.stretch.outputs)
+            is_single |= ~((outputs * _GROUP % size).equals(0) | (size % outputs).equals(0))
+        return select(is_single, self._divided(output), exact)
 
     def is_outside(self, output: Dim) -> Scalar:
         at = self._exact(output)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from loopwise.graph import Node, Value
-from loopwise.ops.resize import Resize, Stretch, has_sizes
+from loopwise.ops.resize import Resize, Stretch, has_sizes, is_simple
 from loopwise.ops.scales import keeps_ties, stored
 from loopwise.rewrite.patterns import Term, op
 from loopwise.rewrite.rule import rule
@@ -66,8 +66,10 @@ def _require_periodic(flow: Flow, node: Node, stretch: Stretch) -> None:
     if not ratio or not has_sizes(node):
         # A scale that is rounded down gives a chunk one frame less in ONNX's shape inference.
         is_periodic = not stretch.is_rounded and stored(ratio) >= ratio
+    elif node.get("mode") == "nearest":
+        is_periodic = keeps_ties(ratio) or keeps_ties(1 / ratio)
     else:
-        is_periodic = node.get("mode") != "nearest" or keeps_ties(ratio) or keeps_ties(1 / ratio)
+        is_periodic = is_simple(ratio)
     if not is_periodic:
         raise Refusal(
             f"scales time by {float(ratio):.7g}, which float32 rounds,\n  "
