@@ -108,3 +108,15 @@ def test_empty_frames_are_joined_to_the_right_shape():
     for width in (0, 4):
         feeds = {"x": noise(3, 2, width)}
         assert_close(lw.compile(model).run(feeds), reference(model, feeds))
+
+
+@pytest.mark.parametrize("length", ["1500", "T"])
+def test_python_drives_a_collecting_loop_that_is_too_long_to_unroll(length):
+    text = f"""g (float[{length}] x) => (float[] y) {{ none = SequenceEmpty()  n = Size(x)
+        ys = Loop(n, "", none) <body=b (int64 i, bool c, seq(float[]) old)
+            => (bool d, seq(float[]) new) {{ d = Identity(c)  end = Unsqueeze(i, first)
+            head = Slice(x, first, end)  sum = ReduceSum(head)  new = SequenceInsert(old, sum) }}>
+        y = ConcatFromSequence<axis=0>(ys) }}"""
+    model, feeds = parse(text, first=[0]), {"x": noise(1500)}
+    with pytest.warns(lw.ReferenceWarning, match="Loop"):
+        assert_close(lw.compile(model).run(feeds), reference(model, feeds))

@@ -3,14 +3,14 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
 
-from loopwise import pipeline
+from loopwise import pipeline, recurrence
 from loopwise.api.feeds import CONTAINER, Input, checked_feeds, declared_inputs
 from loopwise.api.node_steps import Step, Values, node_step
 from loopwise.api.recipe import Recipe
@@ -38,6 +38,15 @@ class ReferenceWarning(UserWarning):
 
 def stages_of(graph: Graph) -> list[Stage]:
     return _stages(write_model(graph), graph.context)
+
+
+def has_lists_and_loops(recipe: Recipe) -> bool:
+    """Whether the model has both, and is all native once its lists are tensors."""
+    try:
+        has_loops = recurrence.has_loops(recipe.prepared())
+    except UnsupportedError:
+        return False
+    return has_loops and recurrence.has_lists(recipe.read())
 
 
 def _stages(model: onnx.ModelProto, context: Context) -> list[Stage]:
@@ -71,14 +80,8 @@ class Mixed:
         self._step = compiler.in_order(stages, repeats=False)
         # The native stages whose draws a pickle resumes. Those that a run adds are not among them.
         self.stages, compiler.runners = compiler.runners, []
-        if slow := "; ".join(str(stage) for stage in stages if not stage.is_native):
-            warnings.warn(
-                "These run in Python, by NumPy or onnx.reference, up to thousands of times slower: "
-                f"{slow}.\n  "
-                "Only tensors of ordinary numbers in the default domain compile to native code.",
-                ReferenceWarning,
-                stacklevel=6,
-            )
+        if slow := [stage for stage in stages if not stage.is_native]:
+            _warn_of(slow)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         values = checked_feeds(feeds, self.inputs, self._constants)
@@ -87,6 +90,17 @@ class Mixed:
         with np.errstate(all="ignore"):
             self._step(values)
         return {name: _owned(values[name]) for name in self.output_names}
+
+
+def _warn_of(slow: list[Stage]) -> None:
+    warnings.warn(
+        "These run in Python, by NumPy or onnx.reference, up to thousands of times slower: "
+        f"{'; '.join(map(str, slow))}.\n  "
+        "Only tensors of ordinary numbers in the default domain compile to native code, and in "
+        "a loop only those whose shapes stay the same.",
+        ReferenceWarning,
+        stacklevel=7,
+    )
 
 
 class _Compiler:
@@ -137,13 +151,24 @@ class _Compiler:
         return _one_after_another([*steps, give_constants] if constants else steps)
 
     def _native(self, stage: Stage, number: int, repeats: bool) -> Step:
-        run = self._runner(stage.model, number, repeats).run
         names = [info.name for info in stage.model.graph.input]
+
+        def driven() -> Step:
+            if not repeats:  # A body belongs to a stage that has been named.
+                _warn_of([stage])
+            return self._by_node(stage)
+
+        try:
+            run = self._runner(stage.model, number, repeats).run
+        except UnsupportedError:
+            if not stage.has_bodies:
+                raise
+            return driven()
 
         def step(values: Values) -> None:
             values |= run({name: values[name] for name in names if name in values})
 
-        return _with_fallback(step, partial(self._by_node, stage)) if stage.has_bodies else step
+        return _with_fallback(step, driven) if stage.has_bodies else step
 
 
 def _one_after_another(steps: list[Step]) -> Step:

@@ -1,6 +1,7 @@
 """Finds recurrent loops, and moves out of them all that is not truly sequential."""
 
 from loopwise.recurrence.delays import find_loops, resolve_delays
+from loopwise.recurrence.lists import has_lists
 from loopwise.recurrence.open_ended import settle_loops
 from loopwise.recurrence.passes import (
     PASS_NAMES,
@@ -19,6 +20,7 @@ __all__ = [
     "convert_to_scans",
     "end_stage",
     "find_loops",
+    "has_lists",
     "has_loops",
     "optimize_loops",
     "resolve_delays",

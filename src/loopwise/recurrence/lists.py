@@ -21,11 +21,15 @@ _MAKERS = ("SplitToSequence", "SequenceEmpty", "SequenceConstruct")
 _READERS = ("SequenceAt", "SequenceLength", "ConcatFromSequence")
 
 
+def has_lists(root: Graph) -> bool:
+    return any(_is(node, *_MAKERS) for graph in root.walk() for node in graph.members)
+
+
 def replace_lists(root: Graph, *, for_file: bool = False) -> None:
     """With `for_file`, the result must suit runtimes that guess shapes after a Loop of no steps."""
     has_changed = True
     # What one round replaces gives the next one shapes to go by.
-    while has_changed and any(_is(n, *_MAKERS) for graph in root.walk() for n in graph.members):
+    while has_changed and has_lists(root):
         infer_graph(root)
         has_changed = _Replacer(root, {}, for_file).run()
         remove_dead_code(root)
