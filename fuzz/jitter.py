@@ -1,7 +1,10 @@
 """Changes the last bits of every value in a model, to see how far rounding may move a result."""
 
+import random
+
+import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 MOVING = {
     *("Identity", "Constant", "ConstantOfShape", "Reshape", "Transpose", "Slice", "Concat", "Pad"),
@@ -27,6 +30,16 @@ def copied(model):
     return onnx.ModelProto.FromString(model.SerializeToString())
 
 
+def _blur_if_basis(tensor, trial):
+    """Where a wave crosses zero, a Fourier basis holds only the rounding of its larger weights."""
+    if tensor.data_type == onnx.TensorProto.FLOAT and np.prod(tensor.dims) > 1000:
+        weights = numpy_helper.to_array(tensor)
+        peak = abs(weights).max()
+        if ((weights != 0) & (abs(weights) < 1e-14 * peak)).any():
+            blur = np.random.default_rng(trial).uniform(-1, 1, weights.shape) * peak * 2.0**-24
+            tensor.CopyFrom(numpy_helper.from_array(np.float32(weights + blur), tensor.name))
+
+
 def jittered(model, ulps, trial):
     """The model with the last bits of the operands and results of each rounding node changed."""
     model = copied(model)
@@ -37,10 +50,13 @@ def jittered(model, ulps, trial):
     }
     codes |= {tensor.name: tensor.data_type for tensor in typed.initializer}
     nodes, size = [], ulps * 2.0**-23
+    seeds = random.Random(trial)  # With seeds in a row, ONNX Runtime draws some elements alike.
+    for tensor in model.graph.initializer:
+        _blur_if_basis(tensor, trial)
 
     def jitter(source, result, code, op="Mul"):
         centre, draw = float(op == "Mul"), f"draw {len(nodes)}"
-        bounds = {"low": centre - size, "high": centre + size, "seed": 1e3 * trial + len(nodes)}
+        bounds = {"low": centre - size, "high": centre + size, "seed": seeds.random() * 2**24}
         nodes.append(helper.make_node("RandomUniformLike", [source], [draw], dtype=code, **bounds))
         nodes.append(helper.make_node(op, [source, draw], [result]))
 

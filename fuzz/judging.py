@@ -30,6 +30,11 @@ _TAKING_NON_FINITE = MOVING | {
     *("Atanh", "Sigmoid", "LeakyRelu", "Elu", "Selu", "Softsign", "Softplus", "Cast", "CumSum"),
     *("ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare"),
 }
+# These pass on a value that is not finite in ways of their own, but only within its window.
+_WINDOWED = {
+    *("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "AveragePool", "LpPool", "STFT", "DFT"),
+    *("BatchNormalization", "LayerNormalization", "InstanceNormalization", "GroupNormalization"),
+}
 # ONNX Runtime takes integers through floats in these.
 _THROUGH_FLOATS = ("Reduce", "Mod", "Pow", "MatMul", "Einsum")
 _JITTER_ULPS = (1, 2, 4, 4, 16) * 4 + (16,) * 24  # Each trial tips about half of the ties.
@@ -74,7 +79,8 @@ def _judge_refusal(case, error):
     if is_stated or str(error).startswith(("Cannot end the stream", "A chunk of")):
         return Verdict("declined", str(error))
     # ONNX Runtime runs some models that the standard does not allow.
-    if _from_onnx_reference(case) is None or any(_is_open(case, n) for n in range(len(case.feeds))):
+    runs = range(len(case.feeds))
+    if _from_onnx_reference(case) is None or any(_open_operators(case, n) for n in runs):
         return Verdict("declined", str(error))
     return Verdict("refused", str(error))
 
@@ -85,8 +91,10 @@ def compare(case, number, actual, expected):
     bad = _marked({name: outside(actual[name], y) for name, y in expected.items()})
     if not bad and not (bad := _beyond_own_terms(case, number, actual, expected)):
         return None
-    if _is_open(case, number) and not (bad := _clear_of_non_finite(case, number, bad, expected)):
-        return Verdict("left open")
+    if operators := _open_operators(case, number):
+        bad = operators <= _WINDOWED and _clear_of_non_finite(case, number, bad, expected)
+        if not bad:
+            return Verdict("left open")
     for trial, ulps in enumerate(_JITTER_ULPS):
         if moved := _moved(case, number, ulps, trial):
             bad = _marked({n: b & ~outside(moved[n], expected[n], 0.5e-4) for n, b in bad.items()})
@@ -147,7 +155,7 @@ def _clear_of_non_finite(case, number, bad, expected):
     """Those of `bad` that no NaN or infinity in the feeds reaches, if nothing else is left open."""
     for stand_in in (0, 7.3, -7.3):
         finite = with_finite_feeds(_only(case, number), stand_in)
-        if not bad or _is_open(finite, 0):
+        if not bad or _open_operators(finite, 0):
             return {}
         (other,) = _from_onnx_runtime(finite, case.model)
         alike = (n for n in bad if other[n].shape == expected[n].shape)
@@ -215,15 +223,16 @@ def all_values(case, number):
     return passes
 
 
-def _is_open(case, number):
-    """Whether some node meets values for which implementations may differ."""
-    return any(
-        _leaves_open(
-            node, [values[n] for n in node.input if n], [values[n] for n in node.output if n]
-        )
+def _open_operators(case, number):
+    """Those that meet values for which implementations may differ."""
+    return {
+        node.op_type
         for values in all_values(case, number)
         for node in case.model.graph.node
-    )
+        if _leaves_open(
+            node, [values[n] for n in node.input if n], [values[n] for n in node.output if n]
+        )
+    }
 
 
 def _leaves_open(node, operands, results):
@@ -238,8 +247,6 @@ def _leaves_open(node, operands, results):
             for x in arrays
             if x.dtype != bool
         )
-    if node.op_type in ("RNN", "GRU", "LSTM") and not operands[0].size:
-        return True  # The last state of no steps is zero in ONNX Runtime, and the first one here.
     if node.op_type == "ReduceMean" and not operands[0].size:
         return True
     if node.op_type == "ReduceLogSumExp" and not floats:

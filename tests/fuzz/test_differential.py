@@ -15,9 +15,10 @@ from fuzz.guards import guarded
 from fuzz.shrinking import shrunk, write_case
 from fuzz.worker import Verdict, Worker
 from loopwise.codegen.targets import native_target
+from loopwise.ops import winograd
 from loopwise.ops.base import OPERATORS
 from loopwise.runtime import executable
-from tests.support import noise, parse
+from tests.support import noise, parse, reference
 
 
 @pytest.fixture
@@ -101,3 +102,28 @@ def test_a_hang_ends_only_its_own_call():
     with Worker(seconds=0.2) as worker:
         assert worker.verdict(spin).kind == "hang"
         assert worker.call(abs, -2) == 2
+
+
+def windowed_case(x):
+    model = parse(
+        "g (float[1, 1, N] x) => (float[1, 1, ?] y) { y = Conv (x, w) }", w=noise(1, 1, 2)
+    )
+    case = Case("compile", model, [{"x": np.float32([[x]])}])
+    return case, reference(model, case.feeds[0])
+
+
+@pytest.mark.parametrize(
+    ("x", "leak"),
+    [([1, 2, 0, 0, 0], 1e-9), ([1e9, 2, 1, 3, 1], 0.01), ([np.nan, 2, 1, 3, 1], np.nan)],
+)
+def test_each_element_is_judged_by_its_own_window(x, leak):
+    case, expected = windowed_case(x)
+    assert judging.compare(case, 0, {"y": expected["y"] * np.float32(1.000002)}, expected) is None
+    leaked = {"y": expected["y"] + np.float32([0, 0, 0, leak])}
+    assert judging.compare(case, 0, leaked, expected).kind == "wrong"
+
+
+def test_winograd_without_its_check_is_found(monkeypatch):
+    monkeypatch.setattr(winograd, "is_uneven", lambda spans, level: level((0,) * len(spans)) < -2)
+    verdicts = (judging.judge(make_case("convolutions", seed)).kind for seed in range(100))
+    assert "wrong" in verdicts
