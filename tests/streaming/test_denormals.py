@@ -33,6 +33,8 @@ SHOWN = [
     "y = LayerNormalization <epsilon = 0.0> (x, ones)",
     "y = LayerNormalization <epsilon = 1e-37> (x, ones)",
     "y = Mul(x, huge)",
+    "y = Mul(x, tiny)",
+    "t = Tanh(x)  n = Neg(x)  y = Mul(t, n)",
     "t = Tanh(x)  a = Add(x, huge)  y = Mul(t, a)",
     "d = Cast <to = 11> (x)  l = Sign(d)  y = Cast <to = 1> (l)",
     """last, y = Scan <num_scan_inputs = 1,

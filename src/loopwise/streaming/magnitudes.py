@@ -102,7 +102,7 @@ def added(x: Magnitudes, y: Magnitudes) -> Magnitudes:
 def _scales(gate: Magnitudes, signal: Magnitudes) -> float:
     """The most by which `signal` multiplies what `gate` loses."""
     # What a gate or a weight loses is 1e-38 of its signal. Two signals may have any sizes.
-    is_gate = gate.is_proved and gate.most >= ROUNDING
+    is_gate = gate.is_proved and gate.loss <= TINY and gate.most >= ROUNDING
     return signal.most if signal.is_proved or is_gate else math.inf
 
 
