@@ -13,6 +13,7 @@ from loopwise.limits import run_in_memory
 from loopwise.runtime.executable import Binding, Executable
 from loopwise.runtime.forking import RenewedLock
 from loopwise.runtime.keys import key_of
+from loopwise.runtime.locking import locked
 from loopwise.runtime.memory import Array
 
 if TYPE_CHECKING:
@@ -60,22 +61,25 @@ class Runner:
         if self._key:
             # A fresh seed for each call keeps forked processes from drawing alike.
             seed = int.from_bytes(os.urandom(8)) if options.seed is None else options.seed
-            with self._counting.lock:
-                feeds[self._key], self._calls = key_of(seed, self._calls), self._calls + 1
+            feeds[self._key] = key_of(seed, locked(self._counting.lock, self._count_call))
         for binding in tuple(self._bindings):
             if (results := binding.call(feeds)) is not None:
                 break
         else:
             # Twice, as a variant from the cache may turn out to need replacing.
             for _ in range(2):
-                with self._compiling.lock:
-                    binding = self._variants.bind(feeds)
+                binding = locked(self._compiling.lock, lambda: self._variants.bind(feeds))
                 if (results := binding.call(feeds)) is not None:
                     break
         self._remember(binding)
         if not isinstance(results, dict):
             raise run_failure(binding.messages, results)
         return results
+
+    def _count_call(self) -> int:
+        """The number of calls before this one."""
+        self._calls += 1
+        return self._calls - 1
 
     def _remember(self, binding: Binding) -> None:
         kept, idle_bytes = [binding], 0

@@ -11,7 +11,7 @@ import numpy as np
 from loopwise.runtime.memory import Array
 
 _LONGEST_PERIOD = 256
-_CYCLES_PER_FREE_BYTE = 64  # Beside so much work, copying one byte is not noticed.
+_CYCLES_PER_FREE_BYTE = 512  # Beside so much work, copying one byte is not noticed.
 
 
 class Journal:

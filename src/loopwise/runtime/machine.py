@@ -10,13 +10,15 @@ import llvmlite.binding as llvm
 
 from loopwise.errors import UnsupportedError
 from loopwise.runtime.forking import await_before_fork
+from loopwise.runtime.locking import locked
 
 _LIBRARIES_PER_LINKER = 8
 
 _lock = threading.RLock()
+_llvmlite_lock = llvm.ffi.lib._lock._lock  # Each of its calls takes this, even in destructors.
 _serials = itertools.count()
 await_before_fork(_lock)
-await_before_fork(llvm.ffi.lib._lock._lock)  # llvmlite's own, which its destructors take too.
+await_before_fork(_llvmlite_lock)
 
 
 @cache
@@ -59,9 +61,23 @@ def optimized(text: str, machine: Any) -> Any:
 
 
 def assemble(text: str, triple: str, cpu: str, features: str) -> bytes:
-    with _lock:
+    def emit() -> bytes:
         machine = target_machine(triple, cpu, features)
         return bytes(machine.emit_object(optimized(text, machine)))
+
+    return locked(_lock, emit, _llvmlite_lock)
+
+
+def _link(builder: Any) -> Any:
+    generation, number = divmod(next(_serials), _LIBRARIES_PER_LINKER)
+    try:
+        return builder.link(_linker(generation), f"library{number}")
+    except RuntimeError as error:
+        raise UnsupportedError(
+            f"Cannot load the compiled code into this process: {error}\n  It needs executable "
+            "memory and the C library; LLVM has printed any symbol that it lacks.\n  "
+            "Allow this program to run code that it generates, or use `export`."
+        ) from error
 
 
 @lru_cache(1)
@@ -86,14 +102,5 @@ class Library:
             builder.export_symbol(name)
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
-        with _lock:
-            generation, number = divmod(next(_serials), _LIBRARIES_PER_LINKER)
-            try:
-                self._tracker = builder.link(_linker(generation), f"library{number}")
-            except RuntimeError as error:
-                raise UnsupportedError(
-                    f"Cannot load the compiled code into this process: {error}\n  It needs "
-                    "executable memory and the C library; LLVM has printed any symbol that it "
-                    "lacks.\n  Allow this program to run code that it generates, or use `export`."
-                ) from error
+        self._tracker = locked(_lock, lambda: _link(builder), _llvmlite_lock)
         self.addresses: dict[str, int] = {name: self._tracker[name] for name in exports}

@@ -5,6 +5,7 @@ import os
 from functools import cache
 
 from loopwise.runtime.forking import RenewedLock
+from loopwise.runtime.locking import locked
 from loopwise.runtime.machine import Library
 from loopwise.runtime.support import support_object
 
@@ -20,8 +21,7 @@ def available_cores() -> int:
 
 
 def parallel_address() -> int:
-    with _loading.lock:
-        return _library().addresses[PARALLEL]
+    return locked(_loading.lock, _library).addresses[PARALLEL]
 
 
 @cache
