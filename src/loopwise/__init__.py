@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import loopwise.runtime.forking  # noqa: F401 (A fork may come while the compiler is imported.)
 from loopwise.errors import FeedError as FeedError
 from loopwise.errors import LoopwiseError as LoopwiseError
 from loopwise.errors import ModelError as ModelError

@@ -17,6 +17,7 @@ from loopwise.rewrite import simplify as simplification
 from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.rewrite.deciding import deciding_inputs
 from loopwise.rewrite.expansion import expand_functions, require_supported
+from loopwise.rewrite.phases import restore_phases
 from loopwise.rewrite.specialize import apply_options, fix_constants
 from loopwise.runtime.executable import Executable
 from loopwise.schedule import program as scheduling
@@ -70,7 +71,7 @@ def observed(observer: Observer) -> Iterator[None]:
 def load(model: ModelSource, options: Options) -> Graph:
     """The model with the options applied, still in standard ONNX."""
     options.require_known_passes(PASSES)
-    graph = load_graph(model, snapshot=True, any_opset=True)
+    graph = load_graph(model, snapshot=True)
     _observer.get().loaded("read", graph)
     apply_options(graph, options)
     recurrence.standardize_loops(graph)
@@ -86,6 +87,7 @@ def prepare(model: ModelSource, options: Options, *, for_stream: bool = False) -
         graph = in_recent_opset(graph)  # Now, since bodies bring nodes of other opsets.
     expand_functions(graph)
     require_supported(graph)
+    restore_phases(graph)
     _observer.get().loaded("expand functions", graph)
     return graph
 

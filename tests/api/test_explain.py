@@ -143,7 +143,7 @@ def test_later_stages_and_reference_stages_are_shown():
     found = explain(mixed)
     assert ran(found, 'Exp "e"') and ran(found, 'Sin "y"')
     assert len(found.reference_stages) == 1 and "Cast" in found.reference_stages[0]
-    assert "onnx.reference" in found.html()
+    assert "Runs in Python" in found.html()
 
 
 def test_sizes_that_change_from_run_to_run():

@@ -26,3 +26,16 @@ def test_one_element_stands_for_a_scalar(sr):
 def test_two_elements_do_not():
     with pytest.raises(lw.FeedError, match="needs 0 dimensions"):
         lw.compile(MODEL).run({"x": X, "sr": np.array([3, 3])})
+
+
+def test_one_element_holds_for_all_steps():
+    model = parse(
+        "g (float[8] x, float[8] h, int64 sr) => (float[8] y, float[8] n) {"
+        "  k = Cast <to = 1> (sr)  y = Mul(x, k)  n = Add(h, x) }"
+    )
+    stream = lw.stream(model, state={"h": "n"})
+    batch = stream.batch()
+    for steps in (1, 1, 3, 0, 1, 3):
+        feeds = {"x": (x := noise(steps, 8)), "sr": np.array([3])}
+        assert_close(stream.push(feeds), {"y": 3 * x})
+        assert_close(batch.push(dict.fromkeys("ab", feeds))["b"], {"y": 3 * x})

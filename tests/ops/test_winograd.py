@@ -178,6 +178,20 @@ def test_equal_windows_keep_their_tie():
     assert not lw.compile(model).run({"x": x})["y"].any()
 
 
+def test_a_tie_in_a_later_stage_is_kept_too():
+    x, w = np.repeat(noise(1, 64, 1), 400, axis=2), noise(64, 64, 3)
+    model = parse(
+        """g (float[1, 64, 400] x, int64[2] parts) => (int64[1, 64, 1] y) {
+            a = Conv (x, w)  end = ReduceSum (parts)  b = Slice (a, start, end, axis)
+            y = ArgMax <axis = 2> (b)
+        }""",
+        w=w,
+        start=[0],
+        axis=[2],
+    )
+    assert not lw.compile(model).run({"x": x, "parts": np.array([100, 200])})["y"].any()
+
+
 def test_transformed_weights_share_a_budget(monkeypatch):
     budget, count = 2 << 20, 12
     monkeypatch.setattr(program, "Methods", partial(Methods, spare_bytes=budget))

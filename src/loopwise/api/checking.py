@@ -4,10 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from loopwise.api.made_up import random_array, random_feeds
 from loopwise.graph import Array
-
-__all__ = ["disagreement", "random_array", "random_feeds", "relative_errors"]
 
 _BOUND = 1e-4
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -84,6 +84,19 @@ def checked_feeds(
 def as_scalar(array: Array, declared: Sequence[object] | None) -> Array:
     """A scalar input also takes an array of one element, as in ONNX Runtime."""
     return array.reshape(()) if declared == () and array.size == 1 else array
+
+
+def held_scalars(feeds: Any, inputs: Collection[Input]) -> Any:
+    """Beside several steps, one element for a scalar input holds for them all.
+
+    Beside a single step it stays a step, which may differ from the next at no cost.
+    """
+    if not isinstance(feeds, Mapping):
+        return feeds
+    arrays = {i: feeds[i.name] for i in inputs if isinstance(feeds.get(i.name), np.ndarray)}
+    if all(x.ndim <= len(i.shape or ()) or len(x) == 1 for i, x in arrays.items()):
+        return feeds
+    return {**feeds, **{i.name: as_scalar(x, i.shape) for i, x in arrays.items()}}
 
 
 def _dense(feed: Any, wanted: Input) -> Any:

@@ -84,6 +84,6 @@ def _take_snapshot(model: ModelSource, cache: Cache | None) -> Snapshot:
     from loopwise.recurrence import resolve_delays
 
     # What is compiled is then exactly what the key covers, and what a pickle holds.
-    graph = load_graph(model, any_opset=True)
+    graph = load_graph(model)
     resolve_delays(graph)
     return Snapshot(write_model(graph))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from loopwise.api import pickles
-from loopwise.api.feeds import Input, checked_feeds
+from loopwise.api.feeds import Input, checked_feeds, held_scalars
 from loopwise.api.recipe import Recipe
 from loopwise.api.step_source import Compiled, Feed, Feeds, StepSource
 from loopwise.api.stream import NO_CALLS, Stream, decline
@@ -56,7 +56,7 @@ class StepStream(Stream):
         return self._moment
 
     def _push_checked(self, feeds: Mapping[str, Any]) -> Feeds:
-        now = self._now()
+        feeds, now = held_scalars(feeds, self._declared.values()), self._now()
         signature, code, state = now.signature, now.code, now.current_state()
         # Anything but plain arrays like the last ones is checked in full.
         is_usual = type(feeds) is dict and len(feeds) == len(signature)

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from loopwise.api.checking import disagreement, random_feeds
+from loopwise.api.checking import disagreement
+from loopwise.api.made_up import random_feeds
 from loopwise.api.model import Model
 from loopwise.formats.sources import ModelSource, load_graph
 from loopwise.graph import Array, Graph, dims

@@ -57,7 +57,7 @@ def bench(
 
 
 def _random_feed(wanted: Input) -> Array:
-    from loopwise.api.checking import random_array
+    from loopwise.api.made_up import random_array
 
     shape = [size for size in wanted.shape or () if isinstance(size, int)]
     if wanted.shape is None or len(shape) != len(wanted.shape):
@@ -66,9 +66,8 @@ def _random_feed(wanted: Input) -> Array:
             f'Cannot make up a feed for "{wanted.name}" ({wanted}): its shape is not fixed.\n'
             f"  Give a file, or the sizes to time, like --shapes {wanted.name}={example}."
         )
-    if wanted.dtype.kind != "f":
-        return np.ones(shape, wanted.dtype)  # A 0 could be a length, and leave nothing to time.
-    return random_array(np.random.default_rng(0), shape, wanted.dtype)
+    # Integers are ones, since a 0 could be a length and leave nothing to time.
+    return random_array(np.random.default_rng(0), shape, wanted.dtype, integers=(1, 2))
 
 
 def largest_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:

@@ -4,12 +4,9 @@ from collections.abc import Mapping
 
 import onnx
 
-from loopwise.formats.reader import read_model
 from loopwise.formats.schemas import as_text
 from loopwise.formats.writer import write_model
 from loopwise.graph import Graph
-
-read_any_model = read_model
 
 
 def drop_functions(graph: Graph) -> None:

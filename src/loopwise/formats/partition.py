@@ -10,7 +10,7 @@ import onnx
 import onnx.inliner
 from onnx import helper, numpy_helper, shape_inference
 
-from loopwise.errors import ModelError, UnsupportedError
+from loopwise.errors import ModelError
 from loopwise.formats.reader import read_opsets
 from loopwise.formats.reference import Reference
 from loopwise.formats.schemas import standard_domain
@@ -160,12 +160,6 @@ class _Cutter:
         self.nodes = [node for node in graph.node if self.literals.keys().isdisjoint(node.output)]
 
     def is_native(self, node: onnx.NodeProto) -> bool:
-        attributes = {attribute.name: attribute for attribute in node.attribute}
-        if {"broadcast", "axis"} <= attributes.keys():
-            raise UnsupportedError(
-                f'{node.op_type} (giving "{node.output[0]}") broadcasts along an axis, as opsets '
-                "below 7 did, and cannot be converted.\n  Export the model with a newer opset."
-            )
         is_typed = all(_is_ordinary(self.types.get(n)) for n in (*_reads(node), *node.output) if n)
         return self._holds_nothing_else(node) and is_typed
 

@@ -1,6 +1,5 @@
 """Runs what loopwise has no definition of through `onnx.reference`, which is imported only then."""
 
-import threading
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
@@ -12,6 +11,8 @@ from onnx import defs
 from loopwise.errors import FeedError, UnsupportedError
 from loopwise.formats.interpreted import DEFINITIONS
 from loopwise.formats.tensors import dtype_of
+from loopwise.runtime.forking import RenewedLock
+from loopwise.runtime.locking import locked
 
 _PACKAGES = {
     "": "ops",
@@ -42,7 +43,7 @@ class Reference:
     def __init__(self, model: onnx.ModelProto, label: str) -> None:
         from onnx.reference import ReferenceEvaluator
 
-        self._label, self._lock = label, threading.Lock()
+        self._label, self._lock = label, RenewedLock()
         self._types = {info.name: info.type for info in model.graph.output}
         try:
             self._evaluator = ReferenceEvaluator(model)
@@ -53,8 +54,8 @@ class Reference:
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         try:
-            with self._lock, np.errstate(all="ignore"):
-                results = self._evaluator.run(None, dict(feeds))
+            with np.errstate(all="ignore"):
+                results = locked(self._lock.lock, lambda: self._evaluator.run(None, dict(feeds)))
             pairs = zip(self._types.items(), results, strict=True)
             return {name: _as_declared(result, kind) for (name, kind), result in pairs}
         except Exception as error:

@@ -76,11 +76,11 @@ class Snapshot:
 
         try:
             external: dict[Extent, bytes | memoryview] = dict(self.external)
-            return load_graph(self._readable(external), any_opset=True, external=external or None)
+            return load_graph(self._readable(external), external=external or None)
         except (ModelError, UnicodeError) as error:
             problem = error
         if self.path is not None:
-            load_graph(self.path, any_opset=True)  # Its message names the file.
+            load_graph(self.path)  # Its message names the file.
         raise problem if isinstance(problem, ModelError) else _unreadable(problem)
 
     def _readable(self, external: dict[Extent, bytes | memoryview]) -> Any:

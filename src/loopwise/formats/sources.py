@@ -9,7 +9,6 @@ import onnx.parser
 from google.protobuf.message import DecodeError
 
 from loopwise.errors import ModelError
-from loopwise.formats.conversion import read_any_model
 from loopwise.formats.kaldi import is_kaldi, read_kaldi
 from loopwise.formats.kinds import KALDI_PATH, TEXT_SUFFIXES
 from loopwise.formats.paths import require_file
@@ -35,13 +34,9 @@ def load_graph(
     source: ModelSource,
     *,
     snapshot: bool = False,
-    any_opset: bool = False,
     external: Outside = None,
 ) -> Graph:
-    """A graph that the caller may edit. With `snapshot`, later changes to `source` miss it.
-
-    With `any_opset`, a model in an opset that is too old is converted, or else left opaque.
-    """
+    """A graph that the caller may edit. With `snapshot`, later changes to `source` miss it."""
     if isinstance(source, Graph):
         return source.clone()
     if isinstance(source, onnx.ModelProto):
@@ -75,7 +70,7 @@ def load_graph(
     if snapshot and model is source:
         model = onnx.ModelProto()
         model.CopyFrom(source)
-    return (read_any_model if any_opset else read_model)(model, external)
+    return read_model(model, external)
 
 
 def read_file(source: object) -> tuple[bytes, str]:

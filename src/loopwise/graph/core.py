@@ -198,6 +198,7 @@ class Port:
 
     name: str
     origin: Any = None
+    is_decisive: bool = False  # A later stage lets its last bits decide something.
 
 
 class Graph:

@@ -14,7 +14,7 @@ _BLIND = frozenset({"IsInf", "IsNaN", "Shape", "Size"})  # No last bit changes t
 
 def decisive_values(graph: Graph) -> set[Value]:
     """The values, of subgraphs too, that lead to an operator whose result can jump."""
-    found: set[Value] = set()
+    found = {y for y, port in zip(graph.outputs, graph.ports, strict=True) if port.is_decisive}
     for node in reversed(graph.nodes()):
         inner = set[Value]().union(*map(decisive_values, node.subgraphs))
         is_decisive = inner or _jumps(node) or not found.isdisjoint(node.outputs)

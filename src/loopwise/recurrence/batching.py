@@ -246,7 +246,7 @@ def _as_batch(site: Site) -> Batched | None:
 _Rule: TypeAlias = Callable[[Site], Batched | None]
 PER_BATCH_MEMBER = (
     *("Conv", "ConvTranspose", "MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"),
-    *("BatchNormalization", "InstanceNormalization"),
+    *("BatchNormalization", "InstanceNormalization", "GroupNormalization"),
 )
 _ANY_OPERAND: dict[str, _Rule] = {
     "MatMul": _matmul,

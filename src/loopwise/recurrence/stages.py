@@ -14,6 +14,7 @@ from loopwise.graph import Context, Editor, Graph, Node, Port, Symbol, Value, di
 from loopwise.graph.core import CONTENT_LIMIT, Twins, copy_node
 from loopwise.graph.types import BOOL, CODE_OF_DTYPE
 from loopwise.ops import definition
+from loopwise.ops.decisions import decisive_values
 from loopwise.recurrence.emit import Emitter, integers
 from loopwise.rewrite.dead_code import remove_dead_code
 
@@ -106,6 +107,7 @@ class _Handover:
         self.taken = {*self.names.values(), *(port.name for port in graph.ports)}
         self.sizes: dict[str, list[str]] = {}
         self.twins = Twins()
+        self.decisive = decisive_values(graph)
 
     def stage(self) -> NextStage:
         graph, rest = self.graph, self.rest
@@ -149,7 +151,7 @@ class _Handover:
     def _receive(self, value: Value) -> Value:
         if value not in self.names:
             self.names[value] = self._fresh(value.name)
-            self.graph.add_output(value, Port(self.names[value]))
+            self.graph.add_output(value, Port(self.names[value], None, value in self.decisive))
         name = self.names[value]
         if value not in self.deciding or not _is_size(value):
             self.rest.inputs.append(Value(name, value.dtype, value.shape))

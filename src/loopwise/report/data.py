@@ -122,7 +122,7 @@ class Explanation:
     machine: Machine
     passes: tuple[Pass, ...]  # Those that come before all stages.
     stages: tuple[Stage, ...]
-    reference_stages: tuple[str, ...]  # The nodes of each stage that `onnx.reference` runs.
+    reference_stages: tuple[str, ...]  # The nodes of each stage that runs in Python.
     kernels: tuple[Kernel, ...]  # Those that ran, by time lost.
     streaming: Streaming | None
     why_no_stream: str | None

@@ -67,7 +67,7 @@ def _overview(found: Explanation) -> Table:
         )
         state = f"; state {size(stage.state_bytes)}" if stage.state_bytes else ""
         rows.append((_stage(found, number), facts + state))
-    rows += [("onnx.reference", f"slowly, not in kernels: {s}") for s in found.reference_stages]
+    rows += [("in Python", f"slowly, not in kernels: {s}") for s in found.reference_stages]
     return _table(("", ""), rows, range(0))
 
 

@@ -14,7 +14,7 @@ from loopwise.rewrite.folding import inline_node
 
 
 class NeedsReference(UnsupportedError):
-    """The model runs only with the help of `onnx.reference`, which streams do not have."""
+    """The model runs only with reference stages, which streams do not have."""
 
 
 def expand_functions(graph: Graph) -> None:
@@ -31,7 +31,8 @@ def expand_functions(graph: Graph) -> None:
             continue
         limits.NODES.check("With its calls expanded, the model", len(graph.members))
         arguments = [value for value in node.operands if value]
-        if len(arguments) != len(body.inputs) or len(node.outputs) > len(body.outputs):
+        has_unknown_result = any(value.uses for value in node.outputs[len(body.outputs) :])
+        if len(arguments) != len(body.inputs) or has_unknown_result:
             raise ModelError(f"{node} has more inputs or outputs than the function that it calls.")
         pending += reversed(inline_node(editor, node, body, arguments))
 

@@ -426,7 +426,7 @@ _GROUPS: dict[str, Rule] = {
     "AveragePool": lambda node, x: _mean(node, sizes.either(x, _constant(0))),
     "ReduceMax ReduceMin MaxPool GlobalMaxPool": _largest,
     "Resize": _interpolated,
-    "LayerNormalization InstanceNormalization": _normalized,
+    "LayerNormalization InstanceNormalization GroupNormalization": _normalized,
     "BatchNormalization": _batch_normalized,
     "If": _branches,
     "Scan Loop": _loop,

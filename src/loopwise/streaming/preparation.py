@@ -14,6 +14,7 @@ from loopwise.recurrence import convert_to_scans, resolve_delays
 from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.rewrite.expansion import expand_functions
 from loopwise.rewrite.folding import fold_constants, infer, inline_node
+from loopwise.rewrite.phases import restore_phases
 from loopwise.rewrite.specialize import fix_constants
 from loopwise.streaming.errors import StreamError
 from loopwise.streaming.lengths import TimeAxis
@@ -80,6 +81,7 @@ def settle(graph: Graph) -> None:
     """Infer every shape, and leave only operators that have a definition or are opaque."""
     resolve_delays(graph)
     expand_functions(graph)
+    restore_phases(graph)
     fold_constants(graph, _FOLDING_GROWTH, for_file=True)
     if round_lengths_in_integers(graph):
         fold_constants(graph, _FOLDING_GROWTH, for_file=True)
