@@ -15,7 +15,7 @@ from fuzz.guards import guarded
 from fuzz.shrinking import shrunk, write_case
 from fuzz.worker import Verdict, Worker
 from loopwise.codegen.targets import native_target
-from loopwise.ops import winograd
+from loopwise.ops import winograd_safety
 from loopwise.ops.base import OPERATORS
 from loopwise.runtime import executable
 from tests.support import noise, parse, reference
@@ -124,6 +124,6 @@ def test_each_element_is_judged_by_its_own_window(x, leak):
 
 
 def test_winograd_without_its_check_is_found(monkeypatch):
-    monkeypatch.setattr(winograd, "is_uneven", lambda spans, level: level((0,) * len(spans)) < -2)
+    monkeypatch.setattr(winograd_safety, "_WIDEST_RANGE", 1e30)
     verdicts = (judging.judge(make_case("convolutions", seed)).kind for seed in range(100))
     assert "wrong" in verdicts

@@ -130,6 +130,14 @@ def test_blocks_and_threads_repair_their_own_tiles():
     assert_own_windows(model, x, w, (1, 1), threads=2)
 
 
+def test_sparse_activations_keep_to_their_windows():
+    x, w = noise(1, 32, 40, 41), noise(32, 32, 3, 3)
+    x *= (noise(40, 41) > 0.3) & (x > 0)
+    model = convolution_model(x.shape, w, pads=[1] * 4)
+    assert uses_tiles(model)
+    assert_own_windows(model, x, w, (1, 1))
+
+
 def test_a_loud_channel_with_faint_weights_hides_no_silence():
     x, w = noise(1, 64, 403), noise(64, 64, 3)
     x[:, 1:, 201:], x[:, 0], w[:, 0] = 0, 1e6, w[:, 0] * 1e-12

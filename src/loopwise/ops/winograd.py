@@ -25,7 +25,7 @@ from loopwise.kernel.scalar import Const, Scalar, apply, as_scalar, select
 from loopwise.kernel.tensors import Buffer, Position, Tensor
 from loopwise.kernel.views import replaced
 from loopwise.ops.windows import Window
-from loopwise.ops.winograd_safety import channel_gains, is_uneven, loudness
+from loopwise.ops.winograd_safety import channel_gains, uneven_tiles
 from loopwise.runtime.memory import transient_zeros
 
 # By their number, with infinity as the last. These amplify rounding errors least: 1.3 to 5.5 times.
@@ -220,11 +220,7 @@ def convolve_by_tiles(
     def mixed(at: Position, steps: Position) -> Position:
         return tuple(a.mixed(*each) for a, *each in zip(axes, at, steps, strict=True))
 
-    levels, spans = loudness(build, padded, gains, windows), tuple(a.span for a in axes)
-    uneven = build.compute(
-        (x.shape[0], *places),
-        lambda at: is_uneven(spans, lambda k: levels[at[0], *mixed(at[1:], k)]),
-    )
+    uneven = uneven_tiles(build, padded, gains, windows, places, [a.span for a in axes], mixed)
 
     def input_point(at: Position) -> Scalar:
         def sample(offsets: Position) -> Scalar:

@@ -1,11 +1,13 @@
 """Keeps each output of Winograd's method to its own window.
 
 The method mixes all the inputs of a tile, so its rounding errors follow the loudest of them. That
-does no harm if all are about equally loud, and if each filter listens to every channel and tap.
+does no harm if each window is about as loud, and if each filter listens to every channel and tap.
 The weights are judged while compiling, and each tile of the input in every run.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from operator import add, mul
 
 import numpy as np
 
@@ -17,18 +19,18 @@ from loopwise.kernel.scalar import Scalar, as_scalar, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.ops.windows import Window
 
-_WIDEST_RANGE = 8  # Of the loudest position of a tile over its quietest.
+_PATCH = 3  # Neighbouring taps along each axis. Every window holds such a patch.
+_WIDEST_RANGE = 8  # Of the loudest position of a tile over the mean of its quietest patch.
 _SHORT_BITS = 12  # Weights of so few bits are counts, whose sums people expect to be exact.
 
 # What a filter must give to each channel and to each tap, relative to the usual weight there.
 _FAINTEST_CHANNEL = 2.0**-10
-_FAINTEST_TAP = 2.0**-5
+_FAINTEST_TAP = 2.0**-4
 
 # With gains in this range, a denormal sample is heard, and one that is not too loud cannot
 # overflow in a transform.
 _GAINS = (2.0**-36, 2.0**24)
 _TOO_LOUD = 2.0**74
-_PADDING = -1.0  # In place of a loudness.
 
 
 def channel_gains(weights: Array, windows: Sequence[Window]) -> Array | None:
@@ -57,27 +59,56 @@ def channel_gains(weights: Array, windows: Sequence[Window]) -> Array | None:
     return gains.astype(FLOAT32)
 
 
-def loudness(build: Builder, padded: Tensor, gains: Array, windows: Sequence[Window]) -> Tensor:
-    """[batch, position, ...]: the magnitude of the input, summed over its channels."""
-    table = constant(gains)
+def uneven_tiles(
+    build: Builder,
+    padded: Tensor,
+    gains: Array,
+    windows: Sequence[Window],
+    places: Shape,
+    spans: Sequence[int],
+    source: Callable[[Position, Position], Position],
+) -> Tensor:
+    """[batch, place, ...]: whether the tile there must be summed the plain way.
 
-    def element(at: Position) -> Scalar:
-        total = contract(gains.shape, lambda k: (abs(padded[at[0], *k, *at[1:]]), table[k]))
-        for position, window in zip(at[1:], windows, strict=True):
-            for margin in (position - window.before, window.before + window.size - 1 - position):
-                if not dims.at_most(0, margin):
-                    total = select(as_scalar(margin) < 0, _PADDING, total)
-        return total
+    A tile mixes `spans` positions of `padded`. `source` locates one, given the place and its step.
+    """
+    table, patch = constant(gains), tuple(min(window.taps, _PATCH) for window in windows)
+    loudness = build.compute(
+        (padded.shape[0], *padded.shape[2:]),
+        lambda at: contract(gains.shape, lambda k: (abs(padded[at[0], *k, *at[1:]]), table[k])),
+    )
+    means = _patch_means(build, loudness, windows, patch)
+    patches = tuple(span - size + 1 for span, size in zip(spans, patch, strict=True))
 
-    return build.compute((padded.shape[0], *padded.shape[2:]), element)
+    def is_uneven(at: Position) -> Scalar:
+        loudest = fold("max", tuple(spans), lambda k: loudness[at[0], *source(at[1:], k)])
+        quietest = fold("min", patches, lambda k: means[at[0], *source(at[1:], k)])
+        return ~((loudest <= quietest * _WIDEST_RANGE) & (loudest < _TOO_LOUD))
+
+    return build.compute((padded.shape[0], *places), is_uneven)
 
 
-def is_uneven(extents: Shape, level: Callable[[Position], Scalar]) -> Scalar:
-    """Whether a tile must be summed the plain way. `level` gives the loudness of its positions."""
+def _patch_means(
+    build: Builder, loudness: Tensor, windows: Sequence[Window], patch: Sequence[int]
+) -> Tensor:
+    """The mean of the patch that starts at each position, without its padding, or else infinity."""
+    counts = [
+        build.compute((length - (size - 1) * window.dilation,), partial(_unpadded, window, size))
+        for length, window, size in zip(loudness.shape[1:], windows, patch, strict=True)
+    ]
 
-    def unless_padding(at: Position) -> Scalar:
-        value = level(at)
-        return select(value < 0, np.inf, value)
+    def mean(at: Position) -> Scalar:
+        def term(steps: Position) -> Scalar:
+            moves = zip(at[1:], steps, windows, strict=True)
+            return loudness[at[0], *(first + step * w.dilation for first, step, w in moves)]
 
-    loudest, quietest = fold("max", extents, level), fold("min", extents, unless_padding)
-    return ~((loudest <= quietest * _WIDEST_RANGE) & (loudest < _TOO_LOUD))
+        count = reduce(mul, (each[first,] for each, first in zip(counts, at[1:], strict=True)))
+        return select(count > 0, fold("add", tuple(patch), term) / count, np.inf)
+
+    return build.compute((loudness.shape[0], *(each.shape[0] for each in counts)), mean)
+
+
+def _unpadded(window: Window, size: int, at: Position) -> Scalar:
+    """How many of `size` taps, from the position `at` on, meet the input itself."""
+    places = (as_scalar(at[0] + step * window.dilation - window.before) for step in range(size))
+    return reduce(add, (((n >= 0) & (n < as_scalar(window.size))).to(FLOAT32) for n in places))
