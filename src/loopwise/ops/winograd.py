@@ -43,7 +43,7 @@ _FEWEST_CHANNELS = 8  # Fewer is signal processing, where a quiet frame may foll
 # and of fetching one weight.
 _TRANSFORM = ((1 << 18, 7), (math.inf, 14))
 _FETCH = ((1 << 16, 3), (1 << 20, 9), (math.inf, 18))
-_CHECK = (1500, 100, 2)  # Of finding uneven tiles: once, for each position, and for each element.
+_CHECK = (1500, 10, 1)  # Of finding uneven tiles: once, for each position, and for each element.
 _LEAST_GAIN = 1.15
 
 _MOST_OF_SPARE = 1 / 6  # What one convolution may take of the memory that is left for all.
