@@ -12,7 +12,7 @@ from functools import partial
 from workloads import DATA, noise
 
 import loopwise as lw
-from loopwise.cli.timing import median_seconds
+from loopwise.cli.stopwatch import median_seconds
 
 WARM_UP_PUSHES = 20
 

@@ -23,7 +23,7 @@ import numpy as np
 from workloads import DATA, noise, steps
 
 import loopwise as lw
-from loopwise.cli.timing import median_seconds
+from loopwise.cli.stopwatch import median_seconds
 
 CHUNKS = 20
 WARM_UP_CALLS = 200

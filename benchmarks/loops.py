@@ -19,7 +19,7 @@ from workloads import DATA
 
 import loopwise as lw
 from loopwise.cli.peers import load_peers
-from loopwise.cli.timing import format_seconds, median_seconds
+from loopwise.cli.stopwatch import format_seconds, median_seconds
 from loopwise.options import Options
 from loopwise.recurrence import optimize_loops
 

@@ -13,8 +13,9 @@ from unittest import mock
 import numpy as np
 
 import loopwise as lw
-from loopwise.cli.timing import format_seconds, median_seconds
-from loopwise.schedule import memory, program
+from loopwise.cli.stopwatch import format_seconds, median_seconds
+from loopwise.schedule import program
+from loopwise.schedule.memory import planning as memory
 from tests.schedule.graphs import random_model, random_steps
 
 MODES = ("incremental", "fast", "full")

@@ -17,7 +17,7 @@ from workloads import steps, whole_runs
 import loopwise as lw
 from loopwise.cli.bench import largest_error
 from loopwise.cli.peers import load_peers
-from loopwise.cli.timing import median_seconds
+from loopwise.cli.stopwatch import median_seconds
 
 PEERS = ("ONNX Runtime", "OpenVINO", "tract")
 COLUMNS = ("loopwise", "session", *PEERS)

@@ -18,7 +18,7 @@ from workloads import DATA, noise, streams
 
 import loopwise as lw
 from loopwise.cli.peers import load_peers
-from loopwise.cli.timing import median_seconds
+from loopwise.cli.stopwatch import median_seconds
 
 WARM_UP_CHUNKS = 200
 TAIL_PUSHES = 10_000

@@ -25,7 +25,7 @@ import numpy as np
 import loopwise as lw
 from loopwise.cli.bench import largest_error
 from loopwise.cli.peers import load_peers
-from loopwise.cli.timing import median_seconds
+from loopwise.cli.stopwatch import median_seconds
 
 PEERS = ("ONNX Runtime", "OpenVINO")
 TIMES = ("loopwise (ms)", *PEERS)

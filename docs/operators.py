@@ -4,10 +4,10 @@ from pathlib import Path
 
 from onnx import defs
 
-from loopwise.formats.functions import has_function_body
-from loopwise.formats.own_functions import OWN_FUNCTIONS
-from loopwise.formats.reference import reference_knows
-from loopwise.formats.schemas import NEWEST_OPSET, OLDEST_OPSET, find_schema
+from loopwise.frontends.onnx.functions import has_function_body
+from loopwise.frontends.onnx.own_functions import OWN_FUNCTIONS
+from loopwise.frontends.onnx.reference import reference_knows
+from loopwise.frontends.onnx.schemas import NEWEST_OPSET, OLDEST_OPSET, find_schema
 from loopwise.graph import Context, Graph, Node
 from loopwise.ops import OPERATORS
 

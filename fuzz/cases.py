@@ -11,8 +11,8 @@ from onnx import helper, numpy_helper
 from fuzz.graphs import Graph
 from fuzz.signals import with_events
 from fuzz.worker import reference_at_work
-from loopwise.codegen.targets import runnable_targets
 from loopwise.pipeline import PASSES
+from loopwise.targets.catalog import runnable_targets
 from tests.node_cases import as_array, excuse, node_cases
 from tests.recurrence.cells import CELLS, cell
 from tests.rewrite.checks import feeds_for

@@ -17,7 +17,7 @@ from fuzz.cases import make_case, standard_cases
 from fuzz.damage import damage_bytes, damage_fields, damage_text
 from fuzz.guards import guarded
 from fuzz.worker import Died, Verdict, Worker, may_run_long, raw_error
-from tests.formats.test_kaldi import NETWORKS
+from tests.frontends.test_kaldi import NETWORKS
 from tests.rewrite.checks import feeds_for
 from tests.support import noise
 

@@ -10,7 +10,9 @@ import numpy as np
 import loopwise as lw
 from loopwise.codegen import long_sums
 from loopwise.ops import winograd
-from loopwise.schedule import blocking, packing, program, reuse, sharing
+from loopwise.schedule import program
+from loopwise.schedule.fusion import blocking
+from loopwise.schedule.tiling import packing, reuse, sharing
 from tests.streaming.driver import Streamed
 from tests.support import reference
 

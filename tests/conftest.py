@@ -3,10 +3,10 @@ import os
 import pytest
 
 from loopwise import pipeline
-from loopwise.codegen.targets import runnable_targets
 from loopwise.graph import dims
 from loopwise.schedule import program as scheduling
 from loopwise.schedule.checker import check_program
+from loopwise.targets.catalog import runnable_targets
 
 MOST_CHECKED_BYTES = 32 << 20  # The checker needs several times the memory of the run itself.
 

@@ -1,8 +1,8 @@
 """Schedules a model without generating code, so that tests can look at the plan."""
 
 from loopwise import pipeline
-from loopwise.codegen.targets import TARGETS
 from loopwise.options import Options
+from loopwise.targets.catalog import TARGETS
 
 
 def program_of(model, shapes=None, example=None, target=TARGETS["avx512"], skip=None, threads=None):

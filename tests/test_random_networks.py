@@ -1,8 +1,10 @@
 import pytest
 
 import loopwise as lw
-from loopwise.codegen.targets import runnable_targets
-from loopwise.schedule import blocking, program, sharing
+from loopwise.schedule import program
+from loopwise.schedule.fusion import blocking
+from loopwise.schedule.tiling import sharing
+from loopwise.targets.catalog import runnable_targets
 from tests.networks import Network
 from tests.support import assert_close, reference
 

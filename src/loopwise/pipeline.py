@@ -6,11 +6,9 @@ from contextvars import ContextVar
 
 from loopwise import recurrence
 from loopwise.codegen.program import generate
-from loopwise.codegen.targets import native_target
-from loopwise.formats.sources import ModelSource, load_graph
+from loopwise.frontends.sources import ModelSource, load_graph
 from loopwise.graph import Array, Assumptions, Dim, Graph, Symbol, dims
 from loopwise.kernel.program import Program
-from loopwise.kernel.target import Target
 from loopwise.options import Options
 from loopwise.recurrence.draws import needs_key
 from loopwise.rewrite import simplify as simplification
@@ -25,6 +23,8 @@ from loopwise.schedule.stream import schedule_stream
 from loopwise.streaming import ChunkModel
 from loopwise.streaming.packing import pack_state
 from loopwise.streaming.preparation import in_recent_opset
+from loopwise.targets.catalog import native_target
+from loopwise.targets.target import Target
 
 PASSES = (*simplification.PASS_NAMES, *recurrence.PASS_NAMES, *scheduling.PASSES)
 

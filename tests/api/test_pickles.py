@@ -9,9 +9,9 @@ import pytest
 
 import loopwise as lw
 from loopwise.api.pickles import restore
-from loopwise.codegen.targets import runnable_targets
-from tests.api.test_cache import STAGED, WINDOW, X, dense, with_positives
-from tests.api.test_stream import CELL, CONV, even, pushed
+from loopwise.targets.catalog import runnable_targets
+from tests.jit.test_cache import STAGED, WINDOW, X, dense, with_positives
+from tests.runtime.test_stream import CELL, CONV, even, pushed
 from tests.streaming.driver import Streamed, run
 from tests.streaming.networks import Network
 from tests.support import assert_close, noise, parse, reference

@@ -10,7 +10,7 @@ import pytest
 
 import loopwise as lw
 from loopwise.cli.main import main
-from tests.formats.kaldi_files import write
+from tests.frontends.kaldi_files import write
 from tests.support import noise, parse
 
 KALDI = write("input-node name=input dim=3\noutput-node name=output input=input", {})

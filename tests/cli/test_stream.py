@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 import loopwise as lw
 from loopwise.cli.stream import stream
-from loopwise.streaming.timing import Window
+from loopwise.streaming.timeline import Window
 from tests.support import noise, parse
 
 OFFLINE = parse(

@@ -1,11 +1,11 @@
 import pytest
 
 from loopwise.codegen.module import Module
-from loopwise.codegen.targets import TARGETS
 from loopwise.graph.types import INT64
 from loopwise.kernel.loops import Function, Local, Memory, ReadClock, Store
 from loopwise.kernel.tensors import Buffer, Role
 from loopwise.runtime.machine import optimized, target_machine
+from loopwise.targets.catalog import TARGETS
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ import pytest
 import loopwise as lw
 from loopwise.codegen import program as generation
 from loopwise.codegen.half_floats import half_conversions
-from loopwise.codegen.targets import TARGETS
 from loopwise.runtime.machine import optimized, target_machine
-from tests.exporting.tools import on_x86
+from loopwise.targets.catalog import TARGETS
 from tests.programs import program_of
 from tests.support import parse
+from tests.tools.export.tools import on_x86
 
 EVERY_HALF = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
 TYPES = {"bool": 9, "int8": 3, "uint32": 12, "int64": 7, "uint64": 13, "float16": 10, "double": 11}

@@ -14,10 +14,10 @@ from fuzz.differential import try_case
 from fuzz.guards import guarded
 from fuzz.shrinking import shrunk, write_case
 from fuzz.worker import Verdict, Worker
-from loopwise.codegen.targets import native_target
 from loopwise.ops import winograd_safety
 from loopwise.ops.base import OPERATORS
 from loopwise.runtime import executable
+from loopwise.targets.catalog import native_target
 from tests.support import noise, parse, reference
 
 

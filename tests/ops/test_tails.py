@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import loopwise as lw
-from loopwise.formats.sources import load_graph
+from loopwise.frontends.sources import load_graph
 from loopwise.ops import infer_graph
 from loopwise.ops.tails import tail_may_show
 from tests.support import noise, parse

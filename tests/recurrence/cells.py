@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 import onnx
 
-from loopwise.formats.sources import load_graph
-from loopwise.formats.writer import write_model
+from loopwise.frontends.onnx.writer import write_model
+from loopwise.frontends.sources import load_graph
 from loopwise.graph import verify
 from loopwise.options import Options
 from loopwise.recurrence import optimize_loops

@@ -5,10 +5,10 @@ import pytest
 
 import loopwise as lw
 from loopwise import pipeline
-from loopwise.codegen.targets import native_target
 from loopwise.kernel.program import Loop, flatten
 from loopwise.options import Options
 from loopwise.recurrence import PASS_NAMES
+from loopwise.targets.catalog import native_target
 from tests.recurrence.cells import CELLS, cell, hoisted, weights
 from tests.recurrence.test_hoisting import random_cell
 from tests.support import DATA, assert_close, needs_data, noise, parse, reference

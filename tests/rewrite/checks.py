@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 
 import loopwise as lw
-from loopwise.api.optimize import optimize_graph, prepared_graph
-from loopwise.formats.writer import write_model
+from loopwise.frontends.onnx.writer import write_model
 from loopwise.graph import verify
 from loopwise.options import Options
+from loopwise.tools.optimize import optimize_graph, prepared_graph
 from tests.support import assert_close, reference
 
 

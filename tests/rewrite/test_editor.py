@@ -5,7 +5,7 @@ import random
 import pytest
 
 from loopwise.errors import EditError
-from loopwise.formats.sources import load_graph
+from loopwise.frontends.sources import load_graph
 from loopwise.graph import Editor, Listener, format_graph, verify
 from tests.support import parse
 

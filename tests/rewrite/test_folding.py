@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 import loopwise as lw
-from loopwise.api.optimize import optimize_graph, prepared_graph
 from loopwise.options import Options
+from loopwise.tools.optimize import optimize_graph, prepared_graph
 from tests.rewrite.checks import checked, operators
 from tests.support import noise, parse
 

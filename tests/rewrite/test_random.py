@@ -2,8 +2,8 @@
 
 import pytest
 
-from loopwise.formats.sources import load_graph
-from loopwise.formats.writer import write_model
+from loopwise.frontends.onnx.writer import write_model
+from loopwise.frontends.sources import load_graph
 from loopwise.graph import Assumptions, Symbol, verify
 from loopwise.options import Options
 from loopwise.rewrite.simplify import simplify

@@ -8,9 +8,9 @@ import onnx
 import pytest
 
 import loopwise as lw
-from loopwise.api.optimize import optimize_graph, prepared_graph
 from loopwise.options import Options
 from loopwise.rewrite.rules import BUILT_IN
+from loopwise.tools.optimize import optimize_graph, prepared_graph
 from tests.rewrite.checks import checked, feeds_for, operators
 from tests.support import assert_close, noise, parse, reference
 

@@ -7,7 +7,7 @@ import pytest
 # Another thread stops inside `pause` until the fork is over, or until the fork has waited a while.
 SCRIPT = """
 import os, signal, sys, threading, numpy as np, loopwise as lw
-import loopwise.api.model
+import loopwise.jit.model
 
 TEXT = '<ir_version: 10, opset_import: ["": 18]> g (float[N, T] x) => (float[N, T] y) {y = Neg(x)}'
 feeds, reached, forked = {"x": np.ones((1, 4), np.float32)}, threading.Event(), threading.Event()

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from loopwise.runtime.locking import locked
-from tests.api.test_interrupts import is_cut_short
+from tests.runtime.test_interrupts import is_cut_short
 
 
 def test_an_exception_at_any_line_leaves_the_locks_free():

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from loopwise import pipeline
-from loopwise.codegen.targets import runnable_targets
-from loopwise.formats.sources import load_graph
+from loopwise.frontends.sources import load_graph
 from loopwise.options import Options
 from loopwise.runtime.memory import aligned_bytes
 from loopwise.runtime.state import IS_STEADY, control_words, read_state, write_state
 from loopwise.streaming import Request, to_chunks
+from loopwise.targets.catalog import runnable_targets
 from tests.streaming.driver import Streamed, run
 from tests.streaming.networks import Network
 from tests.support import assert_close, noise, parse

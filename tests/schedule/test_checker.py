@@ -7,7 +7,7 @@ from loopwise.kernel.scalar import Const, transform
 from loopwise.kernel.tensors import Access, Buffer, Role
 from loopwise.schedule.checker import ProgramError, check_program
 from tests.programs import program_of
-from tests.schedule.test_memory import (
+from tests.schedule.memory.test_planning import (
     AS_WRITTEN,
     RESIDUAL,
     accumulator,

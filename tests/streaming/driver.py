@@ -3,8 +3,8 @@
 import numpy as np
 import onnx
 
-from loopwise.formats.sources import load_graph
-from loopwise.formats.writer import write_model
+from loopwise.frontends.onnx.writer import write_model
+from loopwise.frontends.sources import load_graph
 from loopwise.graph import Graph
 from loopwise.options import Options
 from loopwise.recurrence import resolve_delays

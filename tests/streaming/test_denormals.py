@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import loopwise as lw
-from loopwise.formats.sources import load_graph
+from loopwise.frontends.sources import load_graph
 from loopwise.options import Options
 from loopwise.streaming import Request, to_chunks
-from tests.api.test_batch import blocks  # noqa: F401
-from tests.exporting.tools import Instance, needs
+from tests.runtime.test_batch import blocks  # noqa: F401
 from tests.support import assert_close, noise, parse
+from tests.tools.export.tools import Instance, needs
 
 NUMBERS = {"tiny": 1e-40, "eps": 1e-10, "huge": 1e38, "zero": 0, "half": 0.5, "grow": 1.9}
 X = np.tile(np.float32([[0, 1e-40], [-1e-40, 1e-21], [3e-39, -1e-22], [1e-40, 0]]), (40, 1))

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from loopwise.api.model import Model
-from loopwise.api.recipe import Recipe
+from loopwise.jit.model import Model
+from loopwise.jit.recipe import Recipe
 from loopwise.options import Options
 from tests.streaming.driver import Streamed
 from tests.streaming.test_operators import CASES

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import loopwise as lw
-from loopwise.formats.sources import load_graph
+from loopwise.frontends.sources import load_graph
 from loopwise.graph import verify
 from loopwise.options import Options
 from loopwise.recurrence import optimize_loops

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from loopwise.api.recipe import Recipe
 from loopwise.errors import LoopwiseError, UnsupportedError
-from loopwise.formats.snapshot import Snapshot
+from loopwise.frontends.snapshot import Snapshot
+from loopwise.jit.recipe import Recipe
 from loopwise.options import Options
 from loopwise.runtime.memory import Array
 
@@ -23,10 +23,10 @@ Record: TypeAlias = dict[str, Any]
 Reduced: TypeAlias = tuple[Callable[[Record], Any], tuple[Record]]
 
 _CLASSES = {
-    "model": ("model", "Model"),
-    "session": ("session", "InferenceSession"),
-    "chunk stream": ("chunk_stream", "ChunkStream"),
-    "step stream": ("step_stream", "StepStream"),
+    "model": ("jit.model", "Model"),
+    "session": ("compat.session", "InferenceSession"),
+    "chunk stream": ("runtime.chunk_stream", "ChunkStream"),
+    "step stream": ("runtime.step_stream", "StepStream"),
 }
 
 
@@ -89,7 +89,7 @@ def restore(record: Record) -> Any:
         if skip := recipe.options.skip:
             known = recipe.recall("known passes", lambda: _known_passes(skip))
             recipe = replace(recipe, options=replace(recipe.options, skip=known))
-        kind = getattr(import_module(f"loopwise.api.{module}"), name)
+        kind = getattr(import_module(f"loopwise.{module}"), name)
         return kind._restored(recipe, **record["state"])
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise LoopwiseError(f"The pickle is damaged: {error!r}.\n  Make it again.") from error

@@ -14,10 +14,10 @@ from typing import IO, TypeVar
 
 import numpy as np
 
-from loopwise.api.feeds import Input
 from loopwise.errors import FeedError, OptionError, quoted
-from loopwise.formats.paths import require_file
+from loopwise.frontends.paths import require_file
 from loopwise.runtime.drafts import drafted
+from loopwise.runtime.feeds import Input
 from loopwise.runtime.memory import Array
 
 T = TypeVar("T")

@@ -11,15 +11,15 @@ import typer
 from rich.table import Table
 
 import loopwise
-from loopwise.api.feeds import Input
-from loopwise.api.model import Model
 from loopwise.cli import options
 from loopwise.cli.arrays import read_feeds
 from loopwise.cli.options import console
 from loopwise.cli.peers import load_peers
-from loopwise.cli.timing import format_seconds, median_seconds
+from loopwise.cli.stopwatch import format_seconds, median_seconds
 from loopwise.errors import OptionError
+from loopwise.jit.model import Model
 from loopwise.runtime.drafts import scratch_folder
+from loopwise.runtime.feeds import Input
 from loopwise.runtime.memory import Array
 
 
@@ -57,7 +57,7 @@ def bench(
 
 
 def _random_feed(wanted: Input) -> Array:
-    from loopwise.api.made_up import random_array
+    from loopwise.tools.made_up import random_array
 
     shape = [size for size in wanted.shape or () if isinstance(size, int)]
     if wanted.shape is None or len(shape) != len(wanted.shape):
@@ -71,7 +71,7 @@ def _random_feed(wanted: Input) -> Array:
 
 
 def largest_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
-    from loopwise.api.checking import relative_errors
+    from loopwise.tools.check.comparison import relative_errors
 
     worst = 0.0
     for got, wanted in zip(actual, expected, strict=True):

@@ -9,7 +9,7 @@ import typer
 import loopwise
 from loopwise.cli.bench import comparison, largest_error
 from loopwise.cli.options import console
-from loopwise.cli.timing import format_seconds, median_seconds
+from loopwise.cli.stopwatch import format_seconds, median_seconds
 from loopwise.runtime.drafts import scratch_folder
 
 _TOLERANCE = 1e-4
@@ -17,7 +17,7 @@ _TOLERANCE = 1e-4
 
 def demo() -> None:
     """Build a small audio model, compile it, stream it, check both and time them."""
-    from loopwise.formats.demo_model import SAMPLE_RATE, denoiser, reference_results
+    from loopwise.cli.demo_model import SAMPLE_RATE, denoiser, reference_results
 
     model, samples, hop = denoiser(), SAMPLE_RATE // 10, SAMPLE_RATE // 100
     console.print(f"Built a denoiser of {len(model.graph.node)} nodes: filter bank, GRU, mask.")

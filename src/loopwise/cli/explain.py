@@ -11,7 +11,7 @@ from loopwise.cli.arrays import feed_paths, read_feeds
 from loopwise.cli.options import console, error_console
 from loopwise.cli.stream import ChunkFlag, HopFlag, StateFlag, TimeFlag, stream_keywords
 from loopwise.errors import OptionError
-from loopwise.formats.overwriting import require_inputs_kept
+from loopwise.frontends.overwriting import require_inputs_kept
 from loopwise.options import Options
 from loopwise.runtime.drafts import drafted
 
@@ -35,8 +35,8 @@ def explain(
 ) -> None:
     """Show what the compiler did, and where the time goes. Missing feeds are made up."""
     from loopwise import pipeline
-    from loopwise.api.feeds import declared_inputs
-    from loopwise.report.terminal import summary
+    from loopwise.runtime.feeds import declared_inputs
+    from loopwise.tools.explain.terminal import summary
 
     keywords = options.keyword_options(shapes, constants, skip, preserve)
     streaming = stream_keywords(time, chunk, hop, state)

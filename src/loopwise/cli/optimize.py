@@ -17,7 +17,7 @@ from loopwise.cli.options import (
     error_console,
     keyword_options,
 )
-from loopwise.formats.overwriting import require_inputs_kept
+from loopwise.frontends.overwriting import require_inputs_kept
 from loopwise.options import Options
 
 
@@ -39,8 +39,8 @@ def optimize(
     ] = False,
 ) -> None:
     """Write a smaller ONNX model with the same inputs, outputs and results."""
-    from loopwise.api.optimize import operator_counts, optimize_graph, prepared_graph
-    from loopwise.formats.saving import INLINE_LIMIT, save_graph, stored_bytes
+    from loopwise.frontends.onnx.saving import INLINE_LIMIT, save_graph, stored_bytes
+    from loopwise.tools.optimize import operator_counts, optimize_graph, prepared_graph
 
     require_inputs_kept(target, source, may_replace_onnx=True)
     options = Options.of(**keyword_options(shapes, constants, skip, preserve))
@@ -52,7 +52,7 @@ def optimize(
         optimize_graph(graph, options, transform or (), status.update)
         verdict = "Not checked: running both models would take several times their size."
         if original is not None:
-            from loopwise.api.rewrite_check import check_rewrite
+            from loopwise.tools.check.rewrite_check import check_rewrite
 
             status.update("Checking")
             verdict = check_rewrite(source, options.constants, original, graph)

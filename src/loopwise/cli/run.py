@@ -13,7 +13,7 @@ from loopwise.cli.options import console
 from loopwise.cli.stream import StateFlag, TimeFlag, stream_keywords
 from loopwise.cli.summary import Summary, selected
 from loopwise.errors import OptionError
-from loopwise.formats.overwriting import require_inputs_kept
+from loopwise.frontends.overwriting import require_inputs_kept
 
 FeedFiles = Annotated[
     list[str] | None,

@@ -13,7 +13,7 @@ from rich.table import Table
 from loopwise.cli import options
 from loopwise.cli.options import console, split_pair
 from loopwise.errors import OptionError, UnsupportedError
-from loopwise.formats.overwriting import require_inputs_kept
+from loopwise.frontends.overwriting import require_inputs_kept
 from loopwise.options import Options
 
 if TYPE_CHECKING:
@@ -48,10 +48,10 @@ def stream(
     preserve: options.PreserveFlag = None,
 ) -> None:
     """Write a model that runs chunk by chunk, with exactly the same result."""
-    from loopwise.api.stream_check import check_stream
-    from loopwise.formats.saving import save_graph
-    from loopwise.formats.sources import load_graph
+    from loopwise.frontends.onnx.saving import save_graph
+    from loopwise.frontends.sources import load_graph
     from loopwise.streaming import Request, streaming_graph, to_chunks
+    from loopwise.tools.check.stream_check import check_stream
 
     require_inputs_kept(out, model)
     request = Request(**stream_keywords(time, chunk, hop, state))

@@ -2,7 +2,7 @@
 
 from loopwise.codegen.instructions import Instructions, Register
 from loopwise.graph.types import INT64
-from loopwise.kernel.target import Target
+from loopwise.targets.target import Target
 
 
 def read_clock(code: Instructions, target: Target) -> Register:

@@ -4,7 +4,7 @@ import numpy as np
 
 from loopwise.codegen.instructions import Instructions, Register
 from loopwise.graph.types import INT32
-from loopwise.kernel.target import Target
+from loopwise.targets.target import Target
 
 _INT8, _INT16 = np.dtype(np.int8), np.dtype(np.int16)
 _MULTIPLY_PAIRS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}

@@ -16,9 +16,9 @@ from loopwise.graph.types import FLOAT32, INT64
 from loopwise.kernel import loops
 from loopwise.kernel.loops import Function, Local, Memory, Ramp, Shuffle, Statement
 from loopwise.kernel.scalar import Apply, Const, Index, Scalar, apply
-from loopwise.kernel.target import Target
 from loopwise.kernel.tensors import Buffer, Role, extent
 from loopwise.runtime.pool import PARALLEL
+from loopwise.targets.target import Target
 
 # The last two are given only to a function that takes a share.
 ENTRY_PARAMETERS = "ptr %words, i64 %part, i64 %parts"

@@ -8,7 +8,7 @@ import numpy as np
 from loopwise.codegen.instructions import Instructions, Register, literals, suffix, type_name
 from loopwise.graph import DType
 from loopwise.graph.types import BOOL, INT32, INT64
-from loopwise.kernel.target import NEAR_STRIDE
+from loopwise.targets.target import NEAR_STRIDE
 
 _BYTE = np.dtype(np.uint8)
 

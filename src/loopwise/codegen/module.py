@@ -3,8 +3,8 @@
 from loopwise.codegen.half_floats import half_conversions
 from loopwise.codegen.llvm import ENTRY_PARAMETERS, FunctionWriter
 from loopwise.kernel.loops import Function
-from loopwise.kernel.target import Target
-from loopwise.runtime.float_mode import float_mode
+from loopwise.targets.float_mode import float_mode
+from loopwise.targets.target import Target
 
 
 class Module:

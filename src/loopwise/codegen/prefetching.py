@@ -7,8 +7,8 @@ from loopwise.graph import Dim, Symbol, dims
 from loopwise.kernel.loops import Prefetch, Statement
 from loopwise.kernel.program import Kernel
 from loopwise.kernel.scalar import Reduce
-from loopwise.kernel.target import ALIGNMENT
 from loopwise.kernel.tensors import Buffer, extent
+from loopwise.targets.target import ALIGNMENT
 
 
 def next_panel(

@@ -16,8 +16,8 @@ from loopwise.kernel import loops
 from loopwise.kernel.loops import Call, For, Function, If, Local, Memory, Statement, Store
 from loopwise.kernel.program import Kernel, Program, kernels
 from loopwise.kernel.scalar import as_scalar
-from loopwise.kernel.target import ALIGNMENT, Target
 from loopwise.kernel.tensors import Buffer, Role
+from loopwise.targets.target import ALIGNMENT, Target
 
 _ROW = ALIGNMENT // 8  # Words in one tally.
 TICKS, CALLS, AMOUNTS = range(3)  # Its columns. The amounts take the rest.

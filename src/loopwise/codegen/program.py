@@ -9,11 +9,11 @@ from loopwise.graph.types import BOOL, INT64
 from loopwise.kernel.loops import Call, For, Function, If, Let, Memory, Return, Statement, Store
 from loopwise.kernel.program import Branch, Command, Kernel, Loop, Program, uses_threads
 from loopwise.kernel.scalar import as_scalar
-from loopwise.kernel.target import Target
 from loopwise.kernel.tensors import Buffer, Role, extent
 from loopwise.runtime.executable import MEASURE, RUN, Executable, Slot
 from loopwise.runtime.machine import assemble
 from loopwise.runtime.memory import aligned_bytes
+from loopwise.targets.target import Target
 
 _LARGEST_CELL = 6  # A loop of up to this many kernels is one function, with no calls inside.
 

@@ -45,8 +45,8 @@ from loopwise.kernel.scalar import (
     select,
     walk,
 )
-from loopwise.kernel.target import CHAINS, NEAR_STRIDE
 from loopwise.kernel.tensors import Access, Buffer, Role, dependencies, dims_of, extent, reductions
+from loopwise.targets.target import CHAINS, NEAR_STRIDE
 
 _MOST_CARRIED = 12  # Registers that the state of a loop may take.
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from loopwise.formats.tensors import is_sparse
+from loopwise.frontends.onnx.tensors import is_sparse
 from loopwise.graph import Editor, Graph, Node, Value, Weights
 from loopwise.ops import definition
 from loopwise.rewrite.dead_code import is_preserved, remove_unread, with_nested

@@ -2,10 +2,10 @@
 
 from loopwise import limits
 from loopwise.errors import ModelError, UnsupportedError
-from loopwise.formats.functions import function_body, has_function_body
-from loopwise.formats.own_functions import has_own_function
-from loopwise.formats.partition import TYPE_ATTRIBUTES
-from loopwise.formats.reference import reference_knows
+from loopwise.frontends.onnx.functions import function_body, has_function_body
+from loopwise.frontends.onnx.own_functions import has_own_function
+from loopwise.frontends.onnx.partition import TYPE_ATTRIBUTES
+from loopwise.frontends.onnx.reference import reference_knows
 from loopwise.graph import Editor, Graph, Node, Value, Weights
 from loopwise.graph.types import CODE_OF_DTYPE, DTYPE_OF_CODE
 from loopwise.ops import definition, infer_node

@@ -6,8 +6,8 @@ y = Reshape(x, Concat([1], Shape(w)))    =>    y = Reshape(x, [1, 64, 80])
 import math
 from collections.abc import Iterable
 
-from loopwise.formats.standard_types import infer_from_schema
-from loopwise.formats.tensors import is_sparse
+from loopwise.frontends.onnx.standard_types import infer_from_schema
+from loopwise.frontends.onnx.tensors import is_sparse
 from loopwise.graph import Editor, Graph, Node, Value, Weights, dims
 from loopwise.ops import definition, evaluate_node, infer_node
 from loopwise.ops.inference import nested_sizes

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from importlib.resources import files
 from string import Template
 
-from loopwise.runtime.float_mode import float_mode
 from loopwise.runtime.machine import assemble, host_processor
+from loopwise.targets.float_mode import float_mode
 
 _objects: dict[str, bytes] = {}
 

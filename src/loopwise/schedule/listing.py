@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from loopwise.kernel.program import Branch, Command, Kernel, Loop, Program
 from loopwise.kernel.tensors import Buffer, Load, Role, extent, loads
-from loopwise.schedule.effects import buffer_of
+from loopwise.schedule.memory.effects import buffer_of
 
 
 def _place(program: Program, load: Load) -> tuple[object, ...]:

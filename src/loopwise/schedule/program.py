@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from loopwise.graph import Graph, Symbol, Value
 from loopwise.kernel.builder import Builder, Item, Methods
 from loopwise.kernel.program import Program, kernels
-from loopwise.kernel.target import ALIGNMENT, Target
 from loopwise.kernel.tensors import Buffer, Role
 from loopwise.ops.decisions import decisive_values
 from loopwise.ops.lowering import lower_graph, require_native_type
@@ -15,19 +14,20 @@ from loopwise.options import Options
 from loopwise.rewrite.quantized import use_integer_products
 from loopwise.runtime.pool import available_cores
 from loopwise.schedule import loop_nest
-from loopwise.schedule.arena import plan_state, plan_weights
-from loopwise.schedule.batching import batch_members
-from loopwise.schedule.blocking import run_in_blocks
 from loopwise.schedule.estimates import Estimate
-from loopwise.schedule.fusion import Fusion
-from loopwise.schedule.kernels import build_kernels
-from loopwise.schedule.layout import apply_layouts, choose_layouts, strides_of, trip_counts
-from loopwise.schedule.memory import plan_memory, preserved_buffers
-from loopwise.schedule.packing import pack_constants
-from loopwise.schedule.reuse import plan_reuse
-from loopwise.schedule.sharing import share_among_threads
-from loopwise.schedule.tiling import tile_kernel
-from loopwise.schedule.updates import drop_unread_fills, update_in_place
+from loopwise.schedule.fusion.blocking import run_in_blocks
+from loopwise.schedule.fusion.inlining import Fusion
+from loopwise.schedule.fusion.kernels import build_kernels
+from loopwise.schedule.fusion.members import batch_members
+from loopwise.schedule.memory.arena import plan_state, plan_weights
+from loopwise.schedule.memory.planning import plan_memory, preserved_buffers
+from loopwise.schedule.memory.updates import drop_unread_fills, update_in_place
+from loopwise.schedule.tiling.layout import apply_layouts, choose_layouts, strides_of, trip_counts
+from loopwise.schedule.tiling.packing import pack_constants
+from loopwise.schedule.tiling.reuse import plan_reuse
+from loopwise.schedule.tiling.sharing import share_among_threads
+from loopwise.schedule.tiling.tiles import tile_kernel
+from loopwise.targets.target import ALIGNMENT, Target
 
 PASSES = ("fuse", "layout", "inplace", "order", "winograd", "fft", "block", "integer_products")
 

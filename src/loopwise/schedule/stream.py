@@ -7,7 +7,6 @@ from loopwise.kernel.builder import Builder, Item, view
 from loopwise.kernel.program import Loop, Program
 from loopwise.kernel.scalar import as_scalar
 from loopwise.kernel.state import Carry, Past
-from loopwise.kernel.target import Target
 from loopwise.kernel.tensors import Buffer, Role, Tensor
 from loopwise.ops.lowering import lower_graph
 from loopwise.options import Options
@@ -16,6 +15,7 @@ from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.program import fast_methods, input_buffer, schedule_items
 from loopwise.streaming import ChunkModel
 from loopwise.streaming.chunks import State
+from loopwise.targets.target import Target
 
 
 def schedule_stream(model: ChunkModel, options: Options, target: Target) -> Program:

@@ -14,7 +14,7 @@ from loopwise.streaming.flow import RULES, Flow, registers
 from loopwise.streaming.framewise import Operands, framewise
 from loopwise.streaming.masks import find_band
 from loopwise.streaming.relative import by_distance
-from loopwise.streaming.timing import Span, Timeline
+from loopwise.streaming.timeline import Span, Timeline
 from loopwise.streaming.tracks import Track
 
 

@@ -19,7 +19,7 @@ from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.streaming.draft import Carry, Draft
 from loopwise.streaming.emitter import Emitter, sizes
 from loopwise.streaming.lengths import Lengths, unlimited
-from loopwise.streaming.timing import Timeline
+from loopwise.streaming.timeline import Timeline
 
 
 class Output(NamedTuple):

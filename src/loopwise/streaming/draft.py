@@ -10,7 +10,7 @@ from loopwise.ops.streaming import with_stream_operators
 from loopwise.streaming.emitter import Emitter
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.lengths import TimeAxis, unlimited
-from loopwise.streaming.timing import Span, Timeline
+from loopwise.streaming.timeline import Span, Timeline
 
 
 @dataclass(slots=True)

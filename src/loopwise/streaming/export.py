@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from loopwise import recurrence
-from loopwise.formats.conversion import add_metadata
+from loopwise.frontends.onnx.metadata import add_metadata
 from loopwise.graph import Graph, Node, Port, Value
 from loopwise.graph.types import BOOL, INT64
 from loopwise.options import Options

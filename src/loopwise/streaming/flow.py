@@ -9,7 +9,7 @@ from loopwise.ops.generators import OfShape
 from loopwise.ops.operands import shape_of
 from loopwise.streaming.draft import Draft
 from loopwise.streaming.errors import Refusal
-from loopwise.streaming.timing import Band, Timeline
+from loopwise.streaming.timeline import Band, Timeline
 from loopwise.streaming.tracks import Track, keep, stored
 
 # Gives a track for each leading result. The others are only known at the end of the input.

@@ -12,7 +12,7 @@ from loopwise.streaming.emitter import Operand, sizes
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import RULES, Flow, for_family, registers
 from loopwise.streaming.labels import LABELS, Axes, Labels
-from loopwise.streaming.timing import Span, Timeline, aligned
+from loopwise.streaming.timeline import Span, Timeline, aligned
 from loopwise.streaming.tracks import Track, guarded
 
 _SHAPE_SLOTS = {"ConstantOfShape": 0, "Expand": 1, "Tile": 1}

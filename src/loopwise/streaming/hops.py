@@ -17,7 +17,7 @@ from loopwise.streaming.errors import Refusal, StreamError
 from loopwise.streaming.flow import Flow
 from loopwise.streaming.lengths import TimeAxis
 from loopwise.streaming.preparation import settle
-from loopwise.streaming.timing import Span, Timeline, Window
+from loopwise.streaming.timeline import Span, Timeline, Window
 
 
 def slide_window(graph: Graph, axes: Mapping[str, int], hop: int) -> ChunkModel:

@@ -20,7 +20,7 @@ from loopwise.streaming.enclosures import Enclosure, position
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import Flow
 from loopwise.streaming.positions import Prover, first_cycle
-from loopwise.streaming.timing import Band, Span, Timeline
+from loopwise.streaming.timeline import Band, Span, Timeline
 
 _HIDING_SCORE = 10_000  # The least that exporters subtract where they mean infinity.
 _SHOWING_SCORE = 1_000  # A query needs a key that has lost no more, to outweigh the hidden ones.

@@ -13,7 +13,7 @@ from loopwise.streaming.flow import RULES, Flow, registers
 from loopwise.streaming.framewise import Operands, framewise
 from loopwise.streaming.labels import Labels
 from loopwise.streaming.positions import Prover, first_cycle
-from loopwise.streaming.timing import Band, Span
+from loopwise.streaming.timeline import Band, Span
 from loopwise.streaming.tracks import Track
 
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Mapping
 
 from loopwise.errors import ModelError
-from loopwise.formats.conversion import drop_functions
-from loopwise.formats.functions import function_body
-from loopwise.formats.upgrades_to_13 import TO_OPSET_13
+from loopwise.frontends.onnx.functions import function_body
+from loopwise.frontends.onnx.metadata import drop_functions
+from loopwise.frontends.onnx.upgrades_to_13 import TO_OPSET_13
 from loopwise.graph import Editor, Graph, Symbol, Value
 from loopwise.ops import definition
 from loopwise.ops.operands import shape_of, unknown_shape

@@ -14,7 +14,7 @@ from loopwise.streaming.emitter import sizes
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import RULES, Flow, registers
 from loopwise.streaming.framewise import framewise
-from loopwise.streaming.timing import Span, Window
+from loopwise.streaming.timeline import Span, Window
 from loopwise.streaming.tracks import (
     Track,
     look_up,

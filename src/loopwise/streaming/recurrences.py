@@ -17,7 +17,7 @@ from loopwise.streaming.emitter import sizes
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import RULES, Flow, registers
 from loopwise.streaming.framewise import framewise
-from loopwise.streaming.timing import Span, Timeline, aligned
+from loopwise.streaming.timeline import Span, Timeline, aligned
 from loopwise.streaming.tracks import Track, guarded, is_zero, stored
 
 Values: TypeAlias = Sequence[Value]

@@ -28,7 +28,7 @@ from loopwise.streaming.framewise import Operands
 from loopwise.streaming.labels import LABELS
 from loopwise.streaming.lengths import TimeAxis
 from loopwise.streaming.positions import Prover
-from loopwise.streaming.timing import Span
+from loopwise.streaming.timeline import Span
 from loopwise.streaming.tracks import Track
 
 _BY_DISTANCE = "...id,...dij->...ij"

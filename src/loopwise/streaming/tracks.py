@@ -8,7 +8,7 @@ from typing import TypeAlias
 from loopwise.graph import Dim, TensorType, Value
 from loopwise.streaming.draft import Draft
 from loopwise.streaming.emitter import sizes
-from loopwise.streaming.timing import Span, Timeline, Window
+from loopwise.streaming.timeline import Span, Timeline, Window
 
 # What stands in for the frames of a span that lie beyond an end. It broadcasts against them.
 Fill: TypeAlias = Callable[[Span], Value]

@@ -9,7 +9,6 @@ import numpy as np
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
 from loopwise import pipeline
-from loopwise.api.feeds import as_scalar
 from loopwise.cli.arrays import assign_files, load_arrays, require_writable_form
 from loopwise.cli.audio.choice import choose_run
 from loopwise.cli.audio.formats import is_audio
@@ -21,6 +20,7 @@ from loopwise.cli.audio.writer import require_encoding
 from loopwise.cli.options import error_console
 from loopwise.cli.summary import Summary, selected
 from loopwise.errors import FeedError
+from loopwise.runtime.feeds import as_scalar
 from loopwise.streaming.request import require_among
 from loopwise.streaming.steps import require_state_pairs
 

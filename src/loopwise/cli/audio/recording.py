@@ -20,7 +20,7 @@ from loopwise.cli.audio.containers.content import (
 )
 from loopwise.cli.audio.formats import BLOCK, Sequential, is_audio
 from loopwise.errors import FeedError
-from loopwise.formats.paths import require_file
+from loopwise.frontends.paths import require_file
 from loopwise.runtime.memory import Array
 
 T = TypeVar("T")

@@ -1,0 +1,1 @@
+"""Other libraries' interfaces: ONNX Runtime's and `onnx.backend`."""

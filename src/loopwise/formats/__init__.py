@@ -1,1 +1,0 @@
-"""Model files in and out. Protobuf stays in this package."""

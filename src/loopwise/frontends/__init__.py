@@ -1,0 +1,1 @@
+"""Models in and out: ONNX, Kaldi, and the choice between them."""

@@ -1,0 +1,1 @@
+"""ONNX in and out. Protobuf stays here."""

@@ -1,0 +1,1 @@
+"""Decides which variant of a model to compile, and when."""

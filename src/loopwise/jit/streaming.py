@@ -1,0 +1,73 @@
+"""A native stream, or streaming ONNX, from an offline, fixed-window or one-step model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from loopwise.jit.recipe import Recipe
+from loopwise.limits import model_in_memory
+from loopwise.options import CacheOption, CycleDetection, Names, Options, Shapes
+from loopwise.runtime.chunk_stream import ChunkStream
+from loopwise.runtime.step_stream import StepStream
+from loopwise.runtime.stream import Stream
+
+if TYPE_CHECKING:
+    import onnx
+
+    from loopwise.frontends.sources import ModelSource
+
+
+@model_in_memory
+def stream(
+    model: ModelSource,
+    *,
+    time: Mapping[str, int] | None = None,
+    chunk: int | None = None,
+    hop: int | None = None,
+    state: Mapping[str, str] | None = None,
+    shapes: Shapes | None = None,
+    constants: Mapping[str, Any] | None = None,
+    skip: Names = None,
+    preserve: Names = None,
+    threads: int | None = None,
+    seed: int | None = None,
+    cycle_detection: CycleDetection = "incremental",
+    cache: CacheOption = True,
+) -> Stream:
+    """Compile `model` to take its input piece by piece, with exactly the offline result.
+
+    The keywords are those of `to_streaming`. A model that cannot stream is refused at once.
+    """
+    request: dict[str, Any] = {"time": time, "chunk": chunk, "hop": hop, "state": state}
+    request |= {key: dict(pairs) for key, pairs in request.items() if isinstance(pairs, Mapping)}
+    options = Options.of(shapes, constants, skip, preserve, threads, cycle_detection, seed, cache)
+    return (ChunkStream if state is None else StepStream)(Recipe.of(model, options), request)
+
+
+@model_in_memory
+def to_streaming(
+    model: ModelSource,
+    *,
+    time: Mapping[str, int] | None = None,
+    chunk: int | None = None,
+    hop: int | None = None,
+    state: Mapping[str, str] | None = None,
+    shapes: Shapes | None = None,
+    constants: Mapping[str, Any] | None = None,
+    skip: Names = None,
+    preserve: Names = None,
+) -> onnx.ModelProto:
+    """A model that takes one chunk and its state, and gives exactly the frames that `model` would.
+
+    `time` gives the time axis of each input that has one, and `chunk` the frames in each call.
+    Instead of `chunk`, `hop` slides a fixed-window model along by that many frames. Instead of
+    `time`, `state` says which output feeds each state input of a one-step model.
+    """
+    from loopwise.frontends.onnx.writer import write_model
+    from loopwise.frontends.sources import load_graph
+    from loopwise.streaming import Request, streaming_graph, to_chunks
+
+    request = Request(time, chunk, hop, state)
+    options = Options.of(shapes, constants, skip, preserve)
+    return write_model(streaming_graph(to_chunks(load_graph(model), request, options), options))

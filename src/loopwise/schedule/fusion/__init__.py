@@ -1,0 +1,1 @@
+"""Decides which tensors are stored, and which kernels run together."""

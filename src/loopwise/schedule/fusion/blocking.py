@@ -1,0 +1,206 @@
+"""Runs a chain of kernels block by block, so that what passes between them stays in cache.
+
+    s = q @ k;  p = softmax(s);  y = p @ v    =>    for each head, for each block of rows: the same
+
+For attention, that leaves no full matrix of scores in memory. The transforms and products of a
+Winograd convolution, and layers that only mix channels, form such chains too.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from loopwise.graph import Dim, Symbol, dims
+from loopwise.kernel.program import Branch, Command, Kernel, Loop, blocks, kernels
+from loopwise.kernel.scalar import Scalar, transform
+from loopwise.kernel.tensors import (
+    Buffer,
+    Load,
+    Role,
+    Tensor,
+    dependencies,
+    extent,
+    reductions,
+    substitute,
+)
+from loopwise.kernel.views import replaced
+from loopwise.schedule.estimates import Estimate
+from loopwise.schedule.fusion.chains import Chain, Cut, accesses, chains
+
+_BLOCK_BYTES = 384 << 10
+_NEAR_BYTES = 512 << 10  # What each block reads again stays in cache up to here.
+_FAR_BYTES = 16 << 20  # Traffic costs more from here, and so does the memory itself.
+_LONGEST_CHAIN = 18
+_LEAST_REUSE = 24  # How often a block uses each element that it reads again, to fill its tiles.
+_PANEL = 80  # The columns of a typical tile.
+_WHOLE_TILES = (
+    1,
+    2,
+    3,
+    4,
+    6,
+    12,
+    24,
+    48,
+    64,
+    96,
+    128,
+    192,
+)  # Rows that leave few tiles part empty.
+
+
+class _Operand(NamedTuple):
+    """Of a contraction in a chain."""
+
+    nbytes: int
+    reuse: float  # How often each element is used: in all if it is cut, else for each row.
+    is_cut: bool
+    is_constant: bool
+
+
+class _Plan(NamedTuple):
+    chain: Chain
+    rows: int  # Of the first kernel, in each block.
+    saved_bytes: float
+
+
+def _is_square(tensor: Tensor) -> bool:
+    """One that grows with the square of a run-time size will be large sooner or later."""
+    return sum(isinstance(n, dims.Expr) and not dims.nesting(n) for n in tensor.shape[-2:]) == 2
+
+
+def run_in_blocks(commands: list[Command], estimate: Estimate) -> None:
+    _Blocker(commands, estimate).visit(commands)
+
+
+class _Blocker:
+    def __init__(self, commands: Sequence[Command], estimate: Estimate) -> None:
+        self.estimate = estimate
+        self.uses = Counter(t for k in kernels(commands) for t in {a.tensor for a in accesses(k)})
+
+    def nbytes(self, tensor: Tensor) -> int:
+        size = self.estimate.volume(tensor.shape) * tensor.dtype.itemsize
+        return max(size, _FAR_BYTES) if _is_square(tensor) else size
+
+    def visit(self, commands: list[Command]) -> None:
+        index = 0
+        while index < len(commands):
+            first = commands[index]
+            if isinstance(first, Loop | Branch):
+                for block in blocks(first):
+                    self.visit(block)
+            elif isinstance(first, Kernel) and (
+                plan := self.best_plan(first, commands[index : index + _LONGEST_CHAIN])
+            ):
+                loop = _cut(plan, self.inner(plan.chain))
+                commands[index : index + len(loop.body)] = [loop]
+                if plan.rows == 1:  # One head, or one member of a batch, may be cut again.
+                    self.visit(loop.body)
+            index += 1
+
+    def best_plan(self, first: Kernel, commands: Sequence[Command]) -> _Plan | None:
+        """Along the outermost loop that gains, the chain that saves most traffic."""
+        if all(self.nbytes(a.tensor) <= _BLOCK_BYTES for a in accesses(first) if a.data is None):
+            return None
+        for loop in first.loops:
+            plans = filter(None, (self.plan(each, extent(loop)) for each in chains(commands, loop)))
+            best = max(plans, key=lambda plan: plan.saved_bytes, default=None)
+            if best and best.saved_bytes > 4 * _BLOCK_BYTES:
+                return best
+        return None
+
+    def inner(self, chain: Chain) -> dict[Tensor, Cut]:
+        """The buffers that nothing else touches, which need only hold one block."""
+        return {
+            tensor: cut
+            for tensor, cut in chain.written.items()
+            if cut and chain.uses[tensor] == self.uses[tensor]
+            if isinstance(tensor, Buffer) and tensor.role is Role.SCRATCH
+        }
+
+    def plan(self, chain: Chain, length: Dim) -> _Plan | None:
+        products = list(self.products(chain))
+        operands = [operand for pair in products for operand in pair]
+        # Weights that are cut would mean channels that are, and those fill the vectors.
+        if not products or any(each.is_cut and each.is_constant for each in operands):
+            return None
+        # Uncut, an operand that overflows the cache is fetched for each panel of the other.
+        streamed = [
+            cut
+            for pair in products
+            for cut, whole in (pair, pair[::-1])
+            if cut.is_cut and not whole.is_cut and cut.nbytes / 2 > whole.nbytes > _BLOCK_BYTES
+        ]
+        repeated = [each for each in operands if not each.is_cut]
+        repeated_bytes = sum(each.nbytes for each in repeated)
+        inner_bytes = sum(map(self.nbytes, self.inner(chain)))
+        is_far = repeated_bytes > _NEAR_BYTES or not all(each.is_constant for each in repeated)
+
+        held_bytes = max([inner_bytes, 1, *(each.nbytes for each in streamed)])
+        fitting = _BLOCK_BYTES * self.estimate(length) / held_bytes
+        least = max((_LEAST_REUSE / each.reuse for each in repeated), default=0) * (
+            1 + 1.5 * is_far
+        )
+        rows = max(n for n in _WHOLE_TILES if n <= max(fitting, _WHOLE_TILES[0]))
+        rows = next((n for n in _WHOLE_TILES if n >= max(rows, least)), _WHOLE_TILES[-1])
+        rows += -rows % math.lcm(*(share.denominator for _, share in chain.loops.values()))
+        if dims.at_most(length, rows):
+            return None
+
+        saved = inner_bytes * (8 if inner_bytes >= _FAR_BYTES else 2)
+        spared = sum(each.nbytes * each.reuse / _PANEL for each in streamed)
+        spent = repeated_bytes * self.estimate(length) / rows * (0.3 if is_far else 0.1)
+        return _Plan(chain, rows, saved + spared - spent)
+
+    def products(self, chain: Chain) -> Iterator[list[_Operand]]:
+        volume = self.estimate.volume
+        for kernel, (loop, share) in chain.loops.items():
+            for fold in reductions(kernel.values) if kernel.guard is None else ():
+                pair, needs = [], dependencies(fold.args)
+                for operand in fold.args if fold.is_contraction else ():
+                    used, is_cut = needs[operand], loop in needs[operand]
+                    read = volume(extent(a) for a in (*kernel.loops, *fold.axes) if a in used)
+                    reuse = volume(extent(a) for a in kernel.loops if a not in {loop, *used})
+                    size = volume(operand.tensor.shape) if isinstance(operand, Load) else read
+                    pair.append(
+                        _Operand(
+                            min(read, size) * operand.dtype.itemsize,
+                            reuse if is_cut else reuse * float(share),
+                            is_cut,
+                            isinstance(operand, Load) and operand.data is not None,
+                        )
+                    )
+                if pair:
+                    yield pair
+
+
+def _cut(plan: _Plan, inner: dict[Tensor, Cut]) -> Loop[Command]:
+    loops, rows = plan.chain.loops, plan.rows
+    length = extent(next(iter(loops.values()))[0])
+    block = Symbol("block", dims.ceil_div(length, rows))
+    starts = {tensor: (axis, block * int(rows * share)) for tensor, (axis, share) in inner.items()}
+    for kernel, (loop, share) in loops.items():
+        own = int(rows * share)
+        size = own if length % rows == 0 else dims.minimum(extent(loop) - block * own, own)
+        _narrow(kernel, loop, block * own, size, starts)
+    for tensor, (axis, share) in inner.items():
+        tensor.shape = replaced(tensor.shape, axis, int(rows * share))
+    return Loop(block, list(loops), is_parallel=True)
+
+
+def _narrow(
+    kernel: Kernel, loop: Symbol, start: Dim, size: Dim, inner: dict[Tensor, tuple[int, Dim]]
+) -> None:
+    """Make `loop` cover one block. `inner` gives the axis and start of what holds only that."""
+    row = 0 if size == 1 else Symbol("i", size)
+
+    def rebased(node: Scalar) -> Scalar:
+        if isinstance(node, Load) and node.tensor in inner:
+            axis, first = inner[node.tensor]
+            return Load(node.tensor, replaced(node.position, axis, node.position[axis] - first))
+        return node
+
+    kernel.set_roots(transform(substitute(kernel.roots, {loop: start + row}), rebased))
+    loops = (row if axis is loop else axis for axis in kernel.loops)
+    kernel.loops = tuple(axis for axis in loops if isinstance(axis, Symbol))

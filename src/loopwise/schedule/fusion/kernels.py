@@ -1,0 +1,215 @@
+"""Builds kernels from fusion's decisions.
+
+A kernel that reads another's results in place is merged into it, and gives a kernel with several
+stores. Then stores that nothing reads are dropped.
+"""
+
+from collections.abc import Sequence
+
+from loopwise.graph import Dim, Symbol, dims
+from loopwise.kernel.builder import Item, Write
+from loopwise.kernel.program import Branch, Command, Fail, Kernel, Loop, blocks, flatten, kernels
+from loopwise.kernel.scalar import Scalar, transform, walk
+from loopwise.kernel.tensors import (
+    Assembly,
+    Buffer,
+    Computed,
+    Load,
+    Position,
+    Tensor,
+    View,
+    choices,
+    extent,
+    loads,
+    loop_symbols,
+    move,
+    reductions,
+    substitute,
+)
+from loopwise.schedule.fusion.inlining import MOST_REDUCTIONS, Fusion
+from loopwise.schedule.fusion.outputs import write_through
+from loopwise.schedule.fusion.sibling_loops import merge_sibling_loops
+
+_MOST_STORES = 6
+
+
+def build_kernels(items: Sequence[Item], fusion: Fusion, merge: bool = True) -> list[Command]:
+    commands = _Block(fusion, merge).build(items)
+    for kernel in kernels(commands):
+        kernel.set_roots(transform(kernel.roots, lambda node: _at_home(node, fusion)))
+    while _drop_unread(commands, _read_buffers(commands)):
+        pass
+    if merge:
+        write_through(commands)
+        merge_sibling_loops(commands)
+    return commands
+
+
+class _Block:
+    def __init__(self, fusion: Fusion, merge: bool) -> None:
+        self.fusion, self.merge = fusion, merge
+        self.commands: list[Command] = []
+        self.ready: dict[Tensor, int] = {}  # The last command of this block to write a tensor.
+        self.barrier = -1
+
+    def build(self, items: Sequence[Item]) -> list[Command]:
+        for item in items:
+            if isinstance(item, Write):
+                self._write(item)
+            elif isinstance(item, Assembly):
+                for write in self.fusion.writes.get(item, ()):
+                    self._write(write)
+                self.ready[item] = len(self.commands) - 1
+            elif isinstance(item, Computed):
+                if item in self.fusion.regions:
+                    axes, position = self.fusion.regions[item]
+                    self._add(
+                        Write(axes, Load(item, position), item.body_at(position), item.origin)
+                    )
+            else:
+                self._nest(item)
+        return self.commands
+
+    def _nest(self, item: Loop[Item] | Branch[Item] | Fail) -> None:
+        command: Command
+        if isinstance(item, Fail):
+            command = item
+        else:
+            inner = [_Block(self.fusion, self.merge).build(block) for block in blocks(item)]
+            command = (
+                Loop(item.counter, inner[0])
+                if isinstance(item, Loop)
+                else Branch(item.condition, *inner)
+            )
+        self.commands.append(command)
+        # Nothing moves up past a check, which may be what makes its loads safe.
+        self.barrier = len(self.commands) - 1
+
+    def _write(self, write: Write) -> None:
+        if write in self.fusion.live:
+            self._add(write)
+
+    def _add(self, write: Write) -> None:
+        loops = loop_symbols(write.axes)
+        if any(extent(axis) == 0 for axis in loops):
+            return
+        origins = [write.origin]
+        expand = _Inliner(self.fusion, origins).expand
+        target = write.target.rebuilt(tuple(map(expand, write.target.args)))
+        assert isinstance(target, Load)
+        kernel = Kernel(loops, [target], [expand(write.value)], origins, write.ordered)
+        ready = {load.tensor: self.ready.get(load.tensor, -1) for load, _ in loads(kernel.sources)}
+        latest = max(ready.values(), default=-1)
+        host = self.commands[latest] if latest > self.barrier else None
+        awaited = {tensor for tensor, place in ready.items() if place == latest}
+        may_move = self.merge and write.final
+        if not (may_move and isinstance(host, Kernel) and _merge(kernel, host, awaited)):
+            latest = len(self.commands)
+            self.commands.append(kernel)
+        home = self.fusion.homes.get(target.tensor)
+        written = [target.tensor]
+        if isinstance(home, View) and isinstance(home.body, Load):
+            written.append(home.body.tensor)
+        for tensor in written:
+            self.ready[tensor] = max(latest, self.ready.get(tensor, -1))
+
+
+class _Inliner:
+    def __init__(self, fusion: Fusion, origins: list[str]) -> None:
+        self.fusion, self.origins = fusion, origins
+        self.elements: dict[tuple[Tensor, Position], Scalar] = {}
+
+    def expand(self, root: Scalar) -> Scalar:
+        return transform([root], self._element)[0]
+
+    def _element(self, node: Scalar) -> Scalar:
+        if not isinstance(node, Load) or node.args:
+            return node
+        tensor, key = node.tensor, (node.tensor, node.position)
+        if key not in self.elements:
+            if isinstance(tensor, Computed) and tensor in self.fusion.inlined:
+                node = self.expand(tensor.body_at(node.position))
+                if tensor.origin not in self.origins:
+                    self.origins.insert(-1, tensor.origin)
+            self.elements[key] = node
+        return self.elements[key]
+
+
+def _merge(guest: Kernel, host: Kernel, awaited: set[Tensor]) -> bool:
+    """Move `guest` into `host`, if it reads only the elements that `host` has just made."""
+    folds = reductions(host.values) + reductions(guest.values)
+    if host.ordered or len(host.loops) != len(guest.loops) or len(host.targets) >= _MOST_STORES:
+        return False
+    if len(folds) > MOST_REDUCTIONS or any(fold.running for fold in folds):
+        return False
+    if folds and choices([*host.values, *guest.values]):
+        return False
+    made = {
+        t.tensor: (t.position, value) for t, value in zip(host.targets, host.values, strict=True)
+    }
+    shared = [(load, fold) for load, fold in loads(guest.values) if load.tensor in made]
+    if not awaited <= made.keys() or any(
+        fold or load.args or isinstance(load.tensor, Buffer) for load, fold in shared
+    ):
+        return False
+    renaming: dict[Symbol, Dim] = {}
+    for theirs, ours in zip(made[shared[0][0].tensor][0], shared[0][0].position, strict=True):
+        mine, yours = dims.symbols(ours) & set(guest.loops), dims.symbols(theirs) & set(host.loops)
+        if len(mine) == len(yours) == 1 and extent(*mine) == extent(*yours):
+            renaming.update(zip(mine, yours, strict=True))
+    if set(renaming.values()) != set(host.loops):
+        return False
+    if any(move(load.position, renaming) != made[load.tensor][0] for load, _ in shared):
+        return False
+
+    def forward(node: Scalar) -> Scalar:
+        return made[node.tensor][1] if isinstance(node, Load) and node.tensor in made else node
+
+    guest.set_roots(substitute(guest.roots, renaming))
+    host.targets += guest.targets
+    host.values += transform(guest.values, forward)
+    host.origins += [origin for origin in guest.origins if origin not in host.origins]
+    return True
+
+
+def _at_home(node: Scalar, fusion: Fusion) -> Scalar:
+    if isinstance(node, Load) and (home := fusion.homes.get(node.tensor)):
+        return Load(home, node.index) if isinstance(home, Buffer) else home[node.position]
+    return node
+
+
+def _read_buffers(commands: Sequence[Command]) -> set[Tensor]:
+    read: set[Tensor] = set()
+    for command in flatten(commands):
+        if isinstance(command, Kernel):
+            read.update(node.tensor for node in walk(command.sources) if isinstance(node, Load))
+        elif isinstance(command, Branch):
+            read.add(command.condition)
+    return read
+
+
+def _drop_unread(commands: list[Command], read: set[Tensor]) -> bool:
+    """Whether anything was dropped."""
+    changed = False
+    kept: list[Command] = []
+    for command in commands:
+        if isinstance(command, Kernel):
+            stores = [
+                (target, value)
+                for target, value in zip(command.targets, command.values, strict=True)
+                if target.tensor in read
+                or (isinstance(target.tensor, Buffer) and target.tensor.role.outlives_run)
+            ]
+            changed |= len(stores) < len(command.targets)
+            command.targets, command.values = [t for t, _ in stores], [v for _, v in stores]
+            if not stores:
+                continue
+        elif isinstance(command, Loop | Branch):
+            for block in blocks(command):
+                changed |= _drop_unread(block, read)
+            if not any(blocks(command)):
+                changed = True
+                continue
+        kept.append(command)
+    commands[:] = kept
+    return changed

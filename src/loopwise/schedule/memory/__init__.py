@@ -1,0 +1,1 @@
+"""In-place updates, the order of kernels, and the arena."""

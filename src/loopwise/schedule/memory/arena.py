@@ -1,0 +1,205 @@
+"""Gives scratch buffers offsets in one arena, and constants offsets in one block of weights."""
+
+import bisect
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, cycle, islice
+from typing import TypeAlias
+
+import numpy as np
+
+from loopwise.graph import Dim, dims
+from loopwise.kernel.program import Branch, Command, Kernel, flatten
+from loopwise.kernel.scalar import walk
+from loopwise.kernel.tensors import Access, Buffer, Role
+from loopwise.schedule.estimates import Estimate
+from loopwise.targets.target import ALIGNMENT
+
+Spans: TypeAlias = dict[Buffer, tuple[int, int]]  # The first and last step of each buffer's life.
+
+# Limits on the search for a tighter packing. Beyond them, one sweep in order of time must do.
+_MOST_SEARCHED = 1000
+_SEARCH_WORK = 100_000
+_MOST_ROUNDS = 40
+_GOOD_ENOUGH = 1.01
+
+
+def buffers_of(command: Command) -> list[Buffer]:
+    """Those that the command itself touches, without the commands nested in it."""
+    if isinstance(command, Kernel):
+        return [node.buffer for node in walk(command.roots) if isinstance(node, Access)]
+    return [command.condition] if isinstance(command, Branch) else []
+
+
+def padded_bytes(buffer: Buffer) -> Dim:
+    return dims.ceil_div(buffer.nbytes, ALIGNMENT) * ALIGNMENT
+
+
+def _events(spans: Spans) -> Iterator[tuple[bool, Buffer]]:
+    """Whether a buffer begins or ends, in order of time."""
+    events: defaultdict[int, list[tuple[bool, Buffer]]] = defaultdict(list)
+    for buffer, (first, last) in spans.items():
+        events[2 * first].append((True, buffer))
+        events[2 * last + 1].append((False, buffer))
+    return (event for step in sorted(events) for event in events[step])
+
+
+def most_live_bytes(spans: Spans, estimate: Estimate) -> int:
+    changes = (estimate(padded_bytes(b)) * (1 if begins else -1) for begins, b in _events(spans))
+    return max(accumulate(changes), default=0)
+
+
+def pack_arena(spans: Spans, estimate: Estimate) -> tuple[dict[Buffer, Dim], Dim]:
+    """Offsets, and the size of the arena. Buffers of run-time size come after the others."""
+    heap, slots = _Heap(), _Slots(estimate)
+    for begins, buffer in _events(spans):
+        pool = heap if isinstance(buffer.nbytes, int) else slots
+        pool.take(buffer) if begins else pool.release(buffer)
+    fixed, size = heap.offsets, heap.size
+    if len(fixed) <= _MOST_SEARCHED:
+        fixed, size = _tightened({buffer: spans[buffer] for buffer in fixed}, fixed, size, estimate)
+    offsets: dict[Buffer, Dim] = dict(fixed)
+    starts: list[Dim] = [size]
+    for slot_size in slots.sizes:
+        starts.append(starts[-1] + slot_size)
+    offsets.update((buffer, starts[slot]) for buffer, slot in slots.slot_of.items())
+    return offsets, starts[-1]
+
+
+def _tightened(
+    spans: Spans, offsets: dict[Buffer, int], size: int, estimate: Estimate
+) -> tuple[dict[Buffer, int], int]:
+    """Place buffers as low as they fit: the largest first, or those of the busiest steps first.
+
+    What sticks out above the live bytes goes earlier in the next round.
+    """
+    least = most_live_bytes(spans, estimate)
+    if size == least:
+        return offsets, size
+    sizes = {buffer: estimate(padded_bytes(buffer)) for buffer in spans}
+    neighbours: dict[Buffer, list[Buffer]] = {}
+    busiest: dict[Buffer, float] = {}
+    live: dict[Buffer, None] = {}
+    for begins, buffer in _events(spans):
+        if not begins:
+            del live[buffer]
+            continue
+        neighbours[buffer], busiest[buffer] = list(live), 0
+        for other in live:
+            neighbours[other].append(buffer)
+        live[buffer] = None
+        total = sum(sizes[each] for each in live)
+        busiest.update((each, max(busiest[each], total)) for each in live)
+    rounds = _SEARCH_WORK // (len(spans) + sum(map(len, neighbours.values())))
+    urgencies = [{buffer: float(each) for buffer, each in sizes.items()}, busiest]
+    for urgency in islice(cycle(urgencies), min(max(rounds, 1), _MOST_ROUNDS)):
+        placed: dict[Buffer, int] = {}
+        for buffer in sorted(spans, key=urgency.__getitem__, reverse=True):
+            taken = sorted((placed[b], sizes[b]) for b in neighbours[buffer] if b in placed)
+            placed[buffer] = _lowest_gap(taken, sizes[buffer])
+            if placed[buffer] + sizes[buffer] > least * _GOOD_ENOUGH:
+                urgency[buffer] *= 1.5
+        if (end := max(start + sizes[buffer] for buffer, start in placed.items())) < size:
+            offsets, size = placed, end
+        if size <= least * _GOOD_ENOUGH:
+            break
+    return offsets, size
+
+
+def _lowest_gap(taken: list[tuple[int, int]], size: int) -> int:
+    start = 0
+    for low, length in taken:
+        if start + size <= low:
+            break
+        start = max(start, low + length)
+    return start
+
+
+class _Heap:
+    """Best fit, with neighbouring holes joined."""
+
+    def __init__(self) -> None:
+        self.offsets: dict[Buffer, int] = {}
+        self.size = 0
+        self.holes: list[tuple[int, int]] = []  # Start and end, in order.
+
+    def take(self, buffer: Buffer) -> None:
+        size = int(dims.bounds(padded_bytes(buffer))[0])
+        fitting = [hole for hole in self.holes if hole[1] - hole[0] >= size]
+        at_end = [hole for hole in self.holes[-1:] if hole[1] == self.size]
+        start = self.size
+        if fitting or at_end:
+            start, end = hole = min(fitting or at_end, key=lambda hole: hole[1] - hole[0])
+            index = self.holes.index(hole)
+            self.holes[index : index + 1] = [(start + size, end)] if start + size < end else []
+        self.offsets[buffer] = start
+        self.size = max(self.size, start + size)
+
+    def release(self, buffer: Buffer) -> None:
+        start = self.offsets[buffer]
+        end = start + int(dims.bounds(padded_bytes(buffer))[0])
+        if start == end:
+            return
+        low = high = bisect.bisect(self.holes, (start, end))
+        if low and self.holes[low - 1][1] == start:
+            low, start = low - 1, self.holes[low - 1][0]
+        if high < len(self.holes) and self.holes[high][0] == end:
+            high, end = high + 1, self.holes[high][1]
+        self.holes[low:high] = [(start, end)]
+
+
+class _Slots:
+    """Each slot holds one buffer at a time, and is as large as the largest of them."""
+
+    def __init__(self, estimate: Estimate) -> None:
+        self.estimate = estimate
+        self.sizes: list[Dim] = []
+        self.slot_of: dict[Buffer, int] = {}
+        self.members: list[set[Dim]] = []
+        self.free: list[int] = []
+
+    def take(self, buffer: Buffer) -> None:
+        size = padded_bytes(buffer)
+        if not self.free:
+            self.free.append(len(self.sizes))
+            self.sizes.append(size)
+            self.members.append({size})
+        slot = min(self.free, key=lambda slot: abs(self.estimate(self.sizes[slot] - size)))
+        self.free.remove(slot)
+        self.slot_of[buffer] = slot
+        if size not in self.members[slot]:
+            self.members[slot].add(size)
+            self.sizes[slot] = dims.maximum(self.sizes[slot], size)
+
+    def release(self, buffer: Buffer) -> None:
+        self.free.append(self.slot_of[buffer])
+
+
+def plan_state(commands: Sequence[Command]) -> tuple[dict[Buffer, Dim], int]:
+    """Offsets, and the size of the block. Its first cache line is for the control words."""
+    offsets: dict[Buffer, Dim] = {}
+    size = ALIGNMENT
+    for command in flatten(commands):
+        for buffer in buffers_of(command):
+            if buffer.role is Role.STATE and buffer not in offsets:
+                offsets[buffer] = size
+                size += int(dims.bounds(padded_bytes(buffer))[0])
+    return offsets, size
+
+
+def plan_weights(commands: Sequence[Command]) -> tuple[dict[Buffer, Dim], int]:
+    """Offsets in order of first use, and the size of the block. Equal tables are stored once."""
+    offsets: dict[Buffer, Dim] = {}
+    stored: dict[bytes, int] = {}
+    size = 0
+    for command in flatten(commands):
+        for buffer in buffers_of(command):
+            if buffer.data is not None and buffer not in offsets:
+                data = np.ascontiguousarray(buffer.data).reshape(-1).view(np.uint8)
+                digest = hashlib.sha256(data.data).digest()
+                if digest not in stored:
+                    stored[digest] = size
+                    size += data.size + -data.size % ALIGNMENT
+                offsets[buffer] = stored[digest]
+    return offsets, size

@@ -1,0 +1,1 @@
+"""Maps kernels onto vectors, caches and threads."""

@@ -1,0 +1,133 @@
+"""Chooses which axis of each scratch buffer is innermost, and gives each load a flat address.
+
+Kernels first choose in order, each for the buffers that it is the first to touch. Then each buffer
+tries its other axes against all the kernels that use it, until none gains.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from loopwise.graph import Dim, Shape, dims
+from loopwise.kernel.program import Branch, Command, Kernel, Loop, blocks
+from loopwise.kernel.scalar import Scalar, as_scalar, transform
+from loopwise.kernel.tensors import Access, Buffer, Load, Tensor, extent
+from loopwise.schedule.estimates import Estimate
+from loopwise.schedule.tiling.costs import Stream, best_vector_axis
+from loopwise.schedule.tiling.packing import is_packable
+from loopwise.schedule.tiling.profiles import Profiler
+from loopwise.targets.target import Target
+
+_SWEEPS = 3
+
+
+def strides_of(shape: Shape, innermost: int | None) -> Shape:
+    if innermost is None:
+        return dims.row_major(shape)
+    others = dims.row_major((*shape[:innermost], *shape[innermost + 1 :], shape[innermost]))
+    return (*others[:innermost], 1, *others[innermost:-1])
+
+
+def flat_address(load: Load, innermost: int | None) -> Dim:
+    strides = strides_of(load.tensor.shape, innermost)
+    return dims.total(at * stride for at, stride in zip(load.position, strides, strict=True))
+
+
+def trip_counts(
+    commands: Sequence[Command], estimate: Estimate, trips: int = 1
+) -> dict[Kernel, int]:
+    """How often each kernel runs."""
+    counts: dict[Kernel, int] = {}
+    for command in commands:
+        if isinstance(command, Kernel):
+            counts[command] = trips
+        elif isinstance(command, Loop | Branch):
+            more = estimate.volume([extent(command.counter)]) if isinstance(command, Loop) else 1
+            for block in blocks(command):
+                counts |= trip_counts(block, estimate, trips * more)
+    return counts
+
+
+class _Usage:
+    """One kernel's cost under the layouts of the moment."""
+
+    def __init__(self, profiler: Profiler, trips: float, layouts: dict[Tensor, int]) -> None:
+        self.profiler, self.trips, self.layouts = profiler, trips, layouts
+        self.tensors = [load.tensor for load, _, _ in profiler.accesses]
+        self.streams: dict[tuple[int, int | None], Stream] = {}
+
+    def cost(self, undecided: Sequence[Tensor] = ()) -> float:
+        streams = []
+        for index, tensor in enumerate(self.tensors):
+            key = (index, self.layouts.get(tensor))
+            if key not in self.streams:
+                self.streams[key] = self.profiler.stream(index, self._address)
+            if tensor not in undecided:
+                streams.append(self.streams[key])
+        return self.trips * best_vector_axis(self.profiler.profile(streams))[0]
+
+    def _address(self, load: Load) -> Dim:
+        return flat_address(load, self.layouts.get(load.tensor))
+
+
+def _choices(tensor: Tensor) -> list[int]:
+    if not isinstance(tensor, Buffer) or not tensor.role.is_private:
+        return []
+    axes = [axis for axis in reversed(range(tensor.rank)) if tensor.shape[axis] != 1]
+    return axes if len(axes) > 1 else []
+
+
+def choose_layouts(
+    trips: dict[Kernel, int], estimate: Estimate, target: Target
+) -> dict[Tensor, int]:
+    layouts: dict[Tensor, int] = {}
+    users: defaultdict[Tensor, list[_Usage]] = defaultdict(list)
+    for kernel, count in trips.items():
+        usage = _Usage(Profiler(kernel, estimate, target), count * kernel.activity, layouts)
+        for tensor in dict.fromkeys(usage.tensors):
+            if _choices(tensor):
+                users[tensor].append(usage)
+
+    def settle(tensor: Tensor, is_first_pass: bool) -> bool:
+        before = layouts.get(tensor)
+        costs = {}
+        for axis in _choices(tensor):
+            layouts[tensor] = axis
+            costs[axis] = sum(
+                usage.cost(
+                    [t for t in usage.tensors if t in users and t not in layouts]
+                    if is_first_pass
+                    else ()
+                )
+                for usage in users[tensor]
+            )
+        best = min(costs, key=costs.__getitem__)
+        layouts[tensor] = before if before is not None and costs[before] <= costs[best] else best
+        return layouts[tensor] != before
+
+    for tensor in users:
+        settle(tensor, True)
+    pending = list(users)
+    for _ in range(_SWEEPS):
+        changed = [tensor for tensor in pending if settle(tensor, False)]
+        near = (t for tensor in changed for usage in users[tensor] for t in usage.tensors)
+        pending = [tensor for tensor in dict.fromkeys(near) if tensor in users]
+    return layouts
+
+
+def apply_layouts(kernel: Kernel, layouts: dict[Tensor, int], axes: Sequence[dims.Symbol]) -> None:
+    """Turn each load into an `Access`, but for the constants that will be packed."""
+
+    def change(node: Scalar) -> Scalar:
+        if not isinstance(node, Load) or isinstance(node, Access) or is_packable(node, axes):
+            return node
+        innermost = layouts.get(node.tensor)
+        strides = strides_of(node.tensor.shape, innermost)
+        offsets = [
+            at if stride == 1 else at * as_scalar(stride)
+            for at, stride in zip(node.index, strides, strict=True)
+            if isinstance(at, Scalar)
+        ]
+        offset = (sum(offsets[1:], offsets[0]),) if offsets else ()
+        return Access(node.tensor, (flat_address(node, innermost), *offset))
+
+    kernel.set_roots(transform(kernel.roots, change))

@@ -1,0 +1,90 @@
+"""Describes a kernel to the cost model."""
+
+from collections.abc import Callable, Sequence
+
+from loopwise.graph import Dim, Symbol, dims
+from loopwise.kernel.program import Kernel
+from loopwise.kernel.scalar import Apply, Reduce, Scalar, walk
+from loopwise.kernel.tensors import Load, dependencies, extent, loads, reductions
+from loopwise.schedule.estimates import Estimate
+from loopwise.schedule.loop_nest import all_axes, choice_axes, running_axis, summed_axes
+from loopwise.schedule.tiling.costs import Group, Profile, Stream
+from loopwise.schedule.tiling.packing import is_packable
+from loopwise.targets.target import NEAR_STRIDE, Target
+
+# Instructions for each primitive that needs more than one.
+_INSTRUCTIONS = {"div": 10, "rem": 40, "sqrt": 12, "exp": 18, "log": 24, "erf": 36, "pow": 80}
+_INSTRUCTIONS |= {"tanh": 26, "sigmoid": 22, "select": 1, "bitcast": 0}
+_INSTRUCTIONS |= {"sin": 24, "cos": 24, "atan": 26, "decay": 14}
+_FAR = 1 << 10  # The least estimate for a stride that depends on a run-time size.
+
+
+def instruction_count(roots: Sequence[Scalar]) -> int:
+    nodes = walk(roots, into_reductions=False)
+    return sum(_INSTRUCTIONS.get(node.op, 1) for node in nodes if isinstance(node, Apply))
+
+
+class Profiler:
+    """Holds what does not depend on layouts, so that trying another layout is quick."""
+
+    def __init__(self, kernel: Kernel, estimate: Estimate, target: Target) -> None:
+        self.estimate = estimate
+        groups = summed_axes(kernel)
+        self.axes = all_axes(kernel)
+        self.choices = choice_axes(kernel)
+        self._needs = dependencies(kernel.roots)
+        self.accesses: list[tuple[Load, int, bool]] = [(each, -1, True) for each in kernel.targets]
+        inside = {
+            (load, groups.index(fold.axes) if fold and not fold.running else -1): None
+            for load, fold in loads(kernel.sources)
+        }
+        self.accesses += [(load, group, False) for load, group in inside]
+        folds = reductions(kernel.values)
+        nodes = [node for node in walk(kernel.roots) if isinstance(node, Load | Reduce)]
+        # Indexes are wide, but mostly stay scalar.
+        indexes = set(walk(arg for node in nodes if isinstance(node, Load) for arg in node.args))
+        data = [node for node in nodes if node not in indexes]
+        self._template = Profile(
+            tuple(max(estimate(extent(axis)), 1) for axis in self.axes),
+            len(kernel.loops),
+            self._vectorisable(kernel, len(groups)),
+            tuple(self._group(axes, [f for f in folds if f.axes == axes]) for axes in groups),
+            (),
+            instruction_count([*kernel.sources, *(a for f in folds if f.running for a in f.args)])
+            / estimate.volume(map(extent, self.choices)),
+            max(target.vector_bytes // max(4, *(node.dtype.itemsize for node in data)), 4),
+            bool(self.choices),
+        )
+
+    def _vectorisable(self, kernel: Kernel, groups: int) -> tuple[int, ...]:
+        axes = self.axes if groups == 1 else list(kernel.loops)
+        banned = {running_axis(kernel), *self.choices}
+        for target in kernel.targets if kernel.ordered else ():
+            # Lanes must not collide, and a later store to one place must stay the later.
+            banned.update(*(self._needs[arg] for arg in target.args))
+            banned.update(set(axes) - self._needs[target])
+        return tuple(index for index, axis in enumerate(axes) if axis not in banned)
+
+    def _group(self, axes: tuple[Symbol, ...], folds: list[Reduce]) -> Group:
+        work = len(folds) + instruction_count([arg for fold in folds for arg in fold.args])
+        return Group(tuple(map(self.axes.index, axes)), len(folds), work)
+
+    def stream(self, index: int, address_of: Callable[[Load], Dim]) -> Stream:
+        load, group, is_store = self.accesses[index]
+        if is_packable(load, self.axes):
+            moves = tuple(int(axis in self._needs[load]) for axis in self.axes)
+            return Stream(moves, group, is_packed=True)
+        address = address_of(load)
+        irregular = frozenset[Symbol]().union(*(self._needs[arg] for arg in load.args))
+        strides = (None if axis in irregular else self._stride(address, axis) for axis in self.axes)
+        return Stream(tuple(strides), group, is_store)
+
+    def _stride(self, address: Dim, axis: Symbol) -> int | None:
+        stride = dims.stride(address, axis)
+        if stride is None or isinstance(stride, int):
+            return stride
+        guess = self.estimate(stride)
+        return guess if abs(guess) > NEAR_STRIDE else _FAR
+
+    def profile(self, streams: Sequence[Stream]) -> Profile:
+        return self._template._replace(streams=tuple(streams))

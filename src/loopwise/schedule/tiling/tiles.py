@@ -1,0 +1,309 @@
+"""Chooses a kernel's vector axis, its register tile, and the order of its loops."""
+
+import math
+from collections.abc import Iterator
+from itertools import combinations, product
+
+from loopwise.graph import Symbol, dims
+from loopwise.kernel.program import Kernel, Tiling
+from loopwise.kernel.tensors import dependencies, extent
+from loopwise.schedule.estimates import Estimate
+from loopwise.schedule.loop_nest import reorder_reductions, running_axis
+from loopwise.schedule.tiling.costs import (
+    ISSUE,
+    LATENCY,
+    Profile,
+    access_cost,
+    best_vector_axis,
+    lanes_for,
+    row_axis,
+)
+from loopwise.schedule.tiling.profiles import Profiler
+from loopwise.schedule.tiling.reuse import Reuse
+from loopwise.targets.target import CHAINS, NEAR_STRIDE, Target
+
+_L1_BYTES = 32 << 10
+_L2_SHARE = 384 << 10  # What one operand can count on there.
+_UNROLLED_WORK = 96  # The most multiply-adds worth writing out to save a loop.
+_FAR_STORE = 8  # Cycles for each line that a transposed store fills a part of.
+_MOST_ROWS = 14  # Each row of a tile may need a pointer.
+
+Tile = dict[int, int]  # By axis, how many vectors or rows.
+
+
+def tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reuse) -> float:
+    """Set the kernel's tiling, and return its estimated cost."""
+    profiler = Profiler(kernel, estimate, target)
+    streams = [
+        profiler.stream(i, lambda load: load.position[0]) for i in range(len(profiler.accesses))
+    ]
+    profile, axes = profiler.profile(streams), profiler.axes
+    cost, vector = best_vector_axis(profile)
+    # A block that is full but for the last one counts as static.
+    is_static = [dims.at_most(extent(a), n) for a, n in zip(axes, profile.extents, strict=True)]
+    lanes = 1
+    if vector is not None:
+        lanes = (
+            lanes_for(profile.extents[vector], profile.widest)
+            if is_static[vector]
+            else profile.widest
+        )
+    search = _Search(profile, is_static, vector, lanes, target.registers)
+    running = running_axis(kernel)
+    tile: Tile = {}
+    pace = None
+    if sliding := search.sliding_tile():
+        tile = sliding
+    elif kernel.guard is not None:
+        # A tile is repaired whole, so it spans as few of the guard's positions as it can.
+        tested = dependencies([kernel.guard])[kernel.guard]
+        tiles = (
+            each
+            for each in search.tiles()
+            if all(axes[axis] not in tested for axis, size in each.items() if size > 1)
+        )
+        tile = min(tiles, key=search.cost)
+    elif profile.groups:
+        tile = min(search.tiles(), key=search.cost)
+        if reuse.pace and (narrow := search.cached_tile(tile)):
+            tile, pace = narrow, reuse.pace
+        tile |= search.reduction_unrolling(tile)
+    elif not kernel.ordered and running is None:
+        choices = map(axes.index, profiler.choices)
+        tile = {axis: profile.extents[axis] for axis in choices} or search.map_tile()
+    if not kernel.ordered:
+        order = _loop_order(profile, vector)
+        kernel.loops = tuple(sorted((axes[i] for i in order), key=lambda axis: axis is running))
+    reorder_reductions(kernel, {axes[i]: search.jump(i) for i in range(profile.loops, len(axes))})
+    unroll: dict[Symbol, int] = {axes[i]: factor for i, factor in tile.items() if factor > 1}
+    kernel.tiling = Tiling(
+        None if vector is None else axes[vector],
+        lanes,
+        unroll,
+        pace,
+        reuse.is_cold,
+        bool(sliding),
+    )
+    return cost * kernel.activity
+
+
+class _Search:
+    def __init__(
+        self,
+        profile: Profile,
+        is_static: list[bool],
+        vector: int | None,
+        lanes: int,
+        registers: int,
+    ) -> None:
+        self.profile, self.is_static, self.vector = profile, is_static, vector
+        self.lanes, self.registers = lanes, registers
+        # How many vectors or rows there are along each axis.
+        self.counts = [-(-n // lanes) if i == vector else n for i, n in enumerate(profile.extents)]
+
+    def jump(self, axis: int) -> float:
+        """How far the data moves along a reduction's axis. The vector axis counts as nearest."""
+        strides = (s.strides[axis] for s in self.profile.streams if not s.is_packed)
+        return -1 if axis == self.vector else sum(1e9 if n is None else abs(n) for n in strides)
+
+    def map_tile(self) -> Tile:
+        """Short loops are written out, since their branches would cost as much as their work."""
+        vector, work = self.vector, self.profile.operations + len(self.profile.streams)
+        if vector is None or not self.is_static[vector]:
+            return {}
+        for stream in self.profile.streams:
+            stride, rows = stream.strides[vector], row_axis(self.profile, stream)
+            if stride is not None and abs(stride) > NEAR_STRIDE and rows is not None:
+                return {rows: min(self.counts[rows], self.lanes, 16 if work <= 6 else 8)}
+        count = self.counts[vector]
+        return {vector: count if count * work <= 48 else 4 if work <= 6 else 1}
+
+    def tiles(self) -> Iterator[Tile]:
+        profile, vector = self.profile, self.vector
+        rows = [axis for axis in range(profile.loops) if axis != vector]
+        widths: list[Tile] = [{}]
+        if vector is not None and vector < profile.loops:
+            widths = [{vector: n} for n in range(1, min(self.counts[vector], 8) + 1)]
+        heights: list[Tile] = [{}]
+        for axis in rows:
+            most = min(self.counts[axis], _MOST_ROWS if self.is_static[axis] else 8)
+            single = [{axis: n} for n in range(2, most + 1)]
+            heights += single
+            # A short axis may be taken whole, beside part of another.
+            for short in rows:
+                if short != axis and self.is_static[short] and self.counts[short] <= 4:
+                    heights += [{**each, short: self.counts[short]} for each in single]
+        if vector is not None and vector >= profile.loops:
+            # With the lanes along the sum, both sides of the tile are rows.
+            for pair in combinations(rows, 2):
+                sizes = (range(2, min(self.counts[axis], 6) + 1) for axis in pair)
+                heights += [dict(zip(pair, each, strict=True)) for each in product(*sizes)]
+        tiles = ({**width, **height} for width, height in product(widths, heights))
+        return (tile for tile in tiles if self._fits(tile))
+
+    def _loads(self, tile: Tile, group: int) -> list[tuple[int, bool]]:
+        """For each operand: how many registers a step loads, and whether they are vectors."""
+        return [
+            (
+                math.prod(n for axis, n in tile.items() if stream.strides[axis] != 0),
+                self.vector is not None and stream.strides[self.vector] != 0,
+            )
+            for stream in self.profile.streams
+            if stream.group == group
+        ]
+
+    def _fits(self, tile: Tile) -> bool:
+        size = math.prod(tile.values())
+        if size == 1:
+            return True
+        rows = [axis for axis in tile if axis != self.vector]
+        for index, group in enumerate(self.profile.groups):
+            kept = sum(
+                math.prod(n for axis, n in tile.items() if stream.strides[axis] != 0)
+                for stream in self.profile.streams
+                if stream.group == index and any(stream.strides[axis] == 0 for axis in rows)
+            )
+            spare = min(group.accumulators, 2) if group.operations == group.accumulators else 6
+            if size * group.accumulators + kept + spare > self.registers:
+                return False
+        return True
+
+    def _tile_cost(self, tile: Tile) -> float:
+        size, cost = math.prod(tile.values()), 10.0
+        for stream in self.profile.streams:
+            if stream.group < 0:
+                # Accesses across the lanes are cheap only if the tile has rows to transpose.
+                rows = row_axis(self.profile, stream)
+                has_rows = rows is not None and tile.get(rows, 1) >= 4
+                cost += size * access_cost(stream, self.vector, self.lanes, has_rows)
+                jump = abs(stream.strides[self.vector or 0] or 0)
+                if rows is not None and has_rows and stream.is_store and jump >= 64:
+                    cost += size * self.lanes / tile[rows] * _FAR_STORE
+        for index, group in enumerate(self.profile.groups):
+            loads = self._loads(tile, index)
+            every = sum(count for count, _ in loads)
+            streamed = sum(count for count, is_vector in loads if is_vector)
+            steps = math.prod(self.counts[axis] for axis in group.axes)
+            busy = max(size * group.operations * ISSUE, every * ISSUE, streamed * 1.5)
+            # Few accumulators can be made up for by splitting the sum, at a price.
+            cost += steps * (max(busy, (busy + LATENCY) / 2) + 0.1 * every + 0.25)
+        return cost
+
+    def cost(self, tile: Tile) -> float:
+        regions = []  # For each axis: the sizes of its tiles, and how many there are of each.
+        for axis in range(self.profile.loops):
+            size, count = tile.get(axis, 1), self.counts[axis]
+            rest = (count % size, 1.0) if self.is_static[axis] else (1, (size - 1) / 2)
+            kinds = [(size, float(count // size)), rest]
+            regions.append([(axis, n, times) for n, times in kinds if n and times])
+        total = 0.0
+        for region in product(*regions):
+            shape = {axis: n for axis, n, _ in region if n > 1}
+            total += self._tile_cost(shape) * math.prod(times for _, _, times in region)
+            # Code has a price too: it is compiled, and it passes through the instruction cache.
+            total += 0.5 * math.prod(shape.values()) * (self.profile.operations + 4)
+        return total
+
+    def sliding_tile(self) -> Tile | None:
+        """For a filter on each channel alone, whose only reuse is from one tap to the next."""
+        profile, vector, loops = self.profile, self.vector, self.profile.loops
+        operands = [stream for stream in profile.streams if stream.group == 0]
+        data = [stream.strides for stream in operands if not stream.is_packed]
+        if len(profile.groups) != 1 or (len(operands), len(data)) != (2, 1):
+            return None
+        (strides,), taps = data, profile.groups[0].axes
+        if vector is None or vector >= loops or not all(strides):
+            return None
+        pairs = [
+            (row, tap)
+            for row, tap in product(range(loops), taps)
+            if row != vector and strides[row] in (strides[tap], 2 * (strides[tap] or 0))
+        ]
+        if not pairs:
+            return None
+        row, tap = max(pairs, key=lambda pair: min(self.counts[pair[0]], 8))
+        most = self.registers // 3
+        tile = {axis: self.counts[axis] for axis in taps}
+        if math.prod(tile.values()) > most:
+            tile = {tap: _even_part(self.counts[tap], most)}
+        room = min(self.registers - math.prod(tile.values()) - 3, _MOST_ROWS)
+        for other, its_tap in pairs:
+            is_across = other != row and its_tap != tap and strides[other] == strides[its_tap]
+            if is_across and its_tap in tile and room >= 8 and self.counts[other] > 1:
+                tile[other], room = 2, room // 2
+        tile[row] = _even_part(self.counts[row], room if self.is_static[row] else min(room, 8))
+        return tile if tile[row] >= 4 else None
+
+    def cached_tile(self, tile: Tile) -> Tile | None:
+        """For a matrix-vector product whose weights overflow the L1 cache: a tile that fits."""
+        vector, profile = self.vector, self.profile
+        if vector is None or profile.loops != 1 or vector != 0:
+            return None
+        panel = (
+            4
+            * self.lanes
+            * sum(
+                math.prod(profile.extents[axis] for axis in profile.groups[stream.group].axes)
+                for stream in profile.streams
+                if stream.is_packed and stream.group >= 0
+            )
+        )
+        if panel * self.counts[vector] <= _L1_BYTES:
+            return None
+        least = -(-CHAINS // 2 // sum(group.accumulators for group in profile.groups))
+        fitting = max(_L1_BYTES // panel, min(least, max(_L2_SHARE // panel, 2)))
+        return {vector: min(tile[vector], fitting)}
+
+    def reduction_unrolling(self, tile: Tile) -> Tile:
+        unrolling: Tile = {}
+        for group in self.profile.groups:
+            work = math.prod(tile.values()) * group.operations
+            chains = math.prod(tile.values()) * group.accumulators
+            for depth, axis in enumerate(sorted(group.axes, key=self.jump)):
+                count = self.counts[axis]
+                if self.is_static[axis] and work * count <= _UNROLLED_WORK:
+                    unrolling[axis] = count
+                    work *= count
+                    continue
+                if depth == 0 and work <= 2 * CHAINS:
+                    unrolling[axis] = max(CHAINS // chains, 2)
+                break
+        return unrolling
+
+
+def _even_part(count: int, most: int) -> int:
+    """The size, up to `most`, that cuts `count` into the fewest and most equal parts."""
+    return -(-count // -(-count // most))
+
+
+def _loop_order(profile: Profile, vector: int | None) -> list[int]:
+    """Stores run in order, unless it is cheaper to keep a panel of one operand in cache."""
+    store = profile.streams[0].strides
+    order = sorted(
+        range(profile.loops),
+        key=lambda axis: (axis == vector, -abs(store[axis] or 0)),
+    )
+    if vector is None or vector >= profile.loops:
+        return order
+    panels = [
+        stream
+        for stream in profile.streams
+        if stream.group >= 0
+        and stream.strides[vector] != 0
+        and 0 in stream.strides[: profile.loops]
+    ]
+    others = [s for s in profile.streams if s.group >= 0 and s.strides[vector] == 0]
+
+    def nbytes(strides: tuple[int | None, ...], axes: range | list[int]) -> int:
+        return 4 * math.prod(profile.extents[axis] for axis in axes if strides[axis] != 0)
+
+    if not panels or not others:
+        return order
+    everything = range(len(profile.extents))
+    whole = sum(nbytes(stream.strides, everything) for stream in panels)
+    shared = sum(nbytes(stream.strides, range(profile.loops)) for stream in others) * max(
+        profile.extents[profile.loops :]
+    )
+    if whole > _L1_BYTES and (shared <= _L2_SHARE or shared <= whole or whole > _L2_SHARE):
+        return sorted(order, key=lambda axis: all(s.strides[axis] == 0 for s in panels))
+    return order

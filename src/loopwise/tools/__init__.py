@@ -1,0 +1,1 @@
+"""What users do with the compiler besides running a model."""

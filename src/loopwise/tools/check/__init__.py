@@ -1,0 +1,1 @@
+"""Runs a rewritten or streamed model beside its original."""

@@ -1,0 +1,75 @@
+"""How far each output of a stream looks back and ahead."""
+
+import math
+from fractions import Fraction
+
+from loopwise.graph import Graph, Node, Value
+from loopwise.streaming import ChunkModel
+from loopwise.streaming.emitter import sizes
+from loopwise.tools.explain.data import OutputTiming, Streaming
+
+_COUNTERS = 2  # The first states count chunks and frames, and remember no input.
+
+
+def streaming_of(model: ChunkModel) -> Streaming:
+    graph = model.steady
+    values = dict(zip((port.name for port in graph.ports), graph.outputs, strict=True))
+    carried = {
+        f"stream.state.{at}"
+        for at, state in enumerate(model.states)
+        if at >= _COUNTERS and state.axis is None
+    }
+    outputs = []
+    for name, y in model.outputs.items():
+        reach = _reach(graph, values[name])
+        ahead = Fraction(y.delay * model.chunk, y.frames)
+        chunks = max((n for value, n in reach.items() if _is_input(value, model)), default=0)
+        context = max(math.ceil(chunks * model.chunk - ahead), 0)
+        is_endless = any(value.name in carried and not value.producer for value in reach)
+        lookahead = math.ceil(ahead)
+        outputs.append(
+            OutputTiming(
+                name,
+                y.axis,
+                y.frames,
+                None if is_endless else context,
+                lookahead,
+                lookahead + model.chunk,
+            )
+        )
+    return Streaming(model.chunk, dict(model.inputs), tuple(outputs))
+
+
+def _is_input(value: Value, model: ChunkModel) -> bool:
+    return value.producer is None and value.name in model.inputs
+
+
+def _reach(graph: Graph, output: Value) -> dict[Value, Fraction]:
+    """For each value, how many chunks old the oldest of it is that a chunk's first frame needs."""
+    reach = {output: Fraction(0)}
+    for node in reversed(graph.nodes()):
+        if needed := [reach[value] for value in node.outputs if value in reach]:
+            age = max(needed) + _age(node)
+            if node.op_type == "History":
+                frames = sizes(node.input(1))[node.get("axis")]
+                age = Fraction(math.ceil(age * frames), frames)
+            for value in filter(None, node.inputs):
+                reach[value] = max(reach.get(value, age), age)
+    return reach
+
+
+def _age(node: Node) -> Fraction:
+    """A history puts old frames in front of the new, and a slice of it may drop some again."""
+    source: Node | None = node
+    while source and source.op_type == "Slice":
+        source = source.input(0).producer
+    if source is None or source.op_type != "History":
+        return Fraction(0)
+    axis = source.get("axis")
+    frames = sizes(source.input(1))[axis]
+    if node is source:
+        return Fraction(node.get("frames"), frames)
+    starts, axes = (value.array if value else None for value in map(node.optional, (1, 3)))
+    if starts is None or axes is None or axes.tolist() != [axis]:
+        return Fraction(0)
+    return Fraction(-max(int(starts[0]), 0), frames)

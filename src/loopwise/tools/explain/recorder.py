@@ -1,0 +1,127 @@
+"""Listens to the pipeline, and has it build code with probes."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from loopwise import pipeline
+from loopwise.codegen.probes import ProbedGenerator, Site
+from loopwise.codegen.program import executable_of
+from loopwise.graph import Array, Dim, Graph, Node, Symbol, dims
+from loopwise.kernel.program import Program
+from loopwise.ops import definition
+from loopwise.ops.recurrent import Recurrent
+from loopwise.recurrence import LoopChange
+from loopwise.runtime.executable import Executable
+from loopwise.targets.target import Target
+from loopwise.tools.explain import work
+from loopwise.tools.explain.data import Loop, Pass
+
+
+@dataclass(eq=False, slots=True)
+class Build:
+    passes: list[Pass]
+    loops: list[Loop]
+    program: Program
+    sizes: Mapping[Symbol, int]  # The run-time sizes of the run that it was compiled in.
+    weight_bytes: int  # Without the tallies.
+    sites: list[Site]
+    switch: Array
+    tallies: Array
+
+
+@dataclass(slots=True)
+class _Log:
+    passes: list[Pass] = field(default_factory=list)
+    counts: Counter[str] | None = None
+
+    def add(self, name: str, graph: Graph, rules: Mapping[str, int] | None = None) -> None:
+        after, is_first = _counts(graph), self.counts is None
+        before, self.counts = after if self.counts is None else self.counts, after
+        changes = {op: after[op] - before[op] for op in before | after if after[op] != before[op]}
+        if changes or rules or is_first:
+            found = map(_largest_first, (changes, rules or {}))
+            self.passes.append(Pass(name, before.total(), after.total(), *found))
+
+
+def _counts(graph: Graph) -> Counter[str]:
+    return Counter(node.op_type for node in _nodes(graph))
+
+
+def _largest_first(counts: Mapping[str, int]) -> dict[str, int]:
+    return dict(sorted(counts.items(), key=lambda pair: -abs(pair[1])))
+
+
+def _nodes(graph: Graph) -> list[Node]:
+    return [node for each in graph.walk() for node in each.nodes()]
+
+
+class Recorder(pipeline.Observer):
+    def __init__(self, is_stream: bool) -> None:
+        self._is_stream = is_stream
+        self.builds: list[Build] = []
+        self.front, self._log = _Log(), _Log()
+        self._source: Graph | None = None
+        self._graph: Graph | None = None
+        self._loops: list[Loop] = []
+        self._layers: list[Loop] = []
+
+    def loaded(self, name: str, graph: Graph) -> None:
+        self._source = self._source or graph
+        if name == "read":
+            # Passes hand on the names of nodes, but not those of the values between them.
+            for node in _nodes(graph):
+                node.name = node.name or next((v.name for v in node.outputs if v.name), "")
+        if graph is self._source:
+            self.front.add(name, graph)
+
+    def began(self, graph: Graph) -> None:
+        self._graph, self._log = graph, _Log(counts=_counts(graph))
+        if self._is_stream and not self.builds:
+            self._log = _Log(counts=self.front.counts)
+            self._log.add("make a stream", graph)
+
+    def passed(self, name: str, graph: Graph, rules: Mapping[str, int] | None = None) -> None:
+        if graph is self._graph:
+            self._log.add(name, graph, rules)
+            # Noted early: later, a long layer is cut into blocks.
+            self._layers = [self._layer(n) for n in _nodes(graph) if _is_layer(n)]
+
+    def moved(self, graph: Graph, loops: Sequence[LoopChange]) -> None:
+        if graph is self._graph:
+            self._log.add("hoist from loops", graph)
+            self._loops = self._layers + [
+                Loop(
+                    c.loop, self._size(c.steps), *map(tuple, (c.invariant, c.batched, c.sequential))
+                )
+                for c in loops
+            ]
+
+    def _layer(self, node: Node) -> Loop:
+        shape = node.input(0).shape
+        steps = self._size(shape[node.get("layout", 0)]) if shape else None
+        return Loop(str(node), steps, (), ("the input's projection",), ("the recurrent cell",))
+
+    @property
+    def _sizes(self) -> Mapping[Symbol, int]:
+        assert self._graph and self._graph.context.assumptions
+        return self._graph.context.assumptions.example
+
+    def _size(self, dim: Dim | None) -> int | None:
+        is_known = dim is not None and dims.symbols(dim) <= self._sizes.keys()
+        return int(dims.evaluate(dim or 0, self._sizes)) if is_known else None
+
+    def generate(
+        self, program: Program, conditions: Sequence[Dim], target: Target, flushes_denormals: bool
+    ) -> Executable:
+        weight_bytes = program.weight_bytes
+        generator = ProbedGenerator(program, conditions, target, flushes_denormals, work.amounts)
+        executable = executable_of(generator)
+        views = generator.views(executable.weights)
+        log = self._log.passes, self._loops
+        self.builds.append(Build(*log, program, self._sizes, weight_bytes, generator.sites, *views))
+        return executable
+
+
+def _is_layer(node: Node) -> bool:
+    return isinstance(definition(node), Recurrent)

@@ -1,0 +1,152 @@
+"""`export`: a model or a stream as an object file, a C header and an example."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from loopwise import pipeline
+from loopwise.errors import OptionError, UnsupportedError, quoted
+from loopwise.frontends.sources import ModelSource
+from loopwise.graph import Graph, dims
+from loopwise.kernel.program import Program
+from loopwise.limits import model_in_memory
+from loopwise.options import CycleDetection, Names, Options, Shapes
+from loopwise.recurrence import end_stage
+from loopwise.recurrence.draws import add_key_input, add_key_state, needs_key
+from loopwise.recurrence.stages import is_sized_throughout
+from loopwise.rewrite.deciding import deciding_inputs
+from loopwise.rewrite.expansion import NeedsReference
+from loopwise.streaming import ChunkModel, Request, to_chunks
+from loopwise.targets.catalog import export_target
+from loopwise.targets.target import Target
+from loopwise.tools.export.example import example
+from loopwise.tools.export.folder import require_room, write_folder
+from loopwise.tools.export.header import header
+from loopwise.tools.export.interface import describe
+from loopwise.tools.export.objects import object_file
+from loopwise.tools.export.text import default_prefix, require_prefix
+from loopwise.tools.export.vector import make_vector
+
+
+@dataclass(frozen=True, slots=True)
+class Export:
+    """What `export` wrote."""
+
+    name: str  # The prefix of the C names.
+    target: str
+    object: Path
+    header: Path
+    example: Path
+    memory_bytes: int  # What the caller provides for each instance.
+    weight_bytes: int
+
+
+@model_in_memory
+def export(
+    model: ModelSource,
+    out: str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    target: str | None = None,
+    time: Mapping[str, int] | None = None,
+    chunk: int | None = None,
+    hop: int | None = None,
+    state: Mapping[str, str] | None = None,
+    shapes: Shapes | None = None,
+    constants: Mapping[str, Any] | None = None,
+    skip: Names = None,
+    preserve: Names = None,
+    seed: int | None = None,
+    cycle_detection: CycleDetection = "incremental",
+) -> Export:
+    """Write `<name>.o`, `<name>.h` and `example.c` to the folder `out`, for use from C.
+
+    With `time`, `chunk`, `hop` or `state`, as for `stream`, the model is exported as a stream.
+    `name` starts every C name, and by default comes from the model's file. `target` is "avx2",
+    "avx512" or "neon". Inputs with a default keep it.
+    """
+    request = Request(time, chunk, hop, state)
+    options = Options.of(shapes, constants, skip, preserve, 1, cycle_detection, seed)
+    options = replace(options, seed=options.seed or 0)
+    processor, prefix = export_target(target), _default_name(model) if name is None else name
+    require_prefix(prefix)
+    if not isinstance(out, str | os.PathLike):
+        raise OptionError(f"`out` must be the path of a folder, not {out!r}.")
+    folder, names = Path(out), [f"{prefix}.o", f"{prefix}.h", "example.c"]
+    require_room(folder, names)
+
+    graph, chunks = _native_graph(model, request, options), None
+    options = replace(options, shapes={}, constants={})
+    if request == Request():
+        program = _schedule_model(graph.clone(), options, processor)
+    else:
+        chunks = _chunk_model(graph.clone(), request, options)
+        program = pipeline.schedule_chunks(chunks, options, processor)
+    interface = describe(prefix, program, processor, chunks, options.seed or 0)
+    code = object_file(interface, program)
+    source = example(interface, make_vector(graph, request, options, interface))
+    contents: list[Sequence[bytes | memoryview]] = [
+        code,
+        [header(interface).encode()],
+        [source.encode()],
+    ]
+    write_folder(folder, dict(zip(names, contents, strict=True)))
+    obj, head, demo = (folder / each for each in names)
+    memory_bytes = interface.layout.memory_bytes
+    return Export(prefix, processor.name, obj, head, demo, memory_bytes, program.weight_bytes)
+
+
+def _default_name(model: ModelSource) -> str:
+    if isinstance(model, str | os.PathLike) and "=>" not in str(model):  # Not ONNX text.
+        return default_prefix(Path(model).stem)
+    return "model"
+
+
+def _native_graph(model: ModelSource, request: Request, options: Options) -> Graph:
+    try:
+        graph = pipeline.prepare(model, options, for_stream=request != Request())
+    except NeedsReference as error:
+        raise UnsupportedError(
+            f"Cannot export a model that needs Python to run.\n{error}"
+        ) from None
+    return pipeline.without_defaults(graph, request.time or (), request.state or ())
+
+
+def _chunk_model(graph: Graph, request: Request, options: Options) -> ChunkModel:
+    if request.state and needs_key(graph):
+        request = replace(
+            request, state={**request.state, **add_key_state(graph, options.seed or 0)}
+        )
+    return to_chunks(graph, request, options)
+
+
+def _schedule_model(source: Graph, options: Options, target: Target) -> Program:
+    if open_inputs := [value for value in source.inputs if dims.static(value.shape) is None]:
+        flags = " ".join(
+            f"--shapes {value.name}="
+            + ",".join(str(n if isinstance(n, int) else 1) for n in value.shape or (1,))
+            for value in open_inputs
+        )
+        raise OptionError(
+            f"Cannot export the model: the shape of {', '.join(map(str, open_inputs))} is open.\n  "
+            f"Give the sizes to export for, like {flags} (in Python, `shapes`),\n  "
+            "or export a stream with --time, --chunk, --hop or --state."
+        )
+    if needs_key(source):
+        add_key_input(source)
+    shapes = {value.name: value.shape or () for value in source.inputs}
+    graph = pipeline.specialize(source, options, shapes, {}, {})
+    unsized = next((node for node in graph.nodes() if not is_sized_throughout(node)), None)
+    deciding = sorted(deciding_inputs(graph))
+    if stage := end_stage(graph):
+        unsized = unsized or stage.graph.nodes()[-1]
+    if stage or deciding:
+        advice = f"Fix {quoted(deciding)} with --constants (in Python, `constants`)."
+        raise UnsupportedError(
+            f"Cannot export the model: the shapes or axes of {unsized or 'an operator'} depend on "
+            "data, and exported code has fixed sizes.\n  "
+            + (advice if deciding else "Cut the model before that operator.")
+        )
+    return pipeline.schedule(graph, options, target)

@@ -1,0 +1,49 @@
+"""Puts the files of an export in their folder, all or none, and harms no others."""
+
+import mmap
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from loopwise.errors import OptionError
+from loopwise.runtime.drafts import explained, final_place, flush, publish, scratch_folder
+from loopwise.tools.export.text import STAMP
+
+
+def require_room(folder: Path, names: Iterable[str]) -> None:
+    """Only the files of an earlier export may be replaced."""
+    with explained(folder):
+        if folder.exists() and not folder.is_dir():
+            raise OptionError(f'Cannot write to "{folder}": it is a file.\n  Name a folder.')
+        for path in (folder / name for name in names):
+            if path.exists() and not _is_exported(path):
+                raise OptionError(
+                    f'Cannot write "{path}": it exists, and is not from an export.\n'
+                    "  Move it, or export to another folder."
+                )
+
+
+def _is_exported(path: Path) -> bool:
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(STAMP.encode()) >= 0
+
+
+def write_folder(folder: Path, files: Mapping[str, Sequence[bytes | memoryview]]) -> None:
+    """No file takes its place until all have been written in full."""
+    require_room(folder, files)
+    with explained(folder):
+        place = final_place(folder)
+        is_new = not place.exists()
+        place.parent.mkdir(parents=True, exist_ok=True)
+        with scratch_folder(place.parent if is_new else place) as scratch:
+            (draft := scratch / "export").mkdir()
+            for name, parts in files.items():
+                with (draft / name).open("xb") as file:
+                    file.writelines(parts)
+            if is_new:
+                for name in files:
+                    flush(draft / name)
+                draft.rename(place)
+            else:
+                publish({draft / name: place / name for name in files})

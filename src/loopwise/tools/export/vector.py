@@ -1,0 +1,138 @@
+"""The test vector of an export: made-up inputs, and what loopwise gives for them in Python."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from loopwise.errors import FeedError, UnsupportedError
+from loopwise.graph import Array, Graph, Weights
+from loopwise.jit.model import compile
+from loopwise.jit.streaming import stream
+from loopwise.options import Options
+from loopwise.streaming import ChunkModel, Request
+from loopwise.tools.export.example import MOST_STORED, Tolerance, Vector
+from loopwise.tools.export.interface import Interface, Tensor
+
+Feeds = Mapping[str, Array]
+
+_BOUND = 1e-4
+# Quantizers turn a difference in the last bit, as between two targets, into a whole step.
+_QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"}
+_NUDGE = 2.0**-19  # More than a change in the order of a long sum does.
+_FEWEST_WEIGHTS = 8  # Smaller constants may decide shapes.
+
+
+def make_vector(graph: Graph, request: Request, options: Options, interface: Interface) -> Vector:
+    """`graph` has had the options' shapes and constants applied, and is used up."""
+    rounds = _test_length(interface.chunks) if interface.chunks else 1
+    shapes = {x.name: _file_shape(x, rounds) for x in interface.inputs}
+
+    def run(patterns: Feeds) -> Feeds:
+        feeds = {name: np.resize(patterns[name], shape) for name, shape in shapes.items()}
+        return _run(graph, request, options, interface, feeds)
+
+    for patterns in _candidates(interface, shapes):
+        try:
+            outputs = nearby = run(patterns)
+        except FeedError as error:
+            refusal = str(error).rpartition("\n")[0]
+            continue
+        if any(node.op_type in _QUANTIZERS for each in graph.walk() for node in each.members):
+            _nudge_weights(graph)
+            nearby = run({name: _nudged(pattern) for name, pattern in patterns.items()})
+        tolerances = {name: _tolerance(y, nearby[name]) for name, y in outputs.items()}
+        return Vector(rounds, patterns, outputs, tolerances)
+    raise UnsupportedError(
+        f"Cannot make a test vector: the model refuses noise, ones and zeros. {refusal}\n  "
+        "Fix the input that it checks with --constants."
+    )
+
+
+def _candidates(interface: Interface, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Feeds]:
+    """Noise, and then plainer values for a model whose checks refuse it."""
+    random = np.random.default_rng(0)
+    sizes = {x: min(math.prod(shapes[x.name]), MOST_STORED) for x in interface.inputs}
+    yield {
+        x.name: (random.normal(size=n) if x.dtype.kind == "f" else random.integers(0, 2, n)).astype(
+            x.dtype
+        )
+        for x, n in sizes.items()
+    }
+    for value in (1, 0):
+        yield {x.name: np.full(size, value, x.dtype) for x, size in sizes.items()}
+
+
+def _test_length(chunks: ChunkModel) -> int:
+    """Spans the start and some steady chunks, and ends inside a chunk if the model allows it."""
+    lengths = chunks.lengths
+    wanted = lengths.minimum + math.ceil(chunks.lookahead + (chunks.warmup + 4.5) * chunks.chunk)
+    exact = np.flatnonzero(lengths.accepts(np.arange(wanted + lengths.multiple + 1)))
+    inside = exact[(exact % chunks.chunk > 0) & (exact > exact[-1] - chunks.chunk)]
+    return int(inside[-1] if inside.size else exact[-1])
+
+
+def _file_shape(x: Tensor, length: int) -> tuple[int, ...]:
+    return x.shape if x.axis is None else (length, *x.shape[: x.axis], *x.shape[x.axis + 1 :])
+
+
+def _run(
+    graph: Graph, request: Request, options: Options, interface: Interface, feeds: Feeds
+) -> Feeds:
+    """What it takes and gives has time first."""
+    keywords: dict[str, Any] = {
+        "skip": options.skip,
+        "threads": 1,
+        "seed": options.seed,
+        "cache": False,
+    }
+    if interface.chunks is None:
+        return compile(graph, **keywords).run(feeds)
+    native = stream(
+        graph,
+        time=request.time,
+        chunk=request.chunk,
+        hop=request.hop,
+        state=request.state,
+        **keywords,
+    )
+    timed = {
+        name: np.moveaxis(feeds[name], 0, axis) for name, axis in interface.chunks.inputs.items()
+    }
+    parts = native.push({**feeds, **timed}), native.flush()
+    return {
+        name: np.concatenate([np.moveaxis(part[name], y.axis, 0) for part in parts])
+        for name, y in interface.chunks.outputs.items()
+    }
+
+
+def _nudge_weights(graph: Graph) -> None:
+    nodes = (node for each in graph.walk() for node in each.members)
+    for value in {value for node in nodes for value in node.inputs if value and not value.producer}:
+        if (array := value.array) is not None and (
+            array.size >= _FEWEST_WEIGHTS or any(n.op_type in _QUANTIZERS for n in value.readers)
+        ):
+            value.weights = Weights.of(_nudged(array))
+
+
+def _nudged(array: Array) -> Array:
+    """Whole numbers stay, since they may be masks or counts."""
+    if array.dtype.kind != "f":
+        return array
+    factors = 1 + _NUDGE * np.random.default_rng(0).choice(
+        np.array([-1, 1], np.float32), array.shape
+    )
+    return np.where(array == np.trunc(array), array, array * factors).astype(array.dtype)
+
+
+def _tolerance(y: Array, nearby: Array) -> Tolerance:
+    """The promised bound, or twice the effect of the nudge if that is more."""
+    is_finite, bound = np.isfinite(y) & np.isfinite(nearby), 0.0
+    if y.dtype.kind == "f":
+        scale = float(np.abs(y[is_finite]).max(initial=1))
+        bound = max(_BOUND, 2 * float(np.finfo(y.dtype).eps)) * scale
+    spread = np.abs(y[is_finite].astype(float) - nearby[is_finite])
+    largest, mean = float(spread.max(initial=0)), float(spread.sum()) / max(spread.size, 1)
+    # A few whole steps may fall among the elements that are compared.
+    return Tolerance(max(bound, 2 * largest), max(bound, 2 * mean + largest / 100))

@@ -1,0 +1,192 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import loopwise as lw
+from tests.streaming.networks import Network
+from tests.support import DATA, assert_close, needs_data, noise, parse, reference
+from tests.tools.export.tools import STRICT, Instance, build, needs, succeeds
+
+pytestmark = needs("cc")
+
+SEEDS = range(int(os.environ.get("LOOPWISE_SEEDS", 6)))
+# Two inputs with time and one without, and outputs with different rates and delays.
+MIXED = parse(
+    """g (float[1,2,T] x, float[1,3,1] bias, float[T] gain) => (float[1,3,?] y, float[1,2,T] z) {
+        c = Conv<pads=[3,5], strides=[2]>(x, w)  y = Add(c, bias)  z = Mul(x, gain) }""",
+    w=noise(3, 2, 9),
+)
+
+
+class Driver(Instance):
+    """For a stream from float32 x to y, each with time on axis 2 of 3."""
+
+    def __init__(self, written):
+        super().__init__(written)
+        self.chunk, self.valid = self.macro("CHUNK"), np.zeros(2, np.uint64)
+        self.y = np.empty((1, self.macro("OUT_Y_OUTER"), self.macro("OUT_Y_FRAMES")), np.float32)
+
+    def result(self, function, *inputs):
+        assert self(function, *inputs, self.y, self.valid) == 0
+        first, count = self.valid.tolist()
+        return self.y[..., first : first + count].copy()
+
+    def whole(self, x):
+        """None if the length is refused."""
+        assert self("reset") == 0
+        count, rest = divmod(x.shape[2], self.chunk)
+        padded = np.pad(x, [(0, 0), (0, 0), (0, self.chunk - rest)], constant_values=np.nan)
+        *chunks, last = (each.copy() for each in np.split(padded, count + 1, 2))
+        parts = [self.result("push", each) for each in chunks]
+        if status := self("end", rest, last if rest else None):
+            assert status == self.macro("ERROR_LENGTH") and not self("pending")
+            return None
+        while self("pending"):
+            parts.append(self.result("drain"))
+        parts.append(self.result("drain"))
+        assert not parts[-1].size
+        return np.concatenate(parts, 2)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_network_is_as_in_python_at_every_length(tmp_path, seed):
+    model = Network(seed).model
+    least = int({p.key: p.value for p in lw.to_streaming(model).metadata_props}["stream.chunk"])
+    keywords = {"time": {"x": 2}, "chunk": least * (1 + seed % 3)}
+    driver, native = Driver(lw.export(model, tmp_path, **keywords)), lw.stream(model, **keywords)
+    accepted = []
+    for length in [*range(14), *range(48, 49 + 2 * least)]:
+        x, y = noise(1, 2, length), driver.whole(noise(1, 2, length))
+        native.reset()
+        try:
+            expected = np.concatenate([native.push({"x": x})["y"], native.flush()["y"]], 2)
+        except lw.FeedError:
+            assert y is None
+        else:
+            assert_close({"y": y}, {"y": expected})
+            accepted.append((x, y))
+    x, y = accepted[-1]
+    assert_close({"y": y}, reference(model, {"x": x}))
+
+
+def test_calls_out_of_order_or_past_the_limits_change_nothing(tmp_path):
+    model = parse(
+        """g (float[1,1,T] x) => (float[1,1,T] y) <int64[1] zero = {0}> {
+            n = Shape<start=2>(x)  p = Slice(table, zero, n)  s = Add(x, p)
+            y = Conv<pads=[0,2]>(s, w) }""",
+        table=noise(22),
+        w=noise(1, 1, 3),
+    )
+    driver, x = Driver(lw.export(model, tmp_path, chunk=4)), noise(1, 1, 24)
+    order, length, argument = (driver.macro(f"ERROR_{e}") for e in ("ORDER", "LENGTH", "ARGUMENT"))
+    results, last = (driver.y, driver.valid), x[..., 20:]
+    assert driver("drain", *results) == order and not driver("pending")
+    assert driver("push", None, *results) == driver("push", x, driver.y, None) == argument
+    parts = [driver.result("push", x[..., at:]) for at in range(0, 20, 4)]
+    assert driver("push", last, *results) == driver("end", 3, last) == length
+    assert "up to 22" in driver.message(length)
+    assert driver("end", 5, last) == driver("end", 2, None) == argument
+    assert driver("end", 2, last) == 0
+    assert driver("push", last, *results) == driver("end", 0, None) == order
+    while driver("pending"):
+        parts.append(driver.result("drain"))
+    assert_close({"y": np.concatenate(parts, 2)}, reference(model, {"x": x[..., :22]}))
+
+
+def test_a_refused_chunk_leaves_the_stream_as_it_was(tmp_path):
+    model = parse(
+        """g (int64[1,1,T] x) => (float[1,1,T] y) {
+            e = Gather(table, x)  y = Conv<pads=[2,0]>(e, w) }""",
+        table=noise(5),
+        w=noise(1, 1, 3),
+    )
+    driver, x = Driver(lw.export(model, tmp_path, chunk=2)), np.array([[[1, 2, 3, 4, 0, 2]]])
+    parts = []
+    for at in (0, 2, 4):
+        assert driver("push", np.array([3, 9]), driver.y, driver.valid) > 0
+        parts.append(driver.result("push", x[..., at:]))
+    assert_close({"y": np.concatenate(parts, 2)}, reference(model, {"x": x}))
+
+
+@pytest.mark.parametrize(
+    ("target", "compiler", "emulator"),
+    [
+        (None, ["cc"], []),
+        pytest.param(
+            "neon",
+            ["aarch64-linux-gnu-gcc", "-static"],
+            ["qemu-aarch64-static"],
+            marks=needs("aarch64-linux-gnu-gcc", "qemu-aarch64-static"),
+        ),
+    ],
+)
+def test_the_example_runs_files_with_time_first(tmp_path, target, compiler, emulator):
+    example = [*emulator, build(lw.export(MIXED, tmp_path, chunk=4, target=target), *compiler)]
+    succeeds(*example)
+    feeds = {"x": noise(1, 2, 27), "bias": noise(1, 3, 1), "gain": noise(27)}
+    frames = np.column_stack([feeds["x"][0].T, feeds["gain"]])
+    (tmp_path / "in").write_bytes(feeds["bias"].tobytes() + frames.tobytes())
+    succeeds(*example, "in", "y", "z", cwd=tmp_path)
+    results = {
+        name: np.fromfile(tmp_path / name, np.float32).reshape(-1, channels).T[None]
+        for name, channels in (("y", 3), ("z", 2))
+    }
+    assert_close(results, reference(MIXED, feeds))
+
+
+def piped(written, x):
+    program = build(written)
+    succeeds(program)
+    return np.frombuffer(succeeds(program, "/dev/stdin", "/dev/stdout", input=x.tobytes()), x.dtype)
+
+
+def test_a_fixed_window(tmp_path):
+    model = parse("g (float[1,6] x) => (float[1,6] y) { y = Softmax(x) }")
+    x = noise(17)
+    y = piped(lw.export(model, tmp_path, time={"x": 1}, hop=2), x)
+    windows = [reference(model, {"x": x[None, at : at + 6]})["y"][0] for at in range(0, 12, 2)]
+    assert_close({"y": y}, {"y": np.concatenate(windows)})
+
+
+@pytest.mark.parametrize("chunk", [None, 4])
+def test_a_step_model(tmp_path, chunk):
+    model = parse(
+        "g (float[2] x, float[2] h) => (float[2] y, float[2] n) { n = Add(h, x)  y = Tanh(n) }"
+    )
+    x = noise(11, 2)
+    y = piped(lw.export(model, tmp_path, state={"h": "n"}, chunk=chunk), x)
+    assert_close({"y": y}, {"y": np.tanh(x.cumsum(0)).ravel()})
+
+
+def test_a_step_model_draws_as_in_python(tmp_path):
+    model = parse(
+        """g (float[2] x, float[2] h) => (float[2] y, float[2] n) {
+            r = RandomUniformLike(x)  n = Add(h, r)  y = Add(n, x) }"""
+    )
+    x, keywords = noise(9, 2), {"state": {"h": "n"}, "seed": 7}
+    y = piped(lw.export(model, tmp_path, chunk=2, **keywords), x)
+    assert_close({"y": y}, {"y": lw.stream(model, **keywords).push({"x": x})["y"].ravel()})
+
+
+@needs_data
+def test_a_published_step_model(tmp_path):
+    path, state = DATA / "models" / "dtln_1.onnx", {"input_3": "tf_op_layer_stack_2"}
+    x = abs(noise(12, 1, 1, 257))
+    (expected,) = lw.stream(path, state=state).push({"input_2": x}).values()
+    assert_close({"y": piped(lw.export(path, tmp_path, state=state), x)}, {"y": expected.ravel()})
+
+
+def test_the_callback_example(tmp_path):
+    folder = Path(__file__).parents[3] / "examples" / "c"
+    written = lw.export(folder / "gate.onnxtxt", tmp_path, chunk=64)
+    sources = [folder / "callback.c", written.object]
+    succeeds("cc", "-std=c99", *STRICT, *sources, "-I.", "-lm", cwd=tmp_path)
+    model = onnx.parser.parse_model((folder / "gate.onnxtxt").read_text())
+    for length in (20, 640, 2001):
+        x = noise(1, 1, length) * np.linspace(0, 0.2, length, dtype=np.float32)
+        y = np.frombuffer(succeeds(tmp_path / "a.out", input=x.tobytes()), np.float32)
+        expected = np.pad(reference(model, {"audio": x})["gated"].ravel(), (64 + 48, 0))
+        assert_close({"y": y}, {"y": expected})
