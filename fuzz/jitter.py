@@ -21,9 +21,11 @@ _EXACT = MOVING | _CHOOSING
 # ONNX Runtime's forms of these are accurate beside 1, and not beside their own results.
 _SATURATING = {
     *("Sigmoid", "Softplus", "Gelu", "Elu", "Selu", "Celu", "Mish", "LogSoftmax", "Swish"),
-    *("RNN", "GRU", "LSTM", "Scan", "Loop", "If"),
+    *("RNN", "GRU", "LSTM", "Scan", "Loop", "If", "BlackmanWindow", "HannWindow"),
 }
 _HAVING_SETTINGS = {"Resize", "Upsample", "Pow", "Range"}  # Later operands are no measurements.
+_NO_DRAWS = 22  # From this opset on, ONNX Runtime has no RandomUniformLike.
+_TABLE = 10_007
 
 
 def copied(model):
@@ -54,11 +56,26 @@ def jittered(model, ulps, trial):
     for tensor in model.graph.initializer:
         _blur_if_basis(tensor, trial)
 
+    def add(op, *operands, result=None, **attributes):
+        nodes.append(helper.make_node(op, operands, [result or f"step {len(nodes)}"], **attributes))
+        return nodes[-1].output[0]
+
+    def constant(array):
+        return add("Constant", value=numpy_helper.from_array(np.asarray(array)))
+
+    def draws(like, code, low, high):
+        if model.opset_import[0].version < _NO_DRAWS:
+            seed = seeds.random() * 2**24
+            return add("RandomUniformLike", like, dtype=code, low=low, high=high, seed=seed)
+        table = np.random.default_rng(seeds.getrandbits(32)).uniform(low, high, _TABLE)
+        places = add("Range", constant(0), add("Size", like), constant(1))
+        table = constant(table.astype(helper.tensor_dtype_to_np_dtype(code)))
+        flat = add("Gather", table, add("Mod", places, constant(_TABLE)))
+        return add("Reshape", flat, add("Shape", like), allowzero=1)
+
     def jitter(source, result, code, op="Mul"):
-        centre, draw = float(op == "Mul"), f"draw {len(nodes)}"
-        bounds = {"low": centre - size, "high": centre + size, "seed": seeds.random() * 2**24}
-        nodes.append(helper.make_node("RandomUniformLike", [source], [draw], dtype=code, **bounds))
-        nodes.append(helper.make_node(op, [source, draw], [result]))
+        centre = float(op == "Mul")
+        add(op, source, draws(source, code, centre - size, centre + size), result=result)
 
     for node in copied(model).graph.node:
         is_float = [codes.get(name) in (1, 11) for name in (*node.input, *node.output)]

@@ -12,6 +12,7 @@ from fuzz.campaign import FAULTS
 from fuzz.cases import SOURCES, Case, make_case
 from fuzz.differential import try_case
 from fuzz.guards import guarded
+from fuzz.jitter import jittered
 from fuzz.shrinking import shrunk, write_case
 from fuzz.worker import Verdict, Worker
 from loopwise.ops import winograd_safety
@@ -127,3 +128,11 @@ def test_winograd_without_its_check_is_found(monkeypatch):
     monkeypatch.setattr(winograd_safety, "_WIDEST_RANGE", 1e30)
     verdicts = (judging.judge(make_case("convolutions", seed)).kind for seed in range(100))
     assert "wrong" in verdicts
+
+
+@pytest.mark.parametrize("opset", [7, 21, 22, 24])
+def test_last_bits_change_in_every_opset(opset):
+    model = parse("g (float[N] x) => (float[N] y) { y = Exp (x) }", opset)
+    feeds = {"x": noise(99)}
+    ratios = reference(jittered(model, 16, 0), feeds)["y"] / reference(model, feeds)["y"]
+    assert 1e-6 < abs(ratios - 1).max() < 1e-5
