@@ -14,12 +14,12 @@ from loopwise.graph import Dim, Node, Value, dims
 from loopwise.ops import definition
 from loopwise.ops.base import Undetermined
 from loopwise.ops.elementwise import Elementwise
+from loopwise.ops.emitter import Emitter, integers, rank_of
 from loopwise.ops.normalization import Softmax
 from loopwise.ops.operands import int_list, shape_of
 from loopwise.ops.reduction import Cumulative, Reduction
 from loopwise.ops.reshaping import Reshaping, Transpose
 from loopwise.ops.slicing import Pad
-from loopwise.recurrence.emit import Emitter, integers, rank_of
 
 Operands: TypeAlias = Sequence[Any]  # A value for each slot, or None where it is left out.
 Batched: TypeAlias = Callable[[Operands], Value | list[Value]]
@@ -112,7 +112,7 @@ def _gemm(site: Site) -> Batched | None:
         return None
 
     def scaled(x: Value, factor: float) -> Value:
-        return x if factor == 1 else emit.op("Mul", x, Value.constant(np.array(factor, dtype)))
+        return x if factor == 1 else emit("Mul", x, Value.constant(np.array(factor, dtype)))
 
     def batched(xs: Operands) -> Value:
         left, right = (
@@ -123,7 +123,7 @@ def _gemm(site: Site) -> Batched | None:
         if not node.optional(2) or not node.get("beta"):
             return product
         bias = site.aligned(scaled(xs[2], node.get("beta")), site.varies[2], 2)
-        return emit.op("Add", product, bias)
+        return emit("Add", product, bias)
 
     return batched
 
@@ -163,8 +163,8 @@ def _reshape(site: Site) -> Batched | None:
         return None  # A size that turns out to be 0 would copy another.
 
     def batched(xs: Operands) -> Value:
-        steps = emit.cut(emit.op("Shape", xs[0]), 0, 1)
-        return emit.op("Reshape", xs[0], emit.concat([steps, emit.sizes(shape)]), allowzero=1)
+        steps = emit.cut(emit("Shape", xs[0]), 0, 1)
+        return emit("Reshape", xs[0], emit.concat([steps, emit.sizes(shape)]), allowzero=1)
 
     return batched
 

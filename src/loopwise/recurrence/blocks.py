@@ -9,8 +9,8 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from loopwise.graph import Dim, Graph, Port, Value
+from loopwise.ops.emitter import END, Emitter
 from loopwise.ops.operands import shape_of
-from loopwise.recurrence.emit import END, Emitter
 from loopwise.recurrence.form import Recurrence, add_capture, frame_of, write_loop
 from loopwise.recurrence.hoisting import Tracks, Writer
 
@@ -99,7 +99,7 @@ def can_regroup(emit: Emitter, loop: Recurrence) -> bool:
 
 def _regroup(emit: Emitter, x: Value, axes: int, sizes: tuple[Dim, ...]) -> Value:
     """`x` with `sizes` in place of its first `axes` axes."""
-    return emit.op("Reshape", x, emit.sizes((*sizes, *shape_of(x)[axes:])), allowzero=1)
+    return emit("Reshape", x, emit.sizes((*sizes, *shape_of(x)[axes:])), allowzero=1)
 
 
 def _lineage(loop: Recurrence) -> dict[Value, tuple[Value, int]] | None:

@@ -13,8 +13,8 @@ from loopwise.errors import ModelError
 from loopwise.graph import Dim, Editor, Graph, Node, Port, Value
 from loopwise.graph.components import is_cycle, strong_components
 from loopwise.graph.core import Twins, copy_node
+from loopwise.ops.emitter import END, Emitter
 from loopwise.ops.operands import shape_of
-from loopwise.recurrence.emit import END, Emitter
 from loopwise.recurrence.form import Recurrence, add_capture, write_loop
 from loopwise.recurrence.framewise import sequence_slots
 
@@ -119,7 +119,7 @@ def _history(emit: Emitter, delay: Node) -> Value:
             "Give it an initial state of the full size of a frame."
         )
     initial = delay.optional(1) or Value.constant(np.zeros((), result.dtype))
-    return emit.op("Expand", initial, emit.sizes(shape))
+    return emit("Expand", initial, emit.sizes(shape))
 
 
 def _take_over(editor: Editor, old: Value, new: Value, inside: Iterable[Node] = ()) -> None:
@@ -223,7 +223,7 @@ class _LoopWriter:
         if node.op_type == "Reshape":
             outer = self.emit.sizes((0, *_frame_shape(node.outputs[0])))
             sizes = add_capture(self.body, self.captures, outer)
-            results = [self.inner.op("Reshape", twins[node.input(0)], sizes)]
+            results = [self.inner("Reshape", twins[node.input(0)], sizes)]
         else:
             results = self.inner.insert(copy_node(node, self.body, twins))
         self.twins.update(zip(node.outputs, results, strict=True))
@@ -243,7 +243,7 @@ class _LoopWriter:
             return emit.unsqueeze(sequence, 1)
         # Ones are safe to divide by. What is computed from them is dropped.
         ones, frame = Value.constant(np.ones((), sequence.dtype)), _frame_shape(sequence)
-        filler = emit.op("Expand", ones, emit.sizes((width - 1, *frame)))
+        filler = emit("Expand", ones, emit.sizes((width - 1, *frame)))
         padded = emit.concat([emit.flip(sequence) if self.is_flipped else sequence, filler])
         blocks = emit.whole_blocks(padded, width)
         return emit.reshape(emit.cut(padded, 0, blocks * width), (-1, width, *frame))

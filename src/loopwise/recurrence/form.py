@@ -9,7 +9,7 @@ from loopwise.graph import Dim, Editor, Graph, Node, Port, Value
 from loopwise.graph.core import Twins, copy_node
 from loopwise.graph.types import BOOL, INT64
 from loopwise.ops import infer_graph
-from loopwise.recurrence.emit import Emitter, integers
+from loopwise.ops.emitter import Emitter, integers
 from loopwise.rewrite.dead_code import is_preserved, remove_dead_code
 
 
@@ -147,7 +147,7 @@ def _write_counted(emit: Emitter, loop: Recurrence) -> list[Value]:
     frames = [
         counter
         if sequence is loop.clock
-        else inner.op("Gather", add_capture(body, captures, sequence), counter)
+        else inner("Gather", add_capture(body, captures, sequence), counter)
         for sequence in loop.sequences
     ]
     outer = [add_capture(body, captures, value) for value in loop.captures]
@@ -168,5 +168,5 @@ def _write_counted(emit: Emitter, loop: Recurrence) -> list[Value]:
 
 def count_to(emit: Emitter, limit: Value) -> Value:
     """The sequence of a Loop's counter."""
-    scalar = limit if limit.rank == 0 else emit.op("Reshape", limit, integers([]))
-    return emit.op("Range", integers(0), scalar, integers(1))
+    scalar = limit if limit.rank == 0 else emit("Reshape", limit, integers([]))
+    return emit("Range", integers(0), scalar, integers(1))

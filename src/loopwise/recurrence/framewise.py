@@ -7,13 +7,13 @@ from loopwise.graph import Dim, Node, Value
 from loopwise.ops import definition
 from loopwise.ops.base import Undetermined
 from loopwise.ops.elementwise import Elementwise
+from loopwise.ops.emitter import rank_of
 from loopwise.ops.normalization import Softmax
 from loopwise.ops.operands import int_list, shape_of
 from loopwise.ops.reduction import Cumulative, Reduction
 from loopwise.ops.reshaping import Transpose
 from loopwise.ops.slicing import Pad, Slice
 from loopwise.recurrence.batching import PER_BATCH_MEMBER
-from loopwise.recurrence.emit import rank_of
 
 _ALONG_AXIS = ("Split", "Concat", "Gather", "LayerNormalization", "ArgMax", "ArgMin")
 

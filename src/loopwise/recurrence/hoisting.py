@@ -11,9 +11,9 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from loopwise.graph import Node, Value
+from loopwise.ops.emitter import END, Emitter, elements
 from loopwise.recurrence.batching import Batched, batched_form
 from loopwise.recurrence.cycles import Cycles, Vertex
-from loopwise.recurrence.emit import END, Emitter, elements
 from loopwise.recurrence.form import Recurrence, extract_body
 
 Writer: TypeAlias = Callable[[Emitter, Recurrence], list[Value]]

@@ -7,8 +7,8 @@ from loopwise.graph import Dim, Editor, Graph, Node, Value, dims
 from loopwise.graph.core import Twins, copy_node
 from loopwise.ops import definition
 from loopwise.ops.elementwise import Division, Elementwise
+from loopwise.ops.emitter import Emitter
 from loopwise.ops.indexing import regular_positions
-from loopwise.recurrence.emit import Emitter
 from loopwise.recurrence.form import add_capture, drop_unused
 from loopwise.rewrite.dead_code import with_nested
 

@@ -9,8 +9,8 @@ from typing import TypeAlias
 from loopwise.graph import Node, Value, dims
 from loopwise.graph.types import CODE_OF_DTYPE, INT64
 from loopwise.kernel import views
+from loopwise.ops.emitter import END, Emitter, integers, rank_of
 from loopwise.ops.operands import shape_of
-from loopwise.recurrence.emit import END, Emitter, integers, rank_of
 
 _MOST_ITEMS = 1024  # Of a list that is spelled out tensor by tensor.
 # The opsets from which these hold.
@@ -68,11 +68,11 @@ class Frames:
         return Items(tuple(self.at(emit, integers(index)) for index in range(count)))
 
     def length(self, emit: Emitter) -> Value:
-        return emit.op("Gather", emit.op("Shape", self.whole), integers(self.axis))
+        return emit("Gather", emit("Shape", self.whole), integers(self.axis))
 
     def at(self, emit: Emitter, position: Value) -> Value:
-        scalar = position if position.rank == 0 else emit.op("Reshape", position, integers([]))
-        frame = emit.op("Gather", self.whole, scalar, axis=self.axis)
+        scalar = position if position.rank == 0 else emit("Reshape", position, integers([]))
+        frame = emit("Gather", self.whole, scalar, axis=self.axis)
         return emit.unsqueeze(frame, self.axis) if self.keeps_axis else frame
 
     def joined(self, emit: Emitter, axis: int, *, is_new_axis: bool) -> Value | None:
@@ -89,17 +89,17 @@ class Frames:
         moved = emit.move_axis(stack, own, axis)
         if is_new_axis:
             return moved
-        shape = emit.op("Shape", moved)
+        shape = emit("Shape", moved)
         tail, sizes = (
             emit.cut(shape, axis + 2, END),
             dims.static(views.replaced(shape_of(stack), own)),
         )
         if (sizes is not None and all(sizes)) or emit.context.opset < _RESHAPE_ALLOWS_ZERO:
-            return emit.op("Reshape", moved, emit.concat([integers([0] * axis + [-1]), tail]))
+            return emit("Reshape", moved, emit.concat([integers([0] * axis + [-1]), tail]))
         # Frames may be empty, and 0 and -1 would then be misread.
-        merged = emit.op("Mul", *(emit.cut(shape, at, at + 1) for at in (axis, axis + 1)))
+        merged = emit("Mul", *(emit.cut(shape, at, at + 1) for at in (axis, axis + 1)))
         parts = [emit.cut(shape, 0, axis), merged, tail]
-        return emit.op("Reshape", moved, emit.concat(parts), allowzero=1)
+        return emit("Reshape", moved, emit.concat(parts), allowzero=1)
 
 
 KnownList: TypeAlias = Items | Frames
@@ -134,7 +134,7 @@ def pieces_of(emit: Emitter, split: Node) -> KnownList | None:
         return Items(tuple(emit.node("Split", [whole], attributes, count)))
     if emit.context.opset < _SPLIT_TAKES_OPERAND:
         return None
-    wide = sizes if sizes.dtype == INT64 else emit.op("Cast", sizes, to=CODE_OF_DTYPE[INT64])
+    wide = sizes if sizes.dtype == INT64 else emit("Cast", sizes, to=CODE_OF_DTYPE[INT64])
     return Items(tuple(emit.node("Split", [whole, wide], {"axis": axis}, count)))
 
 

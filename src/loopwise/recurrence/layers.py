@@ -4,10 +4,10 @@ import numpy as np
 
 from loopwise.graph import Node, Value, dims
 from loopwise.ops import definition
+from loopwise.ops.emitter import Emitter
 from loopwise.ops.operands import shape_of
 from loopwise.ops.recurrent import CONTINUES, Recurrent
 from loopwise.recurrence.blocks import Stretch, block_size, in_blocks
-from loopwise.recurrence.emit import Emitter
 
 _WEIGHT_SLOTS = (1, 2, 3, 7)
 
@@ -27,7 +27,7 @@ def layer_in_blocks(emit: Emitter, node: Node) -> list[Value] | None:
     if size is None or 0 in shape_of(node.input(0)) or not emit.context.at_most(1, steps):
         return None
     zeros = Value.constant(np.zeros((), node.input(0).dtype))
-    zeros = emit.op("Expand", zeros, emit.sizes((len(backwards), batch, units)))
+    zeros = emit("Expand", zeros, emit.sizes((len(backwards), batch, units)))
     initial = [node.optional(5 + slot) or zeros for slot in range(op.states)]
     runs = [
         _direction(emit, node, initial, index, size, is_backward=is_backward)

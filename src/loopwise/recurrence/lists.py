@@ -10,9 +10,9 @@ from contextlib import suppress
 from loopwise.errors import ModelError
 from loopwise.graph import Editor, Graph, Node, Port, Value, dims
 from loopwise.ops import infer_graph, infer_node
+from loopwise.ops.emitter import Emitter, integers
 from loopwise.ops.inference import nested_sizes
 from loopwise.ops.loops import LoopParts
-from loopwise.recurrence.emit import Emitter, integers
 from loopwise.recurrence.form import has_preserved
 from loopwise.recurrence.known_lists import Frames, Items, KnownList, fixed_position, pieces_of
 from loopwise.rewrite.dead_code import drop_unread_captures, is_preserved, remove_dead_code

@@ -10,9 +10,9 @@ import numpy as np
 from loopwise.graph import Graph, Node, Port, Symbol, Value, dims
 from loopwise.graph.types import INT64
 from loopwise.ops import infer_graph, infer_node
+from loopwise.ops.emitter import Emitter, elements, integers
 from loopwise.ops.loops import PADDED, LoopParts, not_empty
 from loopwise.recurrence.counters import assume_number
-from loopwise.recurrence.emit import Emitter, elements, integers
 from loopwise.recurrence.form import drop_unused
 from loopwise.recurrence.reading import window_of
 from loopwise.recurrence.stages import is_sized, is_sized_throughout
@@ -38,7 +38,7 @@ def _settle(node: Node) -> bool:
         return False
     emit, parts = Emitter(node.graph, node.inputs), LoopParts.of(node)
     if parts.runs_to_limit and not parts.is_counted:
-        limit = emit.op("Where", parts.condition, parts.limit, integers(0))
+        limit = emit("Where", parts.condition, parts.limit, integers(0))
         emit.editor.set_input(node, 0, limit)
         emit.editor.set_input(node, 1, Value.constant(np.array(True)))
     _gather_windows(node)
@@ -70,10 +70,10 @@ def _gather_windows(node: Node) -> None:
             axis, start, length = window
             stride, offset = dims.split_linear(start, step)
             if isinstance(stride, int) and isinstance(offset, int):
-                moved = emit.op("Mul", counter, integers(stride))
-                positions = emit.op("Add", moved, integers(range(offset, offset + length)))
+                moved = emit("Mul", counter, integers(stride))
+                positions = emit("Add", moved, integers(range(offset, offset + length)))
                 emit.editor.replace(
-                    each.outputs[0], emit.op("Gather", each.input(0), positions, axis=axis)
+                    each.outputs[0], emit("Gather", each.input(0), positions, axis=axis)
                 )
                 emit.editor.remove(each)
     infer_node(node)
@@ -97,7 +97,7 @@ def _settled(emit: Emitter, node: Node) -> dict[Value, Value] | None:
     if room or not stacks:
         results, count = _counting(emit, node, stacks)
         for value in stacks:
-            results[value] = emit.op("Slice", results[value], integers([0]), count, integers([0]))
+            results[value] = emit("Slice", results[value], integers([0]), count, integers([0]))
         return results
     # Random nodes have their keys by now, so both passes draw the same numbers.
     count = _counting(emit, node, [])[1]
@@ -115,7 +115,7 @@ def _counting(emit: Emitter, node: Node, stacks: list[Value]) -> tuple[dict[Valu
     frames = dict(zip(node.outputs, body.outputs[1:], strict=True))
     again = body.outputs[0]
     body.inputs.insert(2, Value("steps", INT64, (1,)))
-    count = Emitter(body).op("Add", body.inputs[2], integers([1]))
+    count = Emitter(body)("Add", body.inputs[2], integers([1]))
     body.clear_outputs()
     for value in (again, count, *map(frames.__getitem__, kept)):
         body.add_output(value, Port(value.name))

@@ -5,6 +5,7 @@ from functools import partial
 
 from loopwise.graph import Dim, Graph, Node, Value
 from loopwise.ops import definition, infer_graph
+from loopwise.ops.emitter import Emitter
 from loopwise.ops.loops import LoopParts, Track
 from loopwise.ops.recurrent import Recurrent
 from loopwise.options import Options
@@ -16,7 +17,6 @@ from loopwise.recurrence.blocks import (
     write_in_blocks,
 )
 from loopwise.recurrence.delays import resolve_delays
-from loopwise.recurrence.emit import Emitter
 from loopwise.recurrence.form import Recurrence, has_preserved, write_loop
 from loopwise.recurrence.hoisting import Phases
 from loopwise.recurrence.invariants import hoist_invariants

@@ -8,9 +8,9 @@ from functools import partial, reduce
 from itertools import groupby
 
 from loopwise.graph import Node, Value, dims
+from loopwise.ops.emitter import Emitter, rank_of
 from loopwise.ops.operands import shape_of
 from loopwise.recurrence.cycles import Cycles
-from loopwise.recurrence.emit import Emitter, rank_of
 from loopwise.recurrence.form import Recurrence, drop_unused
 
 _PRODUCTS = ("MatMul", "Gemm", "Conv")
@@ -40,7 +40,7 @@ def _detach_addends(emit: Emitter, loop: Recurrence) -> None:
     for node in products:
         addend, result = node.optional(2), node.outputs[0]
         if addend and node.get("beta") == 1 and _is_real(node) and cycles.is_on_cycle(node):
-            total = emit.op("Add", *emit.like(node, node.inputs[:2]), addend)
+            total = emit("Add", *emit.like(node, node.inputs[:2]), addend)
             emit.editor.replace(result, total)
             emit.editor.remove(node)
 
@@ -84,7 +84,7 @@ def _split_product(emit: Emitter, cycles: Cycles, node: Node, slot: int) -> Valu
             return None  # Its bias is not optional.
         terms[is_recurrent] += emit.like(node, operands)
         first = end
-    return reduce(partial(emit.op, "Add"), terms[False] + terms[True])
+    return reduce(partial(emit, "Add"), terms[False] + terms[True])
 
 
 def _gather_addends(emit: Emitter, cycles: Cycles) -> None:
@@ -101,8 +101,8 @@ def _gather_addends(emit: Emitter, cycles: Cycles) -> None:
             continue
         if inner in sums and len(inner.uses) == 1:
             product, rest = sums[inner]
-            rest = emit.op("Add", rest, other)
-            total = emit.op("Add", product, rest)
+            rest = emit("Add", rest, other)
+            total = emit("Add", product, rest)
             emit.editor.replace(node.outputs[0], total)
             sums[total] = product, rest
         elif is_recurrent(inner) and inner.producer and inner.producer.op_type in _PRODUCTS:

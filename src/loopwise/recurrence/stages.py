@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 
 from loopwise.graph import Context, Editor, Graph, Node, Port, Symbol, Value, dims
 from loopwise.graph.core import CONTENT_LIMIT, Twins, copy_node
-from loopwise.graph.types import BOOL, CODE_OF_DTYPE
+from loopwise.graph.types import BOOL
 from loopwise.ops import definition
 from loopwise.ops.decisions import decisive_values
-from loopwise.recurrence.emit import Emitter, integers
+from loopwise.ops.emitter import Emitter
 from loopwise.rewrite.dead_code import remove_dead_code
 
 _MOST_SIZES = 16  # A deciding value of more integers than this is compiled in, as real numbers are.
@@ -161,12 +161,7 @@ class _Handover:
         numbers = []
         for carrier in self.sizes[name]:
             self.rest.inputs.append(Value(carrier, BOOL, (Symbol(), Symbol(), 0)))
-            both = emit.op("Shape", self.rest.inputs[-1])
-            numbers.append(
-                emit.op("Sub", *(emit.op("Gather", both, integers([k])) for k in (0, 1)))
-            )
-        result = emit.op("Reshape", emit.concat(numbers), integers(shape))
-        assert value.dtype is not None
-        if value.dtype == BOOL:
-            return emit.op("Greater", result, integers(0))
-        return emit.op("Cast", result, to=CODE_OF_DTYPE[value.dtype])
+            both = emit("Shape", self.rest.inputs[-1])
+            numbers.append(emit("Sub", *(emit("Gather", both, [k]) for k in (0, 1))))
+        result = emit("Reshape", emit.concat(numbers), shape)
+        return emit("Greater", result, 0) if value.dtype == BOOL else emit.cast(result, value.dtype)

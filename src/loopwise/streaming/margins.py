@@ -8,9 +8,9 @@ from contextlib import suppress
 
 from loopwise.graph import Dim, Graph, Node, Value, dims
 from loopwise.ops.base import Undetermined
+from loopwise.ops.emitter import Emitter, integers, rank_of
 from loopwise.ops.operands import shape_of
 from loopwise.ops.slicing import Slice
-from loopwise.recurrence.emit import Emitter, integers, rank_of
 from loopwise.recurrence.form import count_to
 from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.streaming.errors import Refusal
@@ -69,11 +69,11 @@ def _keep_first_frames(emit: Emitter, node: Node, axis: int, time: TimeAxis) -> 
     if [*map(time.eventual, shape_of(x))] != [*map(time.eventual, shape)]:
         return False
     time.assumptions.add(shape_of(x)[axis] - count)
-    length = emit.op("Gather", emit.op("Shape", x), integers(axis))
-    is_first = emit.op("Less", count_to(emit, length), integers(count))
+    length = emit("Gather", emit("Shape", x), integers(axis))
+    is_first = emit("Less", count_to(emit, length), integers(count))
     is_first = emit.unsqueeze(is_first, *range(1, len(shape) - axis))
     moved = _pad(emit, node, rest, axis, count, "constant")
-    emit.editor.replace(node.outputs[0], emit.op("Where", is_first, x, moved))
+    emit.editor.replace(node.outputs[0], emit("Where", is_first, x, moved))
     return True
 
 

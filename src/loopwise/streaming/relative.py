@@ -14,10 +14,10 @@ import numpy as np
 from loopwise.graph import Dim, Graph, Node, Shape, Value, dims
 from loopwise.ops import definition
 from loopwise.ops.base import Undetermined
+from loopwise.ops.emitter import Emitter, integers, rank_of
 from loopwise.ops.operands import shape_of
 from loopwise.ops.reshaping import Reshaping
 from loopwise.ops.slicing import Pad, Slice
-from loopwise.recurrence.emit import Emitter, integers, rank_of
 from loopwise.recurrence.form import count_to
 from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.streaming import enclosures as e
@@ -92,10 +92,10 @@ class _Skew:
         centre = first + length - 1
         if not isinstance(centre, int):
             raise Undetermined
-        frames = count_to(emit, emit.op("Gather", emit.op("Shape", queries), integers(-2)))
-        distances = emit.op("Sub", frames, emit.unsqueeze(frames, 1))
-        rows = emit.op("Gather", table, emit.op("Add", distances, integers(centre)), axis=-1)
-        emit.editor.replace(result, emit.op("Einsum", queries, rows, equation=_BY_DISTANCE))
+        frames = count_to(emit, emit("Gather", emit("Shape", queries), integers(-2)))
+        distances = emit("Sub", frames, emit.unsqueeze(frames, 1))
+        rows = emit("Gather", table, emit("Add", distances, integers(centre)), axis=-1)
+        emit.editor.replace(result, emit("Einsum", queries, rows, equation=_BY_DISTANCE))
 
     def _unpadded(self, value: Value) -> Value:
         """What has been given one more column, at the front. The skew drops that column."""

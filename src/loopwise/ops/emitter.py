@@ -3,13 +3,16 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from loopwise.graph import Dim, Editor, Graph, Node, Shape, Value, dims
-from loopwise.ops import evaluate_node, infer_node
+from loopwise.graph import Dim, DType, Editor, Graph, Node, Shape, Value, dims
+from loopwise.graph.types import CODE_OF_DTYPE
+from loopwise.ops.inference import evaluate_node, infer_node
 from loopwise.ops.operands import shape_of
+
+Operand: TypeAlias = Value | int | Sequence[int] | None
 
 END = np.iinfo(np.int64).max
 _FOLDING_GROWTH = 1024  # In elements.
@@ -66,18 +69,19 @@ class Emitter:
     def node(
         self,
         op_type: str,
-        inputs: Iterable[Value | None],
+        inputs: Iterable[Operand],
         attributes: Mapping[str, Any],
         outputs: int = 1,
         name: str = "",
         captured: int = 0,
     ) -> list[Value]:
         results = [Value() for _ in range(outputs)]
+        inputs = [x if x is None or isinstance(x, Value) else integers(x) for x in inputs]
         return self.insert(
             Node(self.graph, op_type, inputs, results, attributes, name, "", captured)
         )
 
-    def op(self, op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
+    def __call__(self, op_type: str, *inputs: Operand, **attributes: Any) -> Value:
         return self.node(op_type, inputs, attributes)[0]
 
     def like(self, node: Node, inputs: Iterable[Value | None], **changes: Any) -> list[Value]:
@@ -101,8 +105,8 @@ class Emitter:
 
     def with_axes(self, op_type: str, x: Value, axes: Sequence[int], **attributes: Any) -> Value:
         if self.context.opset >= _AXES_AS_OPERAND.get(op_type, 18):
-            return self.op(op_type, x, integers(axes), **attributes)
-        return self.op(op_type, x, axes=tuple(axes), **attributes)
+            return self(op_type, x, integers(axes), **attributes)
+        return self(op_type, x, axes=tuple(axes), **attributes)
 
     def unsqueeze(self, x: Value, *axes: int) -> Value:
         return self.with_axes("Unsqueeze", x, axes) if axes else x
@@ -111,7 +115,11 @@ class Emitter:
         return self.with_axes("Squeeze", x, axes) if axes else x
 
     def transpose(self, x: Value, perm: Sequence[int]) -> Value:
-        return x if list(perm) == sorted(perm) else self.op("Transpose", x, perm=tuple(perm))
+        return x if list(perm) == sorted(perm) else self("Transpose", x, perm=tuple(perm))
+
+    def cast(self, x: Value, dtype: DType | None) -> Value:
+        assert dtype is not None
+        return x if x.dtype == dtype else self("Cast", x, to=CODE_OF_DTYPE[dtype])
 
     def move_axis(self, x: Value, source: int, target: int) -> Value:
         if source == target:
@@ -121,20 +129,20 @@ class Emitter:
         return self.transpose(x, perm)
 
     def concat(self, parts: Sequence[Value], axis: int = 0) -> Value:
-        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=axis)
+        return parts[0] if len(parts) == 1 else self("Concat", *parts, axis=axis)
 
     def cut(self, x: Value, start: Dim, end: Dim, axis: int = 0, step: int = 1) -> Value:
         if x.shape is not None and (start, step) == (0, 1) and end in (END, x.shape[axis]):
             return x
         bounds = self.sizes([start]), self.sizes([end])
-        return self.op("Slice", x, *bounds, integers([axis]), integers([step]))
+        return self("Slice", x, *bounds, integers([axis]), integers([step]))
 
     def flip(self, x: Value) -> Value:
         return self.cut(x, -1, -END, step=-1)
 
     def reshape(self, x: Value, shape: Sequence[Dim]) -> Value:
         """As in ONNX, 0 keeps a size and -1 takes what is left."""
-        return self.op("Reshape", x, self.sizes(shape))
+        return self("Reshape", x, self.sizes(shape))
 
     def can_spell(self, shape: Iterable[Dim]) -> bool:
         return all(
@@ -163,9 +171,9 @@ class Emitter:
         """
         count = shape_of(sequence)[0] // size
         if not isinstance(count, int):
-            length = self.op("Gather", self.op("Shape", sequence), integers([0]))
-            self._rounded[count] = quotient = self.op("Div", length, integers([size]))
-            self._rounded[count * size] = self.op("Mul", quotient, integers([size]))
+            length = self("Gather", self("Shape", sequence), integers([0]))
+            self._rounded[count] = quotient = self("Div", length, integers([size]))
+            self._rounded[count * size] = self("Mul", quotient, integers([size]))
         return count
 
     def _size(self, size: Dim) -> Value:
@@ -175,17 +183,17 @@ class Emitter:
             return self._rounded[size]
         if size in self._extents:
             value, axis = self._extents[size]
-            return self.op("Gather", self.op("Shape", value), integers([axis]))
+            return self("Gather", self("Shape", value), integers([axis]))
         if isinstance(size, dims.Binary):
-            return self.op("Div", self._size(size.left), self._size(size.right))
+            return self("Div", self._size(size.left), self._size(size.right))
         terms = []
         for monomial, factor in size.terms.items():
             factors: Shape = monomial if factor == 1 else (*monomial, factor)
-            terms.append(reduce(partial(self.op, "Mul"), map(self._size, factors)))
+            terms.append(reduce(partial(self, "Mul"), map(self._size, factors)))
         constant = [integers([size.constant])] if size.constant else []
-        return reduce(partial(self.op, "Add"), terms + constant)
+        return reduce(partial(self, "Add"), terms + constant)
 
     def repeat(self, frame: Value, count: Dim) -> Value:
         """A sequence with the same frame at every step."""
         ones: Shape = (1,) * rank_of(frame)
-        return self.op("Expand", frame, self.sizes((count, *ones)))
+        return self("Expand", frame, self.sizes((count, *ones)))
