@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import loopwise as lw
+from loopwise.runtime.executable import element_sizes
 from tests.networks import Network
 from tests.support import assert_close, reference
 
@@ -41,3 +42,9 @@ def test_the_runtime_needs_neither_onnx_nor_the_compiler():
         [sys.executable, "-c", script], capture_output=True, check=True, text=True
     )
     assert not {"onnx", "loopwise.graph", "loopwise.kernel"} & set(output.stdout.split())
+
+
+def test_an_integer_is_the_difference_of_two_sizes():
+    assert element_sizes(np.array([[3, 0], [-2, 1]], np.int32)) == (3, 0, 0, 0, 0, 2, 1, 0)
+    ends = np.iinfo(np.int64)
+    assert element_sizes(np.array([ends.max, ends.min])) == (2**62 - 1, 0, 0, 2**62 - 1)

@@ -119,7 +119,7 @@ class Variants:
         other: Order | None = self.recipe.load(similar)
         if other and (variant := self.compiler.cached(other)):
             first = variant.first if isinstance(variant, Staged) else variant
-            if first.fits(shapes):
+            if first.fits(shapes, {}):
                 return variant
         if self.recipe.load((_REFUSED, order)):
             return None

@@ -25,12 +25,22 @@ MEASURE = "loopwise_measure"  # A table, sizes. Gives the arena's bytes, then th
 
 _BLOCKS = 3  # The words before the inputs.
 _LONG_RUN = 200_000  # Cycles from which other Python threads gain more than the switch costs.
+_LARGEST_SIZE = 2**62 - 1  # The sum of two still fits a word.
+
+Sizes = Mapping[str, tuple[int, ...]]  # By input: its shape, or its `element_sizes`.
 
 
 class Slot(NamedTuple):
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]  # In an input, `~k` stands for run-time size `k`.
+    elements: tuple[int, ...] = ()  # Of an input whose integers are sizes: its `element_sizes`.
+
+
+def element_sizes(integers: Array) -> tuple[int, ...]:
+    """Two sizes for each integer, the first less the second, since no size is negative."""
+    signed = (sign * int(number) for number in integers.flat for sign in (1, -1))
+    return tuple(min(max(number, 0), _LARGEST_SIZE) for number in signed)
 
 
 class Binding(NamedTuple):
@@ -110,9 +120,9 @@ class Executable:
         vars(self).update(state[0])
         adopt_support_objects(state[1])
 
-    def fits(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
-        """Whether this code can run on inputs of these shapes, `fixed` ones aside."""
-        return self._measure(shapes) is not None
+    def fits(self, shapes: Sizes, elements: Sizes) -> bool:
+        """Whether this code can run on inputs of these sizes, `fixed` ones aside."""
+        return self._measure(shapes, elements) is not None
 
     def bind(
         self, feeds: Mapping[str, Array], state: Array | None = None, journal: Journal | None = None
@@ -172,14 +182,20 @@ class Executable:
             given = feeds.get(name)
             if given is None or given.shape != array.shape or given.tobytes() != array.tobytes():
                 return None
-        run = self._measure({n: array.shape for n, array in feeds.items() if n not in self.fixed})
-        if run is not None:
-            results = sum(math.prod(each.shape) * each.dtype.itemsize for each in run.outputs)
-            require_memory(run.arena_bytes + results)
-        return run
+        names = {slot.name for slot in self.inputs if slot.elements}
+        sizing = {name: array.copy() for name, array in feeds.items() if name in names}
+        shapes = {name: array.shape for name, array in feeds.items() if name not in self.fixed}
+        run = self._measure(shapes, {name: element_sizes(x) for name, x in sizing.items()})
+        if run is None:
+            return None
+        results = sum(math.prod(each.shape) * each.dtype.itemsize for each in run.outputs)
+        require_memory(run.arena_bytes + results)
+        # A binding holds for one set of sizes, so each call must be fed these very integers.
+        inputs = [each._replace(block=sizing.get(each.name)) for each in run.inputs]
+        return run._replace(inputs=inputs + _exactly({**self.fixed, **sizing}))
 
-    def _measure(self, shapes: Mapping[str, tuple[int, ...]]) -> _Run | None:
-        sizes = self._sizes(shapes)
+    def _measure(self, shapes: Sizes, elements: Sizes) -> _Run | None:
+        sizes = self._sizes(shapes, elements)
         if sizes is None:
             return None
         table = np.zeros(1 + sum(len(slot.shape) for slot in self.outputs), np.int64)
@@ -195,17 +211,17 @@ class Executable:
             Argument(s.name, s.dtype, tuple(next(rest) for _ in s.shape)) for s in self.outputs
         ]
         inputs = [Argument(slot.name, slot.dtype, shapes[slot.name]) for slot in self.inputs]
-        return _Run(inputs + _exactly(self.fixed), outputs, sizes, arena_bytes)
+        return _Run(inputs, outputs, sizes, arena_bytes)
 
-    def _sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> list[int] | None:
+    def _sizes(self, shapes: Sizes, elements: Sizes) -> list[int] | None:
         if shapes.keys() != {slot.name for slot in self.inputs}:
             return None
         sizes: dict[int, int] = {}
         for slot in self.inputs:
-            shape = shapes[slot.name]
-            if len(shape) != len(slot.shape):
+            given = shapes[slot.name] + elements.get(slot.name, ())
+            if len(given) != len(slot.shape + slot.elements):
                 return None
-            for size, wanted in zip(shape, slot.shape, strict=True):
+            for size, wanted in zip(given, slot.shape + slot.elements, strict=True):
                 if size != (wanted if wanted >= 0 else sizes.setdefault(~wanted, size)):
                     return None
         return [sizes[index] for index in range(len(sizes))]
