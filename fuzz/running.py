@@ -10,16 +10,17 @@ import numpy as np
 import loopwise as lw
 from loopwise.codegen import long_sums
 from loopwise.ops import winograd
-from loopwise.schedule import program
 from loopwise.schedule.fusion import blocking
 from loopwise.schedule.tiling import packing, reuse, sharing
+from loopwise.targets import catalog
+from loopwise.targets.target import TYPICAL_CACHES
 from tests.streaming.driver import Streamed
 from tests.support import reference
 
 _EAGER = {
     (sharing, "_SHORTEST_RUN"): 0,
     (sharing, "_LEAST_SHARE"): 1,
-    (blocking, "_BLOCK_BYTES"): 64,
+    (blocking, "_BLOCK_SHARE"): 64 / TYPICAL_CACHES.l2,
     (blocking, "_LEAST_REUSE"): 1,
     (blocking, "_WHOLE_TILES"): (1, 3),
     (long_sums, "_RUN"): 3,
@@ -27,8 +28,8 @@ _EAGER = {
     (winograd, "_TRANSFORM"): ((np.inf, 0),),
     (winograd, "_CHECK"): (0, 0, 0),
     (winograd, "_FETCH"): ((np.inf, 0),),
-    (reuse, "_L2_BYTES"): 40_000,
-    (packing, "_LEAST_HALVED"): 1,
+    (reuse, "_NEAR_SHARE"): 40_000 / TYPICAL_CACHES.l2,
+    (packing, "_LEAST_HALVED"): 1 / TYPICAL_CACHES.l1,
 }
 
 
@@ -69,7 +70,8 @@ def _window_by_window(case, run, feeds):
 def _settings(case):
     with ExitStack() as patches:
         patches.enter_context(patch.dict(os.environ, LOOPWISE_TARGET=case.target))
-        patches.enter_context(patch.object(program, "available_cores", lambda: 4))
+        patches.enter_context(patch.object(catalog, "available_cores", lambda: 4))
+        patches.enter_context(patch.object(catalog, "host_caches", lambda: TYPICAL_CACHES))
         for (module, name), number in _EAGER.items() if case.is_eager else ():
             patches.enter_context(patch.object(module, name, number))
         yield

@@ -4,9 +4,10 @@ import pytest
 
 from loopwise import pipeline
 from loopwise.graph import dims
-from loopwise.schedule import program as scheduling
 from loopwise.schedule.checker import check_program
+from loopwise.targets import catalog
 from loopwise.targets.catalog import runnable_targets
+from loopwise.targets.target import TYPICAL_CACHES
 
 MOST_CHECKED_BYTES = 32 << 20  # The checker needs several times the memory of the run itself.
 
@@ -14,7 +15,7 @@ MOST_CHECKED_BYTES = 32 << 20  # The checker needs several times the memory of t
 def checked(schedule):
     def schedule_and_check(source, *args, **keywords):
         program = schedule(source, *args, **keywords)
-        sizes = source.context.assumptions.example if program.sizes else {}
+        sizes = source.graphs[0].context.assumptions.example if program.sizes else {}
         needs = [program.arena_bytes, program.state_bytes, *(b.nbytes for b in program.outputs)]
         if dims.evaluate(dims.total(needs), sizes) <= MOST_CHECKED_BYTES:
             check_program(program, sizes)
@@ -26,8 +27,7 @@ def checked(schedule):
 @pytest.fixture(autouse=True, scope="session")
 def every_program_is_checked():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scheduling, "schedule", checked(scheduling.schedule))
-        patch.setattr(pipeline, "schedule_stream", checked(pipeline.schedule_stream))
+        patch.setattr(pipeline, "schedule_items", checked(pipeline.schedule_items))
         yield
 
 
@@ -40,6 +40,8 @@ def pytest_configure():
 @pytest.fixture(autouse=True)
 def default_environment(monkeypatch):
     monkeypatch.delenv("LOOPWISE_SKIP", raising=False)
+    # Tests expect certain tiles and blocks, on any machine.
+    monkeypatch.setattr(catalog, "host_caches", lambda: TYPICAL_CACHES)
 
 
 @pytest.fixture(params=list(runnable_targets()))

@@ -19,7 +19,8 @@ from loopwise.rewrite.phases import restore_phases
 from loopwise.rewrite.specialize import apply_options, fix_constants
 from loopwise.runtime.executable import Executable
 from loopwise.schedule import program as scheduling
-from loopwise.schedule.stream import schedule_stream
+from loopwise.schedule.program import lower_model, schedule_items
+from loopwise.schedule.stream import lower_stream
 from loopwise.streaming import ChunkModel
 from loopwise.streaming.packing import pack_state
 from loopwise.streaming.preparation import in_recent_opset
@@ -146,7 +147,7 @@ def _optimize_loops(graph: Graph, options: Options) -> None:
 def schedule(graph: Graph, options: Options, target: Target) -> Program:
     """Of one stage: `recurrence.end_stage` has taken away all that is sized from its results."""
     _optimize_loops(graph, options)
-    return scheduling.schedule(graph, options, target)
+    return schedule_items(lower_model(graph, options, target), options, target)
 
 
 def compile_graph(graph: Graph, options: Options) -> Executable:
@@ -164,7 +165,7 @@ def schedule_chunks(model: ChunkModel, options: Options, target: Target) -> Prog
         graph.context.assumptions = Assumptions({})
         _simplify(graph, options)
         _optimize_loops(graph, options)
-    return schedule_stream(model, options, target)
+    return schedule_items(lower_stream(model, options, target), options, target)
 
 
 def compile_stream(model: ChunkModel, options: Options) -> Executable:
@@ -194,5 +195,5 @@ def compile_batch(
     pack_state(graph, pairs, results)
     _simplify(graph, options)
     _optimize_loops(graph, options)
-    program = scheduling.schedule(graph, options, target, members)
+    program = schedule_items(lower_model(graph, options, target), options, target, members)
     return _observer.get().generate(program, [], target, options.flushes_denormals)

@@ -15,6 +15,6 @@ def test_the_clock_is_one_that_user_code_may_read(name, words):
     target, now, out = TARGETS[name], Local(INT64), Buffer(INT64, (1,), Role.OUTPUT)
     module = Module(target)
     module.add_entry("now", Function([out], [], [ReadClock(now), Store(Memory(out, 0), now)]))
-    machine = target_machine(target.triple, target.cpu, target.features)
+    machine = target_machine(target)
     assembly = machine.emit_assembly(optimized(module.text(), machine)).lower()
     assert all(word in assembly for word in words)

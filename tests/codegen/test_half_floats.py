@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -40,8 +41,8 @@ def test_every_float16_and_every_tie_converts_exactly(wide, target):
         assert_same(cast(x.astype(wide), np.float16), x.astype(np.float16))
 
 
-def called_but_undefined(text, triple, cpu, features):
-    machine = target_machine(triple, cpu, features)
+def called_but_undefined(text, target):
+    machine = target_machine(target)
     assembly = machine.emit_assembly(optimized(text, machine))
     called = re.findall(r"\t(?:callq|jmp|bl|b)\t(\w+)", assembly)
     return set(called) - set(re.findall(r"^(\w+):", assembly, re.MULTILINE))
@@ -64,16 +65,19 @@ def test_no_type_needs_a_compilers_library(name):
     target = TARGETS[name]
     program = program_of(model, {f"x{code}": (9,) for code in TYPES.values()})
     text = generation.ModuleGenerator(program, [], target).module.text()
-    missing = called_but_undefined(text, target.triple, target.cpu, target.features)
+    missing = called_but_undefined(text, target)
     assert not [symbol for symbol in missing if symbol.startswith("__")]
 
 
 @on_x86
-@pytest.mark.parametrize("triple", ["x86_64-unknown-linux-gnu", "x86_64-apple-darwin"])
-def test_conversions_of_doubles_are_defined_too(triple):
+@pytest.mark.parametrize(
+    ("triple", "form"), [("x86_64-unknown-linux-gnu", "elf"), ("x86_64-apple-darwin", "macho")]
+)
+def test_conversions_of_doubles_are_defined_too(triple, form):
+    target = replace(TARGETS["sse"], triple=triple, object_format=form)
     text = """define double @round_trip(double %x) {
         %narrow = fptrunc double %x to half
         %wide = fpext half %narrow to double
         ret double %wide
     }"""
-    assert not called_but_undefined(text + half_conversions(triple), triple, "x86-64-v2", "")
+    assert not called_but_undefined(text + half_conversions(target), target)

@@ -6,13 +6,14 @@ import pytest
 
 import loopwise as lw
 from loopwise.runtime import machine
-from loopwise.runtime.machine import Library, assemble, host_processor
+from loopwise.runtime.machine import Library, assemble
+from loopwise.targets.catalog import best_target
 
 
 def test_a_missing_symbol_is_an_error():
     text = "declare void @absent()\ndefine void @f() { call void @absent()\nret void }"
     with pytest.raises(lw.UnsupportedError, match="Cannot load"):
-        Library(assemble(text, *host_processor()), ["f"])
+        Library(assemble(text, best_target()), ["f"])
 
 
 def test_linkers_are_let_go_and_their_libraries_stay_callable(monkeypatch):
@@ -23,7 +24,7 @@ def test_linkers_are_let_go_and_their_libraries_stay_callable(monkeypatch):
         return linker
 
     monkeypatch.setattr(machine.llvm, "create_lljit_compiler", watched)
-    code = assemble("define i32 @f() { ret i32 7 }", *host_processor())
+    code = assemble("define i32 @f() { ret i32 7 }", best_target())
     kept = [Library(code, ["f"]) for _ in range(50)][::10]
     gc.collect()
     assert len(linkers) > 2 and sum(each() is not None for each in linkers) == 1

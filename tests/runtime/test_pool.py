@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -10,8 +11,9 @@ import pytest
 import loopwise as lw
 from loopwise.kernel.program import uses_threads
 from loopwise.runtime.machine import assemble
-from loopwise.runtime.pool import available_cores
 from loopwise.runtime.support import support_text
+from loopwise.targets.catalog import TARGETS
+from loopwise.targets.host import available_cores
 from tests.programs import program_of
 from tests.support import noise, parse
 
@@ -100,7 +102,10 @@ def test_threads_flush_denormals_when_their_caller_does():
         assert not stream.push({"x": np.full(4_000_000, 1e-40, np.float32)})["y"].any()
 
 
-@pytest.mark.parametrize("triple", ["arm64-apple-darwin", "x86_64-apple-darwin"])
-def test_the_mode_is_set_without_the_c_library(triple):
-    code = assemble(support_text("pool", triple), triple, "", "")
+@pytest.mark.parametrize(
+    ("name", "triple"), [("neon", "arm64-apple-darwin"), ("sse", "x86_64-apple-darwin")]
+)
+def test_the_mode_is_set_without_the_c_library(name, triple):
+    target = replace(TARGETS[name], triple=triple, object_format="macho")
+    code = assemble(support_text("pool", target), target)
     assert b"pthread_create" in code and b"fese" not in code

@@ -21,7 +21,7 @@ VECTOR_MULTIPLY_ADD = {
 def test_one_generator_gives_vector_code_for_every_target(name):
     target = TARGETS[name]
     program = program_of(denoiser(), {"audio": (1, 1, 1600)}, target=target)
-    machine = target_machine(target.triple, target.cpu, target.features)
+    machine = target_machine(target)
     assembly = machine.emit_assembly(
         optimized(ModuleGenerator(program, [], target).module.text(), machine)
     )

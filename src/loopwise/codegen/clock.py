@@ -6,14 +6,8 @@ from loopwise.targets.target import Target
 
 
 def read_clock(code: Instructions, target: Target) -> Register:
-    if target.triple.startswith("x86"):
-        barrier = code.call_text("void", "llvm.x86.sse2.lfence", [])
-        read = code.call_text("i64", "llvm.readcyclecounter", [])
-    else:
-        # AArch64's cycle counter, which that intrinsic reads, is closed to user code.
-        barrier = code.call_text("void", "llvm.aarch64.isb", [("i32", "15")])
-        register = ("metadata", '!{!"cntvct_el0"}')
-        read = code.call_text("i64", "llvm.read_volatile_register.i64", [register])
+    barrier = code.call_text(*target.architecture.barrier)
+    read = code.call_text(*target.architecture.clock)
     code.lines.append(barrier)
     ticks = code.emit(read, INT64, 1)
     code.lines.append(barrier)

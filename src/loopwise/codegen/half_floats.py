@@ -6,6 +6,8 @@ so each module with float16 has private ones. No other operation needs that libr
 
 from string import Template
 
+from loopwise.targets.target import Target
+
 _CONVERSIONS = Template("""
 define internal float @__extendhfsf2($half %x) nounwind {
   %narrow = bitcast $half %x to i16
@@ -68,8 +70,7 @@ define internal $half @__truncsfhf2(float %x) nounwind {
 """)
 
 
-def half_conversions(triple: str) -> str:
-    """LLVM text. AArch64 has instructions for all, and Apple's x86 passes a float16 as its bits."""
-    if not triple.startswith("x86"):
-        return ""
-    return _CONVERSIONS.substitute(half="i16" if "apple" in triple else "half")
+def half_conversions(target: Target) -> str:
+    """LLVM text, which is empty for an architecture that has instructions for all of them."""
+    passed_as = target.architecture.half_arguments.get(target.object_format)
+    return _CONVERSIONS.substitute(half=passed_as) if passed_as else ""

@@ -3,7 +3,6 @@
 from loopwise.codegen.half_floats import half_conversions
 from loopwise.codegen.llvm import ENTRY_PARAMETERS, FunctionWriter
 from loopwise.kernel.loops import Function
-from loopwise.targets.float_mode import float_mode
 from loopwise.targets.target import Target
 
 
@@ -31,7 +30,7 @@ class Module:
 
     def _flushing(self, name: str, text: str) -> str:
         """An entry that runs `text` with denormals flushed, and then restores the caller's mode."""
-        mode = float_mode(self.target.triple)
+        mode = self.target.architecture.float_mode
         self.declarations[mode.functions] = None
         self.definitions.append(f"define internal i32 @{name}.body{text}")
         return f"""({ENTRY_PARAMETERS}) #0 {{
@@ -51,5 +50,5 @@ class Module:
         widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
         parts = [f'target triple = "{self.target.triple}"', *self.declarations, *self.definitions]
         if any("half" in text for text in (*self.definitions, *entries)):
-            parts.append(half_conversions(self.target.triple))
+            parts.append(half_conversions(self.target))
         return "\n".join([*parts, *entries, f"attributes #0 = {{ nounwind noinline {widths} }}"])

@@ -27,7 +27,7 @@ def generate(
 
 def executable_of(generator: "ModuleGenerator") -> Executable:
     program, target = generator.program, generator.module.target
-    code = assemble(generator.module.text(), target.triple, target.cpu, target.features)
+    code = assemble(generator.module.text(), target)
 
     sizes: list[Dim] = list(program.sizes)
 

@@ -14,7 +14,7 @@ from loopwise.frontends.snapshot import Extent, Snapshot
 from loopwise.options import Options
 from loopwise.runtime.cache import Cache
 from loopwise.runtime.fingerprint import digest
-from loopwise.runtime.pool import available_cores
+from loopwise.targets.host import available_cores
 
 if TYPE_CHECKING:
     from loopwise.frontends.sources import ModelSource

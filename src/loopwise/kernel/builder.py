@@ -32,6 +32,7 @@ from loopwise.kernel.tensors import (
     loads,
     loop_symbols,
 )
+from loopwise.targets.target import Target
 
 _TABLE_LIMIT = 1 << 14  # The most elements by which folding may outgrow what it reads.
 _SPARE_BYTES = 96 << 20
@@ -88,7 +89,7 @@ class Methods:
     """The fast methods that operators may use, and what they need to judge whether one pays."""
 
     allowed: Collection[str]
-    lanes: int  # Of float32 in a vector.
+    target: Target
     typical: Callable[[Dim], int]  # The value of a size that comes with each run.
     decisive: Collection[Value]  # The values whose last bit can decide something.
     spare_bytes: int = _SPARE_BYTES  # What is left for transformed copies of weights.

@@ -39,10 +39,10 @@ _POINTS = {
 _MOST_POINTS = 42  # Over both axes, whose amplifications multiply.
 _FEWEST_CHANNELS = 8  # Fewer is signal processing, where a quiet frame may follow a loud one.
 
-# Costs in multiply-adds, each up to so many elements: of making or using one transformed element,
-# and of fetching one weight.
-_TRANSFORM = ((1 << 18, 7), (math.inf, 14))
-_FETCH = ((1 << 16, 3), (1 << 20, 9), (math.inf, 18))
+# Costs in multiply-adds, each for data up to so many times the L2 cache: of making or using one
+# transformed element, and of fetching one weight.
+_TRANSFORM = ((1, 7), (math.inf, 14))
+_FETCH = ((1 / 4, 3), (4, 9), (math.inf, 18))
 _CHECK = (1500, 10, 1)  # Of finding uneven tiles: once, for each position, and for each element.
 _LEAST_GAIN = 1.15
 
@@ -68,7 +68,8 @@ def choose_tiles(batch: Dim, weights: Tensor, windows: Sequence[Window], methods
     if not isinstance(weights, Buffer) or weights.data is None or weights.dtype != FLOAT32:
         return {}
     filters, depth = map(int, weights.data.shape[:2])
-    lanes, typical = methods.lanes, methods.typical
+    lanes, cached = methods.target.vector_bytes // 4, methods.target.caches.l2 // 4
+    typical = methods.typical
     if "winograd" not in methods.allowed or min(filters, depth) < _FEWEST_CHANNELS:
         return {}
 
@@ -88,13 +89,13 @@ def choose_tiles(batch: Dim, weights: Tensor, windows: Sequence[Window], methods
             has_plain_axis |= axis not in tiles and typical(window.outputs) >= 2 * lanes
             places *= -(-typical(window.outputs) // span) * span / size
         count = weight_count(tiles)
-        fetch = next(price for most, price in _FETCH if count <= most)
+        fetch = next(price for most, price in _FETCH if count <= most * cached)
         total: float = count * max(places + _FETCH[0][1], places / 2 + fetch)
         if not tiles:
             return total / _LEAST_GAIN
         # Tiles that hang over the end take a further pass.
         elements = points * places * (depth + filters * (1 if is_whole else 1.5))
-        total += elements * next(price for most, price in _TRANSFORM if elements <= most)
+        total += elements * next(price for most, price in _TRANSFORM if elements <= most * cached)
         positions = typical(batch) * math.prod(typical(window.size) for window in windows)
         total += _CHECK[0] + positions * (_CHECK[1] + depth * _CHECK[2])
         # Without a plain axis to run along, vectors must be filled with channels.

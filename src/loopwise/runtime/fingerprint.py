@@ -12,7 +12,8 @@ import numpy as np
 from blake3 import blake3
 
 from loopwise.options import IMPORTED_AT
-from loopwise.runtime.machine import host_processor, llvm_version
+from loopwise.runtime.machine import llvm_version
+from loopwise.targets.host import host_caches, host_processor
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
@@ -52,7 +53,7 @@ def installation() -> str | None:
         versions = (sys.version, np.__version__, llvmlite.__version__, llvm_version(), _onnx())
     except OSError:
         return None
-    return source and digest((source, versions, host_processor()))
+    return source and digest((source, versions, host_processor(), host_caches()))
 
 
 @cache

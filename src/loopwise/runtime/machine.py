@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 from loopwise.errors import UnsupportedError
 from loopwise.runtime.forking import await_before_fork
 from loopwise.runtime.locking import locked
+from loopwise.targets.target import Target
 
 _LIBRARIES_PER_LINKER = 8
 
@@ -27,25 +28,16 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-@cache
-def host_processor() -> tuple[str, str, str]:
-    """Its triple, name and features."""
-    return (
-        llvm.get_process_triple(),
-        llvm.get_host_cpu_name(),
-        llvm.get_host_cpu_features().flatten(),
-    )
-
-
 def llvm_version() -> tuple[int, ...]:
     return tuple(llvm.llvm_version_info)
 
 
 @cache
-def target_machine(triple: str, cpu: str, features: str) -> Any:
+def target_machine(target: Target) -> Any:
     _initialize()
-    target = llvm.Target.from_triple(triple)
-    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+    )
 
 
 def optimized(text: str, machine: Any) -> Any:
@@ -60,9 +52,9 @@ def optimized(text: str, machine: Any) -> Any:
     return module
 
 
-def assemble(text: str, triple: str, cpu: str, features: str) -> bytes:
+def assemble(text: str, target: Target) -> bytes:
     def emit() -> bytes:
-        machine = target_machine(triple, cpu, features)
+        machine = target_machine(target)
         return bytes(machine.emit_object(optimized(text, machine)))
 
     return locked(_lock, emit, _llvmlite_lock)

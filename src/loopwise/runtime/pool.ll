@@ -141,7 +141,7 @@ alone:
   ret void
 post:
   %helpers = sub i64 %threads, 1
-  %parts = mul i64 %threads, 2
+  %parts = mul i64 %threads, $parts_per_thread
   %finished_at = getelementptr %Pool, ptr @pool, i32 0, i32 2
   store atomic i64 0, ptr %finished_at monotonic, align 8
   store ptr %kernel, ptr getelementptr (%Pool, ptr @pool, i32 0, i32 3)

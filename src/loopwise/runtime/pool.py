@@ -10,14 +10,8 @@ from loopwise.runtime.machine import Library
 from loopwise.runtime.support import support_object
 
 PARALLEL = "loopwise_parallel"
-PARTS_PER_THREAD = 2  # As `pool.ll` cuts a job.
 _RESET = "loopwise_reset_pool"
 _loading = RenewedLock()
-
-
-def available_cores() -> int:
-    """Those that this process may run on. Only Linux restricts them."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def parallel_address() -> int:

@@ -4,23 +4,26 @@ from collections.abc import Mapping
 from importlib.resources import files
 from string import Template
 
-from loopwise.runtime.machine import assemble, host_processor
-from loopwise.targets.float_mode import float_mode
+from loopwise.runtime.machine import assemble
+from loopwise.targets.catalog import best_target
+from loopwise.targets.target import PARTS_PER_THREAD, Target
 
 _objects: dict[str, bytes] = {}
 
 
 def support_object(name: str) -> bytes:
     if name not in _objects:
-        triple, cpu, features = host_processor()
-        _objects[name] = assemble(support_text(name, triple), triple, cpu, features)
+        _objects[name] = assemble(support_text(name, best_target()), best_target())
     return _objects[name]
 
 
-def support_text(name: str, triple: str) -> str:
+def support_text(name: str, target: Target) -> str:
     source = Template(files(__package__).joinpath(f"{name}.ll").read_text())
-    mode = float_mode(triple).functions
-    return source.safe_substitute(head=object.__basicsize__, float_mode=mode)
+    return source.safe_substitute(
+        head=object.__basicsize__,
+        float_mode=target.architecture.float_mode.functions,
+        parts_per_thread=PARTS_PER_THREAD,
+    )
 
 
 def adopt_support_objects(objects: Mapping[str, bytes]) -> None:

@@ -1,8 +1,9 @@
 """Schedules a graph whose shapes are known, in terms of run-time sizes if not as numbers."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from loopwise.graph import Graph, Symbol, Value
 from loopwise.kernel.builder import Builder, Item, Methods
@@ -12,7 +13,7 @@ from loopwise.ops.decisions import decisive_values
 from loopwise.ops.lowering import lower_graph, require_native_type
 from loopwise.options import Options
 from loopwise.rewrite.quantized import use_integer_products
-from loopwise.runtime.pool import available_cores
+from loopwise.runtime.state import StatePlace
 from loopwise.schedule import loop_nest
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.fusion.blocking import run_in_blocks
@@ -32,8 +33,21 @@ from loopwise.targets.target import ALIGNMENT, Target
 PASSES = ("fuse", "layout", "inplace", "order", "winograd", "fft", "block", "integer_products")
 
 
-def schedule(graph: Graph, options: Options, target: Target, members: int | None = None) -> Program:
-    """With `members`, one run does the work of that many, stacked on a new axis 0."""
+@dataclass(frozen=True, slots=True)
+class Lowered:
+    """A model or a stream in the tensor language, before any decision about kernels or memory."""
+
+    graphs: Sequence[Graph]  # Those that it came from.
+    items: Sequence[Item]
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    estimate: Estimate
+    sizes: list[Symbol]  # These and the controls become those of the `Program`.
+    controls: list[Symbol] = field(default_factory=list)
+    place_states: Callable[[Program], tuple[StatePlace, ...]] = lambda _: ()
+
+
+def lower_model(graph: Graph, options: Options, target: Target) -> Lowered:
     if options.runs("integer_products"):
         use_integer_products(graph)
     assumptions = graph.context.assumptions
@@ -45,16 +59,12 @@ def schedule(graph: Graph, options: Options, target: Target, members: int | None
         build.origin = f'output "{port.name}"'
         outputs.append(Buffer(tensor.dtype, tensor.shape, Role.OUTPUT, port.name))
         build.write(outputs[-1], tensor)
-    program = schedule_items(
-        [graph], build.items, inputs, outputs, estimate, options, target, members
-    )
-    program.sizes = list(example)
-    return program
+    return Lowered([graph], build.items, inputs, outputs, estimate, list(example))
 
 
 def fast_methods(graph: Graph, options: Options, target: Target, estimate: Estimate) -> Methods:
     allowed = set(filter(options.runs, ("fft", "winograd")))
-    return Methods(allowed, target.vector_bytes // 4, estimate, decisive_values(graph))
+    return Methods(allowed, target, estimate, decisive_values(graph))
 
 
 def input_buffer(value: Value) -> Buffer:
@@ -75,15 +85,11 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def schedule_items(
-    graphs: Sequence[Graph],
-    items: Sequence[Item],
-    inputs: list[Buffer],
-    outputs: list[Buffer],
-    estimate: Estimate,
-    options: Options,
-    target: Target,
-    members: int | None = None,
+    lowered: Lowered, options: Options, target: Target, members: int | None = None
 ) -> Program:
+    """With `members`, one run does the work of that many, stacked on a new axis 0."""
+    graphs, items, estimate = lowered.graphs, lowered.items, lowered.estimate
+    inputs, outputs = lowered.inputs, lowered.outputs
     fuses = options.runs("fuse")
     commands = build_kernels(items, Fusion(items, estimate, fuses), fuses)
     kept = preserved_buffers(graphs, commands)
@@ -96,24 +102,24 @@ def schedule_items(
         loop_nest.split_quotients(kernel)  # Blocks and layouts need linear addresses to judge.
         loop_nest.share_reduction_loops(kernel)
     if options.runs("block"):
-        run_in_blocks(commands, estimate)
+        run_in_blocks(commands, estimate, target.caches)
     trips = trip_counts(commands, estimate)
     layouts = choose_layouts(trips, estimate, target) if options.runs("layout") else {}
     cycles, turn = {}, Symbol("turn")
-    reuse = plan_reuse(commands, turn)
+    reuse = plan_reuse(commands, turn, target.caches)
     for kernel, count in trips.items():
         apply_layouts(kernel, layouts, loop_nest.all_axes(kernel))
         loop_nest.collapse_loops(kernel)
         cycles[kernel] = count * tile_kernel(kernel, estimate, target, reuse[kernel])
         pack_constants(kernel, target)  # After tiling, whose order of reads it follows.
-    cores = available_cores()
-    share_among_threads(commands, cycles, trips, estimate, min(options.threads or cores, cores))
+    threads = min(options.threads or target.cores, target.cores)
+    share_among_threads(commands, cycles, trips, estimate, threads)
 
     memory = plan_memory(commands, kept, estimate, options)
     has_turns = any(kernel.tiling.pace is turn for kernel in trips)
     weights, weight_bytes = plan_weights(commands)
     state, state_bytes = plan_state(commands)
-    return Program(
+    program = Program(
         inputs,
         outputs,
         commands,
@@ -128,4 +134,8 @@ def schedule_items(
         own=memory.own,
         own_bytes=memory.own_bytes,
         state_strides={buffer: strides_of(buffer.shape, layouts.get(buffer)) for buffer in state},
+        sizes=lowered.sizes,
+        controls=lowered.controls,
     )
+    program.states = lowered.place_states(program)
+    return program

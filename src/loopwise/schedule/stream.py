@@ -1,4 +1,4 @@
-"""Schedules the two graphs of a chunk model as one program, whose state stays in native memory."""
+"""Lowers the two graphs of a chunk model as one program, whose state stays in native memory."""
 
 from collections.abc import Mapping
 
@@ -12,13 +12,13 @@ from loopwise.ops.lowering import lower_graph
 from loopwise.options import Options
 from loopwise.runtime.state import StatePlace
 from loopwise.schedule.estimates import Estimate
-from loopwise.schedule.program import fast_methods, input_buffer, schedule_items
+from loopwise.schedule.program import Lowered, fast_methods, input_buffer
 from loopwise.streaming import ChunkModel
 from loopwise.streaming.chunks import State
 from loopwise.targets.target import Target
 
 
-def schedule_stream(model: ChunkModel, options: Options, target: Target) -> Program:
+def lower_stream(model: ChunkModel, options: Options, target: Target) -> Lowered:
     controls = [Symbol("chunks"), Symbol("steady", 2), Symbol("frames")]
     chunks, is_steady, real_frames = controls
     # Passes replace buffers but keep their origins, so each state is found again by its name.
@@ -59,15 +59,15 @@ def schedule_stream(model: ChunkModel, options: Options, target: Target) -> Prog
             build.origin = f'history of "{each.source}"'
             state.slide(build)
 
+    def place_states(program: Program) -> tuple[StatePlace, ...]:
+        stored = {buffer.origin: buffer for buffer in program.state_strides}
+        return tuple(
+            _place(each, state, stored.get(name), program)
+            for each, state, name in zip(model.states, states, names, strict=True)
+        )
+
     graphs, buffers = [model.steady, model.general], list(outputs.values())
-    program = schedule_items(graphs, build.items, inputs, buffers, estimate, options, target)
-    program.controls = controls
-    stored = {buffer.origin: buffer for buffer in program.state_strides}
-    program.states = tuple(
-        _place(each, state, stored.get(name), program)
-        for each, state, name in zip(model.states, states, names, strict=True)
-    )
-    return program
+    return Lowered(graphs, build.items, inputs, buffers, estimate, [], controls, place_states)
 
 
 def _place(each: State, state: Carry | Past, buffer: Buffer | None, program: Program) -> StatePlace:

@@ -2,7 +2,7 @@ import pytest
 
 import loopwise as lw
 from loopwise.graph import Symbol, dims
-from loopwise.runtime.pool import available_cores
+from loopwise.targets.host import available_cores
 from tests.programs import program_of
 from tests.support import assert_close, noise, parse, reference
 

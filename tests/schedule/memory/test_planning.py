@@ -154,14 +154,14 @@ def accumulator(ending="y = Neg(sums)"):
 
 
 def stream_and_program(model, **options):
-    programs, schedule = [], pipeline.schedule_stream
+    programs, schedule = [], pipeline.schedule_chunks
 
     def record(*args):
         programs.append(schedule(*args))
         return programs[-1]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pipeline, "schedule_stream", record)
+        patch.setattr(pipeline, "schedule_chunks", record)
         return lw.stream(model, time={"x": 0}, chunk=1, **options), programs[0]
 
 

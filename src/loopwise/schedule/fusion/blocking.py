@@ -27,31 +27,20 @@ from loopwise.kernel.tensors import (
 from loopwise.kernel.views import replaced
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.fusion.chains import Chain, Cut, accesses, chains
+from loopwise.targets.target import Caches
 
-_BLOCK_BYTES = 384 << 10
-_NEAR_BYTES = 512 << 10  # What each block reads again stays in cache up to here.
-_FAR_BYTES = 16 << 20  # Traffic costs more from here, and so does the memory itself.
+_BLOCK_SHARE = 3 / 8  # Of the L2 cache, for what passes between the kernels of one block.
+_NEAR_SHARE = 1 / 2  # Of the L2 cache. What each block reads again stays there up to here.
+_FAR_SHARE = 1 / 2  # Of the L3 cache. Traffic costs more from here, and so does the memory itself.
 _LONGEST_CHAIN = 18
 _LEAST_REUSE = 24  # How often a block uses each element that it reads again, to fill its tiles.
 _PANEL = 80  # The columns of a typical tile.
-_WHOLE_TILES = (
-    1,
-    2,
-    3,
-    4,
-    6,
-    12,
-    24,
-    48,
-    64,
-    96,
-    128,
-    192,
-)  # Rows that leave few tiles part empty.
+# Counts of rows that leave few tiles part empty.
+_WHOLE_TILES = (1, 2, 3, 4, 6, 12, 24, 48, 64, 96, 128, 192)
 
 
 class _Operand(NamedTuple):
-    """Of a contraction in a chain."""
+    """One operand of a contraction in a chain."""
 
     nbytes: int
     reuse: float  # How often each element is used: in all if it is cut, else for each row.
@@ -70,18 +59,20 @@ def _is_square(tensor: Tensor) -> bool:
     return sum(isinstance(n, dims.Expr) and not dims.nesting(n) for n in tensor.shape[-2:]) == 2
 
 
-def run_in_blocks(commands: list[Command], estimate: Estimate) -> None:
-    _Blocker(commands, estimate).visit(commands)
+def run_in_blocks(commands: list[Command], estimate: Estimate, caches: Caches) -> None:
+    _Blocker(commands, estimate, caches).visit(commands)
 
 
 class _Blocker:
-    def __init__(self, commands: Sequence[Command], estimate: Estimate) -> None:
+    def __init__(self, commands: Sequence[Command], estimate: Estimate, caches: Caches) -> None:
         self.estimate = estimate
+        self.block_bytes, self.near_bytes = _BLOCK_SHARE * caches.l2, _NEAR_SHARE * caches.l2
+        self.far_bytes = int(_FAR_SHARE * caches.l3)
         self.uses = Counter(t for k in kernels(commands) for t in {a.tensor for a in accesses(k)})
 
     def nbytes(self, tensor: Tensor) -> int:
         size = self.estimate.volume(tensor.shape) * tensor.dtype.itemsize
-        return max(size, _FAR_BYTES) if _is_square(tensor) else size
+        return max(size, self.far_bytes) if _is_square(tensor) else size
 
     def visit(self, commands: list[Command]) -> None:
         index = 0
@@ -101,12 +92,13 @@ class _Blocker:
 
     def best_plan(self, first: Kernel, commands: Sequence[Command]) -> _Plan | None:
         """Along the outermost loop that gains, the chain that saves most traffic."""
-        if all(self.nbytes(a.tensor) <= _BLOCK_BYTES for a in accesses(first) if a.data is None):
+        sizes = (self.nbytes(each.tensor) for each in accesses(first) if each.data is None)
+        if all(size <= self.block_bytes for size in sizes):
             return None
         for loop in first.loops:
             plans = filter(None, (self.plan(each, extent(loop)) for each in chains(commands, loop)))
             best = max(plans, key=lambda plan: plan.saved_bytes, default=None)
-            if best and best.saved_bytes > 4 * _BLOCK_BYTES:
+            if best and best.saved_bytes > 4 * self.block_bytes:
                 return best
         return None
 
@@ -130,15 +122,15 @@ class _Blocker:
             cut
             for pair in products
             for cut, whole in (pair, pair[::-1])
-            if cut.is_cut and not whole.is_cut and cut.nbytes / 2 > whole.nbytes > _BLOCK_BYTES
+            if cut.is_cut and not whole.is_cut and cut.nbytes / 2 > whole.nbytes > self.block_bytes
         ]
         repeated = [each for each in operands if not each.is_cut]
         repeated_bytes = sum(each.nbytes for each in repeated)
         inner_bytes = sum(map(self.nbytes, self.inner(chain)))
-        is_far = repeated_bytes > _NEAR_BYTES or not all(each.is_constant for each in repeated)
+        is_far = repeated_bytes > self.near_bytes or not all(each.is_constant for each in repeated)
 
         held_bytes = max([inner_bytes, 1, *(each.nbytes for each in streamed)])
-        fitting = _BLOCK_BYTES * self.estimate(length) / held_bytes
+        fitting = self.block_bytes * self.estimate(length) / held_bytes
         least = max((_LEAST_REUSE / each.reuse for each in repeated), default=0) * (
             1 + 1.5 * is_far
         )
@@ -148,7 +140,7 @@ class _Blocker:
         if dims.at_most(length, rows):
             return None
 
-        saved = inner_bytes * (8 if inner_bytes >= _FAR_BYTES else 2)
+        saved = inner_bytes * (8 if inner_bytes >= self.far_bytes else 2)
         spared = sum(each.nbytes * each.reuse / _PANEL for each in streamed)
         spent = repeated_bytes * self.estimate(length) / rows * (0.3 if is_far else 0.1)
         return _Plan(chain, rows, saved + spared - spent)

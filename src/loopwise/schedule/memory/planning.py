@@ -12,13 +12,13 @@ from loopwise.kernel.program import Branch, Command, Kernel, Loop, kernels
 from loopwise.kernel.scalar import Scalar, transform
 from loopwise.kernel.tensors import Access, Buffer, Load, Role
 from loopwise.options import Options
-from loopwise.runtime.pool import PARTS_PER_THREAD
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.memory.arena import Spans, most_live_bytes, pack_arena, padded_bytes
 from loopwise.schedule.memory.claims import rearrange, redirect, resolved
 from loopwise.schedule.memory.effects import Block, Survey, buffer_of, dependences
 from loopwise.schedule.memory.inplace import Choice, choose_in_place
 from loopwise.schedule.memory.ordering import frugal_order, stable_order
+from loopwise.targets.target import PARTS_PER_THREAD
 
 
 @dataclass(slots=True)

@@ -12,7 +12,6 @@ from loopwise.targets.target import NEAR_STRIDE
 ISSUE = 0.5  # Two loads and two arithmetic instructions start in each cycle.
 LATENCY = 4.0  # Of a multiply-add.
 _HORIZONTAL = 6.0  # Folding the lanes of one vector.
-_CACHED_ELEMENTS = 1 << 17
 _TYPICAL_REUSE = 4  # How often a tile uses an operand that it has loaded.
 
 
@@ -42,6 +41,7 @@ class Profile(NamedTuple):
     operations: float  # Outside the reductions.
     widest: int  # Lanes in a full vector.
     has_choices: bool  # Its tile is spent on unrolling them.
+    cached_elements: int  # How far an operand may reach and still be found in the L2 cache.
 
 
 def lanes_for(extent: int, widest: int) -> int:
@@ -120,7 +120,7 @@ def vector_cost(profile: Profile, axis: int | None) -> float:
                 # An operand that jumps at every step uses little of each cache line.
                 if all(stream.strides[i] != 1 for i in group.axes):
                     reach = max(abs(stream.strides[i] or 0) * extents[i] for i in group.axes)
-                    loading += 0.02 if reach < _CACHED_ELEMENTS else 0.3
+                    loading += 0.02 if reach < profile.cached_elements else 0.3
         cost += steps * (max(group.operations * ISSUE, loading) + 0.2 * loading)
     return positions * cost
 

@@ -18,7 +18,7 @@ from loopwise.kernel.tensors import Access, Buffer, Load, extent, loads
 from loopwise.runtime.memory import transient_zeros
 from loopwise.targets.target import Target
 
-_LEAST_HALVED = 1 << 13  # Fewer weights stay in the L1 cache.
+_LEAST_HALVED = 2 / 3  # Of the L1 cache. Smaller weights stay in it.
 _FEW_USES = 4
 
 
@@ -62,7 +62,7 @@ def _narrowest(table: Array, kernel: Kernel, axes: tuple[Symbol, ...], target: T
     """Half the bytes, for weights that were once float16 and that the kernel would wait for."""
     uses = dims.product(extent(axis) for axis in kernel.loops if axis not in axes)
     is_streamed = kernel.tiling.vector in axes and dims.at_most(uses, _FEW_USES)
-    is_large = table.dtype == FLOAT32 and table.size >= _LEAST_HALVED
+    is_large = table.dtype == FLOAT32 and table.nbytes >= _LEAST_HALVED * target.caches.l1
     if not (is_large and is_streamed and target.converts_halves):
         return table
     with np.errstate(over="ignore"):

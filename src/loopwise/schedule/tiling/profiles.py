@@ -54,6 +54,7 @@ class Profiler:
             / estimate.volume(map(extent, self.choices)),
             max(target.vector_bytes // max(4, *(node.dtype.itemsize for node in data)), 4),
             bool(self.choices),
+            target.caches.l2 // 2 // 4,  # Half of it, in float32.
         )
 
     def _vectorisable(self, kernel: Kernel, groups: int) -> tuple[int, ...]:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from loopwise.graph import Symbol, dims
 from loopwise.kernel.program import Command, Kernel, Loop, flatten, kernels
 from loopwise.kernel.tensors import extent, loads
+from loopwise.targets.target import Caches
 
-_L2_BYTES = 1 << 20
-_CACHED_WEIGHTS = 4 << 20  # More than this, and each run fetches them from afar.
+_NEAR_SHARE = 1  # Of the L2 cache: the weights that are still there at the next run.
+_CACHED_SHARE = 1 / 8  # Of the L3 cache. With more weights, each run fetches them from afar.
 
 
 class Reuse(NamedTuple):
@@ -17,7 +18,7 @@ class Reuse(NamedTuple):
     is_cold: bool
 
 
-def plan_reuse(commands: Sequence[Command], turn: Symbol) -> dict[Kernel, Reuse]:
+def plan_reuse(commands: Sequence[Command], turn: Symbol, caches: Caches) -> dict[Kernel, Reuse]:
     """`turn` changes from each run to the next."""
     steps: dict[Kernel, Symbol] = {}
     for loop in flatten(commands):
@@ -33,8 +34,8 @@ def plan_reuse(commands: Sequence[Command], turn: Symbol) -> dict[Kernel, Reuse]
         if kernel in steps:
             return Reuse(steps[kernel], is_cold=False)
         # Walked in one direction, weights that overflow a cache leave nothing of use in it.
-        is_near = total > _L2_BYTES > total - _weight_bytes([kernel])
-        return Reuse(turn if is_near else None, total > _CACHED_WEIGHTS)
+        is_near = total > _NEAR_SHARE * caches.l2 > total - _weight_bytes([kernel])
+        return Reuse(turn if is_near else None, total > _CACHED_SHARE * caches.l3)
 
     return {kernel: reuse(kernel) for kernel in kernels(commands)}
 

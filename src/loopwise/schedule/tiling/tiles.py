@@ -20,10 +20,8 @@ from loopwise.schedule.tiling.costs import (
 )
 from loopwise.schedule.tiling.profiles import Profiler
 from loopwise.schedule.tiling.reuse import Reuse
-from loopwise.targets.target import CHAINS, NEAR_STRIDE, Target
+from loopwise.targets.target import CHAINS, NEAR_STRIDE, Caches, Target
 
-_L1_BYTES = 32 << 10
-_L2_SHARE = 384 << 10  # What one operand can count on there.
 _UNROLLED_WORK = 96  # The most multiply-adds worth writing out to save a loop.
 _FAR_STORE = 8  # Cycles for each line that a transposed store fills a part of.
 _MOST_ROWS = 14  # Each row of a tile may need a pointer.
@@ -65,14 +63,14 @@ def tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reuse
         tile = min(tiles, key=search.cost)
     elif profile.groups:
         tile = min(search.tiles(), key=search.cost)
-        if reuse.pace and (narrow := search.cached_tile(tile)):
+        if reuse.pace and (narrow := search.cached_tile(tile, target.caches)):
             tile, pace = narrow, reuse.pace
         tile |= search.reduction_unrolling(tile)
     elif not kernel.ordered and running is None:
         choices = map(axes.index, profiler.choices)
         tile = {axis: profile.extents[axis] for axis in choices} or search.map_tile()
     if not kernel.ordered:
-        order = _loop_order(profile, vector)
+        order = _loop_order(profile, vector, target.caches)
         kernel.loops = tuple(sorted((axes[i] for i in order), key=lambda axis: axis is running))
     reorder_reductions(kernel, {axes[i]: search.jump(i) for i in range(profile.loops, len(axes))})
     unroll: dict[Symbol, int] = {axes[i]: factor for i, factor in tile.items() if factor > 1}
@@ -234,7 +232,7 @@ class _Search:
         tile[row] = _even_part(self.counts[row], room if self.is_static[row] else min(room, 8))
         return tile if tile[row] >= 4 else None
 
-    def cached_tile(self, tile: Tile) -> Tile | None:
+    def cached_tile(self, tile: Tile, caches: Caches) -> Tile | None:
         """For a matrix-vector product whose weights overflow the L1 cache: a tile that fits."""
         vector, profile = self.vector, self.profile
         if vector is None or profile.loops != 1 or vector != 0:
@@ -248,10 +246,11 @@ class _Search:
                 if stream.is_packed and stream.group >= 0
             )
         )
-        if panel * self.counts[vector] <= _L1_BYTES:
+        l1, l2 = _operand_room(caches)
+        if panel * self.counts[vector] <= l1:
             return None
         least = -(-CHAINS // 2 // sum(group.accumulators for group in profile.groups))
-        fitting = max(_L1_BYTES // panel, min(least, max(_L2_SHARE // panel, 2)))
+        fitting = max(l1 // panel, min(least, max(l2 // panel, 2)))
         return {vector: min(tile[vector], fitting)}
 
     def reduction_unrolling(self, tile: Tile) -> Tile:
@@ -271,12 +270,17 @@ class _Search:
         return unrolling
 
 
+def _operand_room(caches: Caches) -> tuple[int, int]:
+    """The bytes that one operand can count on in the L1 and L2 caches."""
+    return caches.l1 * 2 // 3, caches.l2 * 3 // 8
+
+
 def _even_part(count: int, most: int) -> int:
     """The size, up to `most`, that cuts `count` into the fewest and most equal parts."""
     return -(-count // -(-count // most))
 
 
-def _loop_order(profile: Profile, vector: int | None) -> list[int]:
+def _loop_order(profile: Profile, vector: int | None, caches: Caches) -> list[int]:
     """Stores run in order, unless it is cheaper to keep a panel of one operand in cache."""
     store = profile.streams[0].strides
     order = sorted(
@@ -304,6 +308,7 @@ def _loop_order(profile: Profile, vector: int | None) -> list[int]:
     shared = sum(nbytes(stream.strides, range(profile.loops)) for stream in others) * max(
         profile.extents[profile.loops :]
     )
-    if whole > _L1_BYTES and (shared <= _L2_SHARE or shared <= whole or whole > _L2_SHARE):
+    l1, l2 = _operand_room(caches)
+    if whole > l1 and (shared <= l2 or shared <= whole or whole > l2):
         return sorted(order, key=lambda axis: all(s.strides[axis] == 0 for s in panels))
     return order

@@ -29,9 +29,7 @@ def _compiled(function: Function, target: Target) -> Callable[..., float]:
     """It takes a block of memory and the sizes, and gives the seconds that the call took."""
     module = Module(target)
     module.add_entry("trial", function)
-    library = Library(
-        assemble(module.text(), target.triple, target.cpu, target.features), ["trial"]
-    )
+    library = Library(assemble(module.text(), target), ["trial"])
 
     def call(block: Array, *sizes: int) -> float:
         entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(library.addresses["trial"])

@@ -7,7 +7,6 @@ from loopwise.graph import DType
 from loopwise.tools.export.interface import STATUSES, Interface, Tensor
 from loopwise.tools.export.text import c_string, template
 
-_PROCESSORS = {"avx2": "x86-64 with AVX2", "avx512": "x86-64 with AVX-512", "neon": "AArch64"}
 _C_TYPES = {"float16": "uint16_t", "float32": "float", "float64": "double", "bool": "uint8_t"}
 _TYPE_NOTES = {"float16": ", as bit patterns", "bool": ", each 0 or 1"}
 _ERRORS = {
@@ -33,7 +32,7 @@ def header(interface: Interface) -> str:
         "header.h",
         prefix=interface.prefix,
         PREFIX=upper,
-        processor=_PROCESSORS[interface.target.name],
+        processor=interface.target.description,
         memory_bytes=interface.layout.memory_bytes,
         errors="\n".join(
             f"#define {upper}_ERROR_{name.upper()} ({STATUSES[name]}) /* {meaning} */"

@@ -25,18 +25,6 @@ _MOST_WEIGHT_BYTES = 2_000_000_000  # Code reaches its data by signed 32-bit dis
 _RANGE_BYTES = 16
 
 
-def _bits(*places: int) -> int:
-    return sum(1 << place for place in places)
-
-
-# All of x86-64-v3 and v4: in CPUID's leaf 7, and among the registers that the system saves.
-_AVX2 = _bits(3, 5, 8), _bits(1, 2)
-_X86_FEATURES = {
-    "avx2": _AVX2,
-    "avx512": (_AVX2[0] | _bits(16, 17, 28, 30, 31), _AVX2[1] | _bits(5, 6, 7)),
-}
-
-
 def object_file(interface: Interface, program: Program) -> list[bytes | memoryview]:
     """The parts of the file, in order. The program's weights are used up."""
     if program.weight_bytes > _MOST_WEIGHT_BYTES:
@@ -64,8 +52,9 @@ def object_file(interface: Interface, program: Program) -> list[bytes | memoryvi
         known_statuses=len(STATUSES) + 1 + len(generator.messages),
     )
     calls = _stream_calls(interface, program) if chunks else _model_calls(interface, program)
-    text = "\n".join([kernels, common, _processor_check(interface), calls])
-    code = assemble(text, target.triple, target.cpu, target.features)
+    assert target.processor_check is not None
+    text = "\n".join([kernels, common, target.processor_check(), calls])
+    code = assemble(text, target)
     start = code.index(mark) + SLACK
     return [code[:start], weights, code[start + len(weights) :]]
 
@@ -83,14 +72,6 @@ def _shared(interface: Interface) -> dict[str, object]:
         "inputs": len(interface.inputs),
         "outputs": len(interface.outputs),
     }
-
-
-def _processor_check(interface: Interface) -> str:
-    if interface.target.name not in _X86_FEATURES:
-        return template("aarch64.ll")
-    extended, saved = _X86_FEATURES[interface.target.name]
-    basic = _bits(0, 9, 12, 13, 19, 20, 22, 23, 26, 27, 28, 29)
-    return template("x86.ll", basic=basic, extended=extended, saved=saved, amd=_bits(0, 5))
 
 
 def _messages(interface: Interface, checks: Sequence[str]) -> str:

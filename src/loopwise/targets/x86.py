@@ -1,0 +1,87 @@
+"""x86-64, with AVX-512, AVX2 or SSE 4.2."""
+
+from dataclasses import replace
+from functools import partial
+from importlib.resources import files
+from string import Template
+
+from loopwise.targets.target import Architecture, DotProduct, FloatMode, Target
+
+_MODE_FUNCTIONS = """declare void @llvm.x86.sse.stmxcsr(ptr)
+declare void @llvm.x86.sse.ldmxcsr(ptr)
+define internal i64 @mode.get() nounwind {
+  %place = alloca i32
+  call void @llvm.x86.sse.stmxcsr(ptr %place)
+  %bits = load i32, ptr %place
+  %mode = zext i32 %bits to i64
+  ret i64 %mode
+}
+define internal void @mode.set(i64 %mode) nounwind {
+  %place = alloca i32
+  %bits = trunc i64 %mode to i32
+  store i32 %bits, ptr %place
+  call void @llvm.x86.sse.ldmxcsr(ptr %place)
+  ret void
+}"""
+
+_X86_64 = Architecture(
+    pointer_bytes=8,
+    float_mode=FloatMode(_MODE_FUNCTIONS, 1 << 15 | 1 << 6),  # FTZ and DAZ in MXCSR.
+    clock=("i64", "llvm.readcyclecounter", []),
+    barrier=("void", "llvm.x86.sse2.lfence", []),
+    dot_products=[
+        *(
+            DotProduct("u8*i8", lanes, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", feature)
+            for feature, widths in (("+avx512vnni", (4, 8, 16)), ("+avxvnni", (4, 8)))
+            for lanes in widths
+        ),
+        DotProduct("i16*i16", 4, "llvm.x86.sse2.pmadd.wd"),
+        DotProduct("i16*i16", 8, "llvm.x86.avx2.pmadd.wd"),
+        DotProduct("i16*i16", 16, "llvm.x86.avx512.pmaddw.d.512"),
+    ],
+    half_arguments={"elf": "half", "coff": "half", "macho": "i16"},
+)
+
+
+def _bits(*places: int) -> int:
+    return sum(1 << place for place in places)
+
+
+def _processor_check(extended: int = 0, saved: int = 0) -> str:
+    """Tests for x86-64-v3, and for more bits in CPUID's leaf 7 and among the saved registers."""
+    return Template(files(__package__).joinpath("x86.ll").read_text()).substitute(
+        basic=_bits(0, 9, 12, 13, 19, 20, 22, 23, 26, 27, 28, 29),
+        extended=_bits(3, 5, 8) | extended,
+        saved=_bits(1, 2) | saved,
+        amd=_bits(0, 5),
+    )
+
+
+AVX2 = Target(
+    name="avx2",
+    description="x86-64 with AVX2",
+    architecture=_X86_64,
+    triple="x86_64-unknown-linux-gnu",
+    cpu="x86-64-v3",
+    vector_bytes=32,
+    registers=16,
+    processor_check=_processor_check,
+)
+AVX512 = replace(
+    AVX2,
+    name="avx512",
+    description="x86-64 with AVX-512",
+    cpu="x86-64-v4",
+    vector_bytes=64,
+    registers=32,
+    processor_check=partial(_processor_check, _bits(16, 17, 28, 30, 31), _bits(5, 6, 7)),
+)
+SSE = replace(
+    AVX2,
+    name="sse",
+    description="x86-64 with SSE 4.2",
+    cpu="x86-64-v2",
+    vector_bytes=16,
+    converts_halves=False,
+    processor_check=None,
+)
