@@ -3,6 +3,8 @@ import pytest
 
 import loopwise as lw
 from loopwise import pipeline
+from loopwise.options import Options
+from loopwise.recurrence import end_stage
 from tests.support import assert_close, noise, parse, reference
 
 FOREVER = np.iinfo(np.int64).max
@@ -186,3 +188,37 @@ def test_later_stages_follow_the_first_to_run_time_sizes(monkeypatch):
             monkeypatch.delattr("loopwise.pipeline.compile_graph")
         x = noise(length)
         np.testing.assert_array_equal(compiled.run({"x": x})["y"], x[abs(x) < 1])
+
+
+def test_a_later_stage_takes_its_deciding_integers_as_they_are():
+    model = parse(
+        """g (float[9] x, int32[2] at) => (float[K] y) {
+        both = CumSum(at, zero)  start, end = Split <num_outputs = 2> (both)
+        y = Slice(x, start, end)
+    }""",
+        zero=np.array(0),
+    )
+    graph = pipeline.specialize(
+        pipeline.prepare(model, Options()), Options(), {"x": (9,), "at": (2,)}, {}, {}
+    )
+    later = {value.name: value for value in end_stage(graph).graph.inputs}
+    assert later["x"].known is None
+    assert later["start"].type == later["end"].type == ("int32", (1,))
+    assert later["start"].known.shape == (1,)
+    check(
+        model, *({"x": noise(9), "at": np.int32(at)} for at in [(2, 3), (-4, 2), (0, -1), (2, 3)])
+    )
+
+
+def test_negative_sizes_stop_costing_compiles(monkeypatch):
+    model = parse(
+        """g (float[9] x, int64[1] n) => (float[K] y) <int64[1] zero = {0}> {
+        most = ReduceMax(n)  end = CumSum(most, axis)  y = Slice(x, zero, end)
+    }""",
+        axis=np.array(0),
+    )
+    compiled, x = lw.compile(model), noise(9)
+    for turn, end in enumerate([-2, -3, -5, -2, -7]):
+        if turn == 2:
+            monkeypatch.delattr(pipeline, "compile_graph")
+        np.testing.assert_array_equal(compiled.run({"x": x, "n": [end]})["y"], x[:end])

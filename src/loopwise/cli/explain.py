@@ -35,7 +35,7 @@ def explain(
 ) -> None:
     """Show what the compiler did, and where the time goes. Missing feeds are made up."""
     from loopwise import pipeline
-    from loopwise.runtime.feeds import declared_inputs
+    from loopwise.graph.inputs import declared_inputs
     from loopwise.tools.explain.terminal import summary
 
     keywords = options.keyword_options(shapes, constants, skip, preserve)

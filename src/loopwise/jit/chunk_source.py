@@ -13,7 +13,7 @@ from loopwise.errors import ModelError
 from loopwise.jit.recipe import Recipe
 from loopwise.runtime.chunk_facts import ChunkFacts, no_frames
 from loopwise.runtime.executable import Executable
-from loopwise.runtime.feeds import Input, declared_inputs
+from loopwise.runtime.feeds import Input
 from loopwise.runtime.memory import Array
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ class ChunkSource:
         return self.recipe.recall(("chunks", self.request, label), make)
 
     def outline(self) -> Outline:
+        from loopwise.graph.inputs import declared_inputs
         from loopwise.streaming.request import Request, time_axes
 
         request = Request(**self.request)

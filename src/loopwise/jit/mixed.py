@@ -1,11 +1,11 @@
-"""Runs a model of which some stages are native, and the others run node by node in Python."""
+"""Runs a model of which some sections are native, and the others run node by node in Python."""
 
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,12 +13,14 @@ import onnx
 from loopwise import pipeline, recurrence
 from loopwise.errors import FeedError, UnsupportedError
 from loopwise.frontends.onnx.interpreted.containers import TensorList
-from loopwise.frontends.onnx.partition import Stage, partition
+from loopwise.frontends.onnx.partition import Section, partition
 from loopwise.frontends.onnx.tensors import dtype_of
 from loopwise.frontends.onnx.writer import write_model
 from loopwise.frontends.snapshot import Snapshot
 from loopwise.frontends.sources import load_graph
 from loopwise.graph import Context, Graph, Node
+from loopwise.graph.inputs import declared_inputs
+from loopwise.jit.native import NativeRunner
 from loopwise.jit.node_steps import Step, Values, node_step
 from loopwise.jit.recipe import Recipe
 from loopwise.jit.stages import Run
@@ -26,22 +28,22 @@ from loopwise.options import Options
 from loopwise.recurrence.stages import decide_at_run_time
 from loopwise.rewrite.deciding import deciding_inputs
 from loopwise.rewrite.expansion import NeedsReference, has_native_form
-from loopwise.runtime.feeds import CONTAINER, Input, checked_feeds, declared_inputs
-
-if TYPE_CHECKING:
-    from loopwise.jit.runner import Runner
+from loopwise.runtime.feeds import CONTAINER, Input, checked_feeds
 
 
 class ReferenceWarning(UserWarning):
     """A part of the model runs node by node in Python, up to thousands of times slower."""
 
 
-def stages_of(graph: Graph) -> list[Stage]:
-    return _stages(write_model(graph), graph.context)
+def sections_of(graph: Graph) -> list[Section]:
+    return _sections(write_model(graph), graph.context)
 
 
-def has_lists_and_loops(recipe: Recipe) -> bool:
-    """Whether the model has both, and is all native once its lists are tensors."""
+def can_run_mixed(recipe: Recipe, refusal: UnsupportedError) -> bool:
+    """Whether Python may run what the compiler has refused."""
+    if isinstance(refusal, NeedsReference):
+        return True
+    # Turning a loop's lists into tensors must not cost a model its way to run in Python.
     try:
         has_loops = recurrence.has_loops(recipe.prepared())
     except UnsupportedError:
@@ -49,7 +51,7 @@ def has_lists_and_loops(recipe: Recipe) -> bool:
     return has_loops and recurrence.has_lists(recipe.read())
 
 
-def _stages(model: onnx.ModelProto, context: Context) -> list[Stage]:
+def _sections(model: onnx.ModelProto, context: Context) -> list[Section]:
     home = Graph(context)
 
     def compiles(proto: onnx.NodeProto) -> bool:
@@ -59,28 +61,30 @@ def _stages(model: onnx.ModelProto, context: Context) -> list[Stage]:
     return list(map(_confirmed, partition(model, compiles)))
 
 
-def _confirmed(stage: Stage) -> Stage:
-    """Only expanding a function shows whether its body compiles."""
+def _confirmed(section: Section) -> Section:
+    """The section, made a reference stage if a function in it does not compile once expanded."""
     try:
-        if stage.is_native:
-            pipeline.prepare(stage.model, Options())
+        if section.is_native:
+            pipeline.prepare(section.model, Options())
     except NeedsReference:
-        return replace(stage, is_native=False)
-    return stage
+        return replace(section, is_native=False)
+    return section
 
 
 class Mixed:
-    def __init__(self, recipe: Recipe, compile_stage: Callable[[Recipe], "Runner"]) -> None:
+    """A model as a sequence of native sections and reference stages."""
+
+    def __init__(self, recipe: Recipe) -> None:
         options = replace(recipe.options, shapes={}, constants={})
         graph = pipeline.load(recipe.read(), recipe.options)
         self.inputs, self._constants = declared_inputs(graph), recipe.options.constants
         self.output_names = tuple(port.name for port in graph.ports)
         self._containers = {v.name: v.origin.type for v in graph.inputs if v.dtype is None}
-        compiler, stages = _Compiler(graph.context, options, compile_stage), stages_of(graph)
-        self._step = compiler.in_order(stages, repeats=False)
-        # The native stages whose draws a pickle resumes. Those that a run adds are not among them.
-        self.stages, compiler.runners = compiler.runners, []
-        if slow := [stage for stage in stages if not stage.is_native]:
+        compiler, sections = _SectionCompiler(graph.context, options), sections_of(graph)
+        self._step = compiler.in_order(sections, repeats=False)
+        # The native sections whose draws a pickle resumes, without those that a run adds.
+        self.runners, compiler.runners = compiler.runners, []
+        if slow := [section for section in sections if not section.is_native]:
             _warn_of(slow)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,83 +96,81 @@ class Mixed:
         return {name: _owned(values[name]) for name in self.output_names}
 
 
-def _warn_of(slow: list[Stage]) -> None:
+def _warn_of(slow: list[Section]) -> None:
     warnings.warn(
         "These run in Python, by NumPy or onnx.reference, up to thousands of times slower: "
         f"{'; '.join(map(str, slow))}.\n  "
         "Only tensors of ordinary numbers in the default domain compile to native code, and in "
         "a loop only those whose shapes stay the same.",
         ReferenceWarning,
-        stacklevel=7,
+        stacklevel=8,
     )
 
 
-class _Compiler:
-    """Makes steps of stages: those of the model, and those of the bodies that Python drives."""
+class _SectionCompiler:
+    """Makes steps of sections: those of the model, and those of the bodies that Python drives."""
 
-    def __init__(
-        self, context: Context, options: Options, compile_stage: Callable[[Recipe], "Runner"]
-    ) -> None:
-        self.context, self.options, self.compile_stage = context, options, compile_stage
-        self.runners: list[Runner] = []
+    def __init__(self, context: Context, options: Options) -> None:
+        self.context, self.options = context, options
+        self.runners: list[NativeRunner] = []
         self.numbers = count()
 
-    def in_order(self, stages: list[Stage], *, repeats: bool) -> Step:
-        # The model's own stages are numbered first, and by their places.
-        numbered = [(stage, next(self.numbers)) for stage in stages]
+    def in_order(self, sections: list[Section], *, repeats: bool) -> Step:
+        # The model's own sections are numbered first, and by their places.
+        numbered = [(section, next(self.numbers)) for section in sections]
         return _one_after_another(
             [
-                self._native(stage, number, repeats) if stage.is_native else self._by_node(stage)
-                for stage, number in numbered
+                self._native(each, number, repeats) if each.is_native else self._by_node(each)
+                for each, number in numbered
             ]
         )
 
     def body(self, model: onnx.ModelProto) -> Step:
-        return self.in_order(_stages(model, self.context), repeats=True)
+        return self.in_order(_sections(model, self.context), repeats=True)
 
     def late(self, model: onnx.ModelProto) -> Run:
         return self._runner(model, next(self.numbers), repeats=True).run
 
-    def _runner(self, model: onnx.ModelProto, number: int, repeats: bool) -> "Runner":
+    def _runner(self, model: onnx.ModelProto, number: int, repeats: bool) -> NativeRunner:
         if repeats and (deciding := deciding_inputs(pipeline.prepare(model, Options()))):
             graph = load_graph(model)
             decide_at_run_time(graph, deciding)
             model = write_model(graph)
-        # Each stage numbers its random nodes from zero, so each needs a seed of its own.
+        # Each section numbers its random nodes from zero, so each needs a seed of its own.
         seed = None if self.options.seed is None else self.options.seed + (number << 40)
-        runner = self.compile_stage(Recipe.of(Snapshot(model), replace(self.options, seed=seed)))
+        runner = NativeRunner(Recipe.of(Snapshot(model), replace(self.options, seed=seed)))
         self.runners.append(runner)
         return runner
 
-    def _by_node(self, stage: Stage) -> Step:
-        constants = stage.constant_results()
+    def _by_node(self, section: Section) -> Step:
+        constants = section.constant_results()
 
         def give_constants(values: Values) -> None:
             for name, array in constants.items():
                 values.setdefault(name, array)
 
-        steps = [node_step(single, self) for single in stage.singles()]
+        steps = [node_step(single, self) for single in section.singles()]
         return _one_after_another([*steps, give_constants] if constants else steps)
 
-    def _native(self, stage: Stage, number: int, repeats: bool) -> Step:
-        names = [info.name for info in stage.model.graph.input]
+    def _native(self, section: Section, number: int, repeats: bool) -> Step:
+        names = [info.name for info in section.model.graph.input]
 
         def driven() -> Step:
-            if not repeats:  # A body belongs to a stage that has been named.
-                _warn_of([stage])
-            return self._by_node(stage)
+            if not repeats:  # A body belongs to a section that has been named.
+                _warn_of([section])
+            return self._by_node(section)
 
         try:
-            run = self._runner(stage.model, number, repeats).run
+            run = self._runner(section.model, number, repeats).run
         except UnsupportedError:
-            if not stage.has_bodies:
+            if not section.has_bodies:
                 raise
             return driven()
 
         def step(values: Values) -> None:
             values |= run({name: values[name] for name in names if name in values})
 
-        return _with_fallback(step, driven) if stage.has_bodies else step
+        return _with_fallback(step, driven) if section.has_bodies else step
 
 
 def _one_after_another(steps: list[Step]) -> Step:

@@ -6,12 +6,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from loopwise.api import pickles
-from loopwise.errors import UnsupportedError
 from loopwise.jit.recipe import Recipe
 from loopwise.jit.runner import Runner
 from loopwise.limits import model_in_memory
 from loopwise.options import CacheOption, CycleDetection, Names, Options, Shapes
-from loopwise.runtime.memory import Array
 
 if TYPE_CHECKING:
     from loopwise.frontends.sources import ModelSource
@@ -21,33 +19,7 @@ class Model(Runner):
     """A compiled model. It never changes what it computes, and threads may share it."""
 
     def __init__(self, model: ModelSource | Recipe, options: Options) -> None:
-        recipe = model if isinstance(model, Recipe) else Recipe.of(model, options)
-        try:
-            super().__init__(recipe)
-        except UnsupportedError:
-            if not self._drive_loops():
-                raise
-
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
-        """The outputs by name, in the model's order. They belong to the caller."""
-        was_mixed = self._mixed
-        try:
-            results: dict[str, Array] = self._call(feeds)  # As `Runner.run`, less one call.
-            return results if type(results) is dict else self._run_checked(feeds)
-        except UnsupportedError:
-            if was_mixed or not self._drive_loops():
-                raise
-        return super().run(feeds)
-
-    def _drive_loops(self) -> bool:
-        """Turning a loop's lists into tensors must not cost a model its way to run in Python."""
-        from loopwise.jit import mixed
-
-        if not mixed.has_lists_and_loops(self._recipe):
-            return False
-        self._mixed = whole = mixed.Mixed(self._recipe, Runner)
-        self._call = whole.run
-        return True
+        super().__init__(model if isinstance(model, Recipe) else Recipe.of(model, options))
 
     def __reduce__(self) -> pickles.Reduced:
         return pickles.reduced("model", self._recipe, calls=self._counts())
@@ -59,7 +31,7 @@ class Model(Runner):
         return model
 
     def _counts(self) -> list[int]:
-        """Without a seed, draws do not depend on earlier ones."""
+        """The counts of calls that a pickle needs: none without a seed."""
         is_seeded = self._recipe.options.seed is not None
         return [runner._calls for runner in self._drawing()] if is_seeded else []
 

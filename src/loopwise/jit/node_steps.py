@@ -32,7 +32,9 @@ _Evaluate: TypeAlias = Callable[[Values, list[Any]], Sequence[Any]]  # From scop
 _Signature: TypeAlias = tuple[tuple[DType, int] | None, ...]  # Each operand's type and rank.
 
 
-class Compiler(Protocol):
+class BodyCompiler(Protocol):
+    """Compiles the models that one node needs: its bodies, or itself for the types at hand."""
+
     def body(self, model: onnx.ModelProto) -> Step:
         """A step that may be taken many times in one run."""
 
@@ -40,7 +42,7 @@ class Compiler(Protocol):
         """Native code that is asked for during a run. Raises `NeedsReference` if there is none."""
 
 
-def node_step(single: Single, compiler: Compiler) -> Step:
+def node_step(single: Single, compiler: BodyCompiler) -> Step:
     node, label, constants = single.node, label_of(single.node), single.constants()
     with _explained(UnsupportedError, f"Cannot run {label}", "Export the model without that."):
         evaluate = _evaluator(single, compiler)
@@ -70,7 +72,7 @@ def _explained(kind: type[LoopwiseError], problem: str, remedy: str) -> Iterator
         raise kind(f"{problem}: {error}.\n  {remedy}") from error
 
 
-def _evaluator(single: Single, compiler: Compiler) -> _Evaluate:
+def _evaluator(single: Single, compiler: BodyCompiler) -> _Evaluate:
     node = single.node
     domain = standard_domain(node.domain)
     if not domain and node.op_type in DRIVERS:
@@ -81,7 +83,7 @@ def _evaluator(single: Single, compiler: Compiler) -> _Evaluate:
     return _Ordinary(single, compiler).evaluate
 
 
-def _driven(single: Single, compiler: Compiler) -> _Evaluate:
+def _driven(single: Single, compiler: BodyCompiler) -> _Evaluate:
     driver, attributes = DRIVERS[single.node.op_type], attributes_of(single.node, single.opset)
     graphs = {each.name: each.g for each in single.node.attribute if each.HasField("g")}
     runs = {name: _body_run(single, graph, compiler) for name, graph in graphs.items()}
@@ -94,7 +96,7 @@ def _driven(single: Single, compiler: Compiler) -> _Evaluate:
 
 
 def _body_run(
-    single: Single, graph: onnx.GraphProto, compiler: Compiler
+    single: Single, graph: onnx.GraphProto, compiler: BodyCompiler
 ) -> Callable[..., list[Any]]:
     model = single.closed(graph)
     inputs, outputs = ([info.name for info in side] for side in (graph.input, graph.output))
@@ -113,7 +115,7 @@ def _body_run(
 class _Ordinary:
     """An operator on tensors. It is compiled once the types of its operands are seen."""
 
-    def __init__(self, single: Single, compiler: Compiler) -> None:
+    def __init__(self, single: Single, compiler: BodyCompiler) -> None:
         self.single, self.compiler, self.node = single, compiler, single.node
         self.fed = [info.name for info in single.model.graph.input]
         self.native_for = cache(self._native)

@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from loopwise.runtime.executable import Binding, Executable
 from loopwise.runtime.memory import Array
 
@@ -16,7 +14,6 @@ class Handover(NamedTuple):
     """What a later stage takes from the one before."""
 
     passed: list[str]  # Inputs and outputs of that stage.
-    sizes: dict[str, list[str]]  # For a deciding value, the inputs that carry its elements.
     outputs: list[str]  # Of the whole. Each comes from the later stage if it has one of that name.
 
 
@@ -26,6 +23,8 @@ class Outdated(Exception):
 
 @dataclass(eq=False)
 class Staged:
+    """A first stage, and the way to run all that follows it."""
+
     first: Executable
     handover: Handover
     run_rest: Run
@@ -37,18 +36,15 @@ class Staged:
         binding = self.first.bind(feeds)
         if binding is None:
             return None
-        run_first, (passed, sizes, outputs) = binding.call, self.handover
+        run_first, (passed, outputs) = binding.call, self.handover
 
         def call(feeds: Any) -> dict[str, Array] | int | None:
             results = None if self.successor else run_first(feeds)
             if not isinstance(results, dict):
                 return results
             at_hand = {**feeds, **results}
-            given = {name: at_hand[name] for name in passed}
-            for name, names in sizes.items():
-                given.update(zip(names, map(as_shape, map(int, at_hand[name].flat)), strict=True))
             try:
-                results |= self.run_rest(given)
+                results |= self.run_rest({name: at_hand[name] for name in passed})
             except Outdated:
                 if not self.successor:
                     raise  # It is about an earlier stage.
@@ -56,9 +52,3 @@ class Staged:
             return {name: results[name] for name in outputs}
 
         return binding._replace(call=call)
-
-
-def as_shape(number: int) -> Array:
-    """An array of no bytes, whose first size less its second is `number`."""
-    reach = np.iinfo(np.int64).max >> 1
-    return np.empty((min(max(number, 0), reach), min(max(-number, 0), reach), 0), np.bool_)

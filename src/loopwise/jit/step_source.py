@@ -17,7 +17,7 @@ from loopwise.jit.recipe import Recipe
 from loopwise.jit.runner import Runner
 from loopwise.options import Options
 from loopwise.runtime.executable import Executable
-from loopwise.runtime.feeds import Input, declared_inputs
+from loopwise.runtime.feeds import Input
 from loopwise.runtime.memory import Array
 
 if TYPE_CHECKING:
@@ -83,6 +83,7 @@ class StepSource:
 
     def outline(self) -> Outline:
         from loopwise.graph import dims
+        from loopwise.graph.inputs import declared_inputs
 
         graph, pairs = self.step
         declared = {each.name: each for each in declared_inputs(graph) if each.name not in pairs}

@@ -1,18 +1,21 @@
 """Ends a stage of a program where a shape depends on computed data.
 
-n = ReduceSum(lengths); y = Range(0, n)    =>    n = ReduceSum(lengths)  |  y = Range(0, size(n))
+n = ReduceSum(lengths); y = Range(0, n)    =>    n = ReduceSum(lengths)  |  y = Range(0, n)
 
-A deciding integer reaches the next stage as the shape of an empty array. That stage is then a model
-like any other: compiled for the first sizes that it meets, and for all sizes once they change.
+In the next stage, `n` is an input whose elements are `known` as dimensions, as a shape's are. That
+stage is then a model like any other: compiled for the first sizes that it meets, and for all sizes
+once they change.
 """
 
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from loopwise.graph import Context, Editor, Graph, Node, Port, Symbol, Value, dims
 from loopwise.graph.core import CONTENT_LIMIT, Twins, copy_node
-from loopwise.graph.types import BOOL
+from loopwise.graph.types import BOOL, INT64
 from loopwise.ops import definition
 from loopwise.ops.decisions import decisive_values
 from loopwise.ops.emitter import Emitter
@@ -23,10 +26,9 @@ _MOST_SIZES = 16  # A deciding value of more integers than this is compiled in, 
 
 @dataclass(frozen=True, slots=True)
 class NextStage:
-    """Its inputs are named after inputs and outputs of the stage before, or listed in `sizes`."""
+    """The rest of a program. Its inputs are named after the last stage's inputs and outputs."""
 
     graph: Graph
-    sizes: dict[str, list[str]]  # For a deciding value, the inputs that carry its elements.
     outputs: list[str]  # Of the whole. Each comes from this stage if it has one of that name.
 
 
@@ -37,7 +39,7 @@ def is_sized(value: Value, context: Context) -> bool:
 
 
 def is_sized_throughout(node: Node) -> bool:
-    """Whether its results and all the values of its subgraphs are."""
+    """Whether `is_sized` holds for the results of `node`, and for all values of its subgraphs."""
     bodies = [body for body in node.subgraphs if body.fault is None]
     nodes = [node, *(inner for body in bodies for inner in body.members)]
     return all(is_sized(value, node.context) for each in nodes for value in each.outputs)
@@ -58,7 +60,7 @@ def end_stage(graph: Graph) -> NextStage | None:
             deciding.update((value, None) for value in unknown if value.producer not in later)
     if not deciding:
         return None
-    stage = _Handover(graph, later, deciding).stage()
+    stage = _StageCutter(graph, later, deciding).stage()
     remove_dead_code(graph)
     return stage
 
@@ -99,13 +101,12 @@ def _is_size(value: Value) -> bool:
     return value.dtype in ("int32", "int64", "bool") and 0 < count <= _MOST_SIZES
 
 
-class _Handover:
+class _StageCutter:
     def __init__(self, graph: Graph, later: dict[Node, None], deciding: dict[Value, None]) -> None:
         self.graph, self.later, self.deciding = graph, later, deciding
         self.rest = Graph(replace(graph.context, assumptions=None, sizes=set()), graph.name)
         self.names = {value: value.name for value in graph.inputs}
         self.taken = {*self.names.values(), *(port.name for port in graph.ports)}
-        self.sizes: dict[str, list[str]] = {}
         self.twins = Twins()
         self.decisive = decisive_values(graph)
 
@@ -128,10 +129,10 @@ class _Handover:
                 rest.add_output(self.twins[value], port)
         for node in self.later:
             graph.unlink(node)
-        return NextStage(rest, self.sizes, [port.name for _, port in outputs])
+        return NextStage(rest, [port.name for _, port in outputs])
 
     def _nodes(self) -> set[Node]:
-        """Arithmetic on shapes is done again, so that the next stage sees through it too."""
+        """The nodes of the next stage. It repeats arithmetic on shapes, to see through it too."""
         nodes, pending = set(self.later), list(self.later)
         while pending:
             for value in pending.pop().inputs:
@@ -149,19 +150,21 @@ class _Handover:
         return name
 
     def _receive(self, value: Value) -> Value:
+        """The next stage's counterpart of a value of this one."""
+        is_size = value in self.deciding and _is_size(value)
+        if is_size and value.dtype == BOOL:  # Only integers are sizes.
+            count = self._input(Emitter(self.graph).cast(value, INT64), is_size)
+            return Emitter(self.rest)("Greater", count, 0)
+        return self._input(value, is_size)
+
+    def _input(self, value: Value, is_size: bool) -> Value:
         if value not in self.names:
             self.names[value] = self._fresh(value.name)
             self.graph.add_output(value, Port(self.names[value], None, value in self.decisive))
-        name = self.names[value]
-        if value not in self.deciding or not _is_size(value):
-            self.rest.inputs.append(Value(name, value.dtype, value.shape))
-            return self.rest.inputs[-1]
-        emit, shape = Emitter(self.rest), dims.static(value.shape) or ()
-        self.sizes[name] = [self._fresh(f"{name}[{at}]") for at in range(math.prod(shape))]
-        numbers = []
-        for carrier in self.sizes[name]:
-            self.rest.inputs.append(Value(carrier, BOOL, (Symbol(), Symbol(), 0)))
-            both = emit("Shape", self.rest.inputs[-1])
-            numbers.append(emit("Sub", *(emit("Gather", both, [k]) for k in (0, 1))))
-        result = emit("Reshape", emit.concat(numbers), shape)
-        return emit("Greater", result, 0) if value.dtype == BOOL else emit.cast(result, value.dtype)
+        self.rest.inputs.append(twin := Value(self.names[value]))
+        twin.dtype, twin.shape, twin.known = value.dtype, value.shape, value.known
+        if is_size:
+            shape = dims.static(value.shape) or ()
+            signed = [Symbol() - Symbol() for _ in range(math.prod(shape))]
+            twin.known = np.array(signed, object).reshape(shape)
+        return twin

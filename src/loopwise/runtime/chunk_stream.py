@@ -134,7 +134,7 @@ class ChunkStream(Stream):
         states = [(place.dtype, place.shape) for place in own.states]
         return Lockstep(
             self._batched(running.signature) if Lockstep.may_pay(states, own) else None,
-            [Input(*slot) for slot in own.inputs],
+            [Input(*slot[:3]) for slot in own.inputs],
             model.inputs,
             {name: output.axis for name, output in model.outputs.items()},
             model.blank(),

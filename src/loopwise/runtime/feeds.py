@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from loopwise.errors import FeedError, quoted, suggestion
 from loopwise.runtime.memory import Array
-
-if TYPE_CHECKING:
-    from loopwise.graph import Graph, Shape
 
 CONTAINER = np.dtype("V")  # Stands for the type of a sequence, an optional or a map.
 
@@ -35,24 +32,8 @@ class Input(NamedTuple):
         return self._replace(shape=tuple("time" if at == axis else size for at, size in shape))
 
 
-def declared_inputs(graph: Graph) -> tuple[Input, ...]:
-    return tuple(
-        Input(
-            v.name,
-            CONTAINER if v.dtype is None else v.dtype,
-            _declared(v.shape),
-            v in graph.defaults,
-        )
-        for v in graph.inputs
-    )
-
-
-def _declared(shape: Shape | None) -> tuple[int | str, ...] | None:
-    return None if shape is None else tuple(n if isinstance(n, int) else str(n) for n in shape)
-
-
 def run_failure(messages: Sequence[str], status: int | None) -> FeedError:
-    """For what a native call gave in place of results."""
+    """The error for the status that a native call gave in place of results."""
     if status is None:
         return FeedError("Another thread is using this stream.\n  Give each thread a `fork`.")
     return FeedError(f"{messages[status - 1]}\n  Check the values that are fed.")

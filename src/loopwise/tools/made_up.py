@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from loopwise.errors import FeedError, ModelError, OptionError
-from loopwise.runtime.feeds import Input, declared_inputs
+from loopwise.graph.inputs import declared_inputs
+from loopwise.runtime.feeds import Input
 from loopwise.runtime.memory import Array
 
 if TYPE_CHECKING:

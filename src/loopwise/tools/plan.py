@@ -8,7 +8,7 @@ from loopwise import pipeline
 from loopwise.errors import OptionError
 from loopwise.frontends.sources import ModelSource
 from loopwise.graph import Graph, Value, dims
-from loopwise.jit.mixed import stages_of
+from loopwise.jit.mixed import sections_of
 from loopwise.kernel.program import Program, kernels
 from loopwise.limits import model_in_memory
 from loopwise.options import CycleDetection, Names, Options, Shapes
@@ -85,9 +85,9 @@ def _first_stage(model: ModelSource, options: Options) -> tuple[Graph, tuple[str
         return pipeline.prepare(model, options), ()
     except NeedsReference:
         whole = pipeline.load(model, options)
-    stages = stages_of(whole)
-    first = stages[0].model if stages[0].is_native else Graph(whole.context)
-    slow = tuple(str(stage) for stage in stages if not stage.is_native)
+    sections = sections_of(whole)
+    first = sections[0].model if sections[0].is_native else Graph(whole.context)
+    slow = tuple(str(each) for each in sections if not each.is_native)
     return pipeline.prepare(first, replace(options, shapes={}, constants={})), slow
 
 

@@ -1,4 +1,7 @@
-"""Cuts a model into stages that compile and stages that run node by node in Python."""
+"""Cuts a model into sections that compile and sections that run node by node in Python.
+
+A native section compiles to one stage or more. Each of the others is one reference stage.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -32,7 +35,7 @@ def label_of(node: onnx.NodeProto) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Stage:
+class Section:
     model: onnx.ModelProto
     is_native: bool
     compiles: Compiles = field(repr=False)
@@ -61,42 +64,42 @@ class Stage:
 
 
 class Single:
-    """One node of a stage, with the constants that it reads."""
+    """One node of a section, with the constants that it reads."""
 
-    def __init__(self, stage: "_Cutter", node: onnx.NodeProto) -> None:
-        self.node, self.compiles = node, stage.compiles(node)
-        self.opset = read_opsets(stage.model.opset_import).get(standard_domain(node.domain), 1)
-        self._stage, self._results = stage, [name for name in node.output if name]
+    def __init__(self, cutter: "_Cutter", node: onnx.NodeProto) -> None:
+        self.node, self.compiles = node, cutter.compiles(node)
+        self.opset = read_opsets(cutter.model.opset_import).get(standard_domain(node.domain), 1)
+        self._cutter, self._results = cutter, [name for name in node.output if name]
 
     @cached_property
     def model(self) -> onnx.ModelProto:
-        return self._stage.model_of([self.node], self._results)
+        return self._cutter.model_of([self.node], self._results)
 
     def constants(self) -> dict[str, Any]:
-        return self._stage.arrays(self.node.input)
+        return self._cutter.arrays(self.node.input)
 
     def result_dtypes(self) -> list[DType | None]:
-        kinds = (self._stage.types.get(name) for name in self.node.output)
+        kinds = (self._cutter.types.get(name) for name in self.node.output)
         return [dtype_of(kind.tensor_type.elem_type) if kind else None for kind in kinds]
 
     def taking(self, inputs: list[onnx.ValueInfoProto]) -> onnx.ModelProto:
         """The node's model with other types for some operands, and none for its results."""
         outputs = [onnx.ValueInfoProto(name=name) for name in self._results]
-        return self._stage.closed(helper.make_graph([self.node], "node", inputs, outputs))
+        return self._cutter.closed(helper.make_graph([self.node], "node", inputs, outputs))
 
     def closed(self, body: onnx.GraphProto) -> onnx.ModelProto:
         """A body as a model. What it reads from outside follows its own inputs."""
-        model = self._stage.closed(body)
+        model = self._cutter.closed(body)
         for info in (*model.graph.input[: len(body.input)], *model.graph.output):
             _forget_shape(info.type)
         return model
 
 
-def partition(model: onnx.ModelProto, compiles: Compiles) -> list[Stage]:
-    """The stages in order. `model` is used up."""
+def partition(model: onnx.ModelProto, compiles: Compiles) -> list[Section]:
+    """The sections in order. `model` is used up."""
     cutter = _Cutter(_typed(model), compiles)
     cutter.evaluate_constants()
-    return cutter.stages()
+    return cutter.sections()
 
 
 def _typed(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -151,7 +154,7 @@ class _Cutter:
         self.weights = {tensor.name: tensor for tensor in graph.initializer}
         self.sparse = {each.values.name: each for each in graph.sparse_initializer}
         self.outputs = [info.name for info in graph.output]
-        # Each stage gets its own copy of the constants that it reads.
+        # Each section gets its own copy of the constants that it reads.
         self.literals = {
             node.output[0]: node
             for node in graph.node
@@ -201,7 +204,7 @@ class _Cutter:
                 self.weights[name] = numpy_helper.from_array(array, name)
             self.nodes = rest
 
-    def stages(self) -> list[Stage]:
+    def sections(self) -> list[Section]:
         """Each node goes as early as it can. Even levels are native."""
         levels: dict[str, int] = {}
         members: defaultdict[int, list[onnx.NodeProto]] = defaultdict(list)
@@ -221,7 +224,7 @@ class _Cutter:
             if name not in levels:  # An input or a constant, given as it is.
                 results.setdefault(int(not _is_ordinary(self.types.get(name))), []).append(name)
         return [
-            Stage(self.model_of(members[level], names), level % 2 == 0, self.compiles)
+            Section(self.model_of(members[level], names), level % 2 == 0, self.compiles)
             for level, names in sorted(results.items())
             if names
         ]

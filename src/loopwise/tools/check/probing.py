@@ -16,7 +16,7 @@ import numpy as np
 
 from loopwise.errors import FeedError
 from loopwise.graph import Array, Graph, Value, Weights
-from loopwise.runtime.feeds import declared_inputs
+from loopwise.graph.inputs import declared_inputs
 from loopwise.tools.made_up import is_long, random_array
 
 Axis: TypeAlias = tuple[str, int]  # An input's name, and a position in its shape.

@@ -14,7 +14,7 @@ import numpy as np
 from loopwise import pipeline
 from loopwise.errors import FeedError, LoopwiseError, ModelError, OptionError, UnsupportedError
 from loopwise.frontends.sources import ModelSource
-from loopwise.jit.mixed import ReferenceWarning, stages_of
+from loopwise.jit.mixed import ReferenceWarning, sections_of
 from loopwise.jit.model import compile
 from loopwise.jit.streaming import stream
 from loopwise.limits import model_in_memory
@@ -85,7 +85,7 @@ def explain(
             run = partial(compiled.run, fed)
         timing = measure(run, recorder.builds, seconds)
     is_mixed = any(each.category is ReferenceWarning for each in caught)
-    parts = stages_of(pipeline.load(model, options)) if is_mixed else []
+    parts = sections_of(pipeline.load(model, options)) if is_mixed else []
     machine, stages, kernels = findings(timing.tallies, native_target())
     return Explanation(
         model=_name(model),

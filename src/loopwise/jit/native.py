@@ -1,0 +1,87 @@
+"""`NativeRunner`: runs the native code of a recipe on feeds of any shape."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from loopwise.errors import UnsupportedError
+from loopwise.jit.recipe import Recipe
+from loopwise.jit.variants import Variants
+from loopwise.limits import run_in_memory
+from loopwise.runtime.executable import Binding
+from loopwise.runtime.feeds import checked_feeds, run_failure
+from loopwise.runtime.forking import RenewedLock
+from loopwise.runtime.keys import key_of
+from loopwise.runtime.locking import locked
+from loopwise.runtime.memory import Array
+
+# Bindings for recent shapes are kept, each with its arena, up to these limits.
+_MOST_BINDINGS = 8
+_MOST_IDLE_BYTES = 64 << 20
+
+
+class NativeRunner:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._compiling, self._counting = RenewedLock(), RenewedLock()
+        self._bindings: list[Binding] = []
+        self._call: Callable[[Any], Any] = lambda _: None
+        self._calls = 0  # Of a model that draws random numbers.
+        self._key: str | None = None
+        try:
+            self._variants = Variants(recipe, lambda stage: NativeRunner(stage).run)
+            self.inputs, self.output_names, self._key = self._variants.outline[:3]
+        except UnsupportedError as refusal:
+            if not self._recover(refusal):
+                raise
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        """The outputs by name, in the model's order. They belong to the caller."""
+        call = self._call
+        try:
+            results: dict[str, Array] = call(feeds)
+            return results if type(results) is dict else self._run_checked(feeds)
+        except UnsupportedError as refusal:
+            if self._call is call and not self._recover(refusal):  # Another thread may have.
+                raise
+        return self.run(feeds)
+
+    def _recover(self, refusal: UnsupportedError) -> bool:
+        """Whether `_call` is now another way to run what the compiler has refused."""
+        return False
+
+    @run_in_memory
+    def _run_checked(self, given: Mapping[str, Any]) -> dict[str, Array]:
+        """A run with new shapes, unusual arrays, a busy arena, random draws or an error."""
+        options = self._recipe.options
+        feeds = checked_feeds(given, self.inputs, options.constants)
+        if self._key:
+            # A fresh seed for each call keeps forked processes from drawing alike.
+            seed = int.from_bytes(os.urandom(8)) if options.seed is None else options.seed
+            feeds[self._key] = key_of(seed, locked(self._counting.lock, self._count_call))
+        for binding in tuple(self._bindings):
+            if (results := binding.call(feeds)) is not None:
+                break
+        else:
+            # Twice, as a variant from the cache may turn out to need replacing.
+            for _ in range(2):
+                binding = locked(self._compiling.lock, lambda: self._variants.bind(feeds))
+                if (results := binding.call(feeds)) is not None:
+                    break
+        self._remember(binding)
+        if not isinstance(results, dict):
+            raise run_failure(binding.messages, results)
+        return results
+
+    def _count_call(self) -> int:
+        """The number of calls before this one."""
+        self._calls += 1
+        return self._calls - 1
+
+    def _remember(self, binding: Binding) -> None:
+        kept, idle_bytes = [binding], 0
+        for other in self._bindings:
+            idle_bytes += other.arena_bytes * (other is not binding)
+            if other is not binding and idle_bytes <= _MOST_IDLE_BYTES:
+                kept.append(other)
+        self._bindings, self._call = kept[:_MOST_BINDINGS], binding.call
