@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from loopwise.errors import OptionError
-from loopwise.frontends.snapshot import model_files
+from loopwise.frontends.paths import external_file
+from loopwise.frontends.snapshot import EXTERNAL_ERRORS, Snapshot, path_of
 
 
 def require_inputs_kept(
@@ -19,10 +21,12 @@ def require_inputs_kept(
     if not os.path.isfile(out):
         return
     inputs = dict.fromkeys(feeds, "feed")
-    if files := model_files(model):
-        inputs |= dict.fromkeys(files.external, "external data")
-        if files.is_kaldi or not may_replace_onnx:
-            inputs[files.path] = "Kaldi model" if files.is_kaldi else "model"
+    with suppress(*EXTERNAL_ERRORS):  # Loading the model explains them.
+        if path_of(model) is not None and (source := Snapshot.of(model)) and source.path:
+            if source.is_kaldi or not may_replace_onnx:
+                inputs[source.path] = "Kaldi model" if source.is_kaldi else "model"
+            for location, _, _ in source.extents() if source.may_have_external_data else ():
+                inputs.setdefault(external_file(source.path, location), "external data")
     for path, role in inputs.items():
         if os.path.exists(path) and os.path.samefile(path, out):
             raise OptionError(

@@ -8,9 +8,10 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from loopwise.frontends.snapshot import Extent, Snapshot
+from loopwise.frontends.snapshot import Snapshot
 from loopwise.options import Options
 from loopwise.runtime.cache import Cache
 from loopwise.runtime.fingerprint import digest
@@ -31,8 +32,8 @@ class Recipe:
     read: Callable[[], Graph]  # Gives the model, before the options are applied.
     options: Options
     cache: Cache | None
-    identity: str  # Of all that `read` gives.
-    snapshot: Snapshot | None = None  # Of a user's model. A part of a model has none.
+    identity: str  # A digest of all that `read` gives.
+    snapshot: Snapshot | None = None  # A user's model has one, and a part of it none.
     is_later_stage: bool = False
 
     @staticmethod
@@ -41,10 +42,11 @@ class Recipe:
         snapshot = model if isinstance(model, Snapshot) else _take_snapshot(model, cache)
         if cache and (data := snapshot.data()) is not None:
             identity = digest((data, snapshot.form, snapshot.subsampling, snapshot.external))
-        return Recipe(snapshot.graph, options, cache if identity else None, identity, snapshot)
+        read = partial(_read, snapshot)
+        return Recipe(read, options, cache if identity else None, identity, snapshot)
 
     def part(self, label: object, read: Callable[[], Graph], **changes: Any) -> Recipe:
-        """Of a graph that is made from this one. `label` tells it from all others that are."""
+        """The recipe of a graph that is made from this one. `label` tells it from the others."""
         options = replace(self.options, shapes={}, constants={}, **changes)
         return Recipe(read, options, self.cache, digest(self._key(label)) if self.cache else "")
 
@@ -72,18 +74,22 @@ class Recipe:
         return self.identity, keyed, machine, label
 
 
-def _take_snapshot(model: ModelSource, cache: Cache | None) -> Snapshot:
-    def find_extents(bare: Snapshot) -> list[Extent]:
-        key = "external data", bare.form, bare.content
-        return cache.recall(key, bare.extents) if cache else bare.extents()
-
-    if snapshot := Snapshot.of(model, find_extents):
-        return snapshot
-    from loopwise.frontends.onnx.writer import write_model
+def _read(model: ModelSource | Snapshot) -> Graph:
     from loopwise.frontends.sources import load_graph
+
+    return load_graph(model)
+
+
+def _take_snapshot(model: ModelSource, cache: Cache | None) -> Snapshot:
+    if bare := Snapshot.of(model):
+        key = "external data", bare.form, bare.content
+        extents = partial(cache.recall, key, bare.extents) if cache else bare.extents
+        if snapshot := bare.with_external_data(extents):
+            return snapshot
+    from loopwise.frontends.onnx.writer import write_model
     from loopwise.recurrence import resolve_delays
 
     # What is compiled is then exactly what the key covers, and what a pickle holds.
-    graph = load_graph(model)
+    graph = _read(model)
     resolve_delays(graph)
     return Snapshot(write_model(graph))

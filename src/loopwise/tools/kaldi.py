@@ -3,7 +3,7 @@
 import os
 
 from loopwise.frontends.kaldi import read_kaldi
-from loopwise.frontends.sources import read_file
+from loopwise.frontends.snapshot import read_file
 from loopwise.graph import Graph
 from loopwise.limits import model_in_memory
 from loopwise.recurrence import resolve_delays

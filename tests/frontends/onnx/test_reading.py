@@ -192,7 +192,7 @@ def test_large_weights_are_read_where_they_lie_in_the_file(tmp_path):
     weights = {"same": noise(700, 800), "twin": noise(700, 800), "small": noise(700)}
     body = "a = MatMul(small, same)  b = MatMul(x, twin)  y = Add(a, b)"
     model = parse(f"g (float[700] x) => (float[800] y) {{ {body} }}", **weights)
-    graph = Snapshot(content := model.SerializeToString()).graph()
+    graph = load_graph(Snapshot(content := model.SerializeToString()))
     arrays = [v.array for node in graph.members for v in node.inputs if v.name in ("same", "twin")]
     assert all(np.shares_memory(each, np.frombuffer(content, np.uint8)) for each in arrays)
     feeds = {"x": noise(700, seed=1)}

@@ -16,7 +16,6 @@ from loopwise.frontends.kaldi.descriptors import (
     reads,
 )
 from loopwise.frontends.kaldi.scanner import LARGEST_DIM, CorruptError, Fields, Scanner
-from loopwise.frontends.kinds import KALDI_START
 
 _KEY = re.compile(r"\s([\w-]+)=")
 _NODE_KINDS = ("input-node", "component-node", "dim-range-node", "output-node")
@@ -47,10 +46,6 @@ class _Line(NamedTuple):
         if not re.fullmatch(r"[0-9]{1,9}", text) or not lowest <= int(text) <= LARGEST_DIM:
             self.fail(f'has "{key}={text}", which must be from {lowest} to {LARGEST_DIM}')
         return int(text)
-
-
-def is_kaldi(data: bytes) -> bool:
-    return bool(KALDI_START.match(data))
 
 
 def parse_network(data: bytes) -> dict[str, Layer]:

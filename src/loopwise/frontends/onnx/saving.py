@@ -9,9 +9,9 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from loopwise.errors import OptionError
-from loopwise.frontends.kinds import TEXT_SUFFIXES
 from loopwise.frontends.onnx.tensors import describe_weights, is_sparse, raw_bytes, write_weights
 from loopwise.frontends.onnx.writer import write_model
+from loopwise.frontends.snapshot import is_text_path
 from loopwise.graph import Graph, Weights
 from loopwise.runtime.drafts import drafted, final_place
 
@@ -43,8 +43,7 @@ def save_graph(graph: Graph, path: str | os.PathLike[str], *, external: bool = F
             model, beside = _write_with_data(graph, draft)
         else:
             model, beside = write_model(graph), []
-        is_text = Path(path).suffix.lower() in TEXT_SUFFIXES
-        draft.write_bytes(_printed(model) if is_text else _encoded(model))
+        draft.write_bytes(_printed(model) if is_text_path(path) else _encoded(model))
     target = final_place(path)
     return [target, *map(target.with_name, beside)]
 

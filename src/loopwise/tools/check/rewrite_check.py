@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from loopwise.errors import EditError, FeedError
-from loopwise.frontends.kinds import TEXT_SUFFIXES
 from loopwise.frontends.onnx.reader import read_opsets
 from loopwise.frontends.onnx.tensors import dtype_of
 from loopwise.frontends.onnx.writer import write_model
+from loopwise.frontends.snapshot import is_text_path
 from loopwise.graph import Array, Graph
 from loopwise.rewrite.cse import is_pure
 from loopwise.tools.check.amplification import Shaken
@@ -76,8 +76,7 @@ def _as_given(
             array = np.asarray(constants[info.name], dtype_of(tensor.elem_type))
             is_single = array.size == 1 and tensor.HasField("shape")
             fixed[info.name] = array.reshape([1] * len(tensor.shape.dim)) if is_single else array
-    is_text = source.suffix.lower() in TEXT_SUFFIXES
-    return proto.SerializeToString() if is_text else str(source), fixed
+    return proto.SerializeToString() if is_text_path(source) else str(source), fixed
 
 
 def _unchecked_conversion(original: Graph) -> Iterator[str]:

@@ -1,0 +1,99 @@
+"""Turns bytes into a model's message, and finds the weights that lie outside it."""
+
+from collections.abc import Iterator
+
+import onnx
+import onnx.parser
+from google.protobuf.message import DecodeError
+
+from loopwise.errors import ModelError
+from loopwise.frontends.onnx.sizes import require_within_limits
+from loopwise.frontends.onnx.tensors import extent_of
+
+_LEAST_SHARED = 1 << 16  # Smaller tensors are simply copied.
+
+# Files that are often taken for ONNX models, by their first bytes.
+_LOOKALIKES = {
+    b"version https://git-lfs": "It is a Git LFS pointer. Fetch the model with `git lfs pull`.",
+    b"PK\x03\x04": "It is a zip archive or a PyTorch checkpoint. Unpack it, or export to ONNX.",
+    b"\x1f\x8b": "It is compressed with gzip. Unpack it first.",
+    b"\xff\xfe": "It is text in UTF-16. Save it as UTF-8.",
+    b"\xfe\xff": "It is text in UTF-16. Save it as UTF-8.",
+    b"<!DOCTYPE": "It is a web page. Download the raw file instead.",
+}
+
+
+def parse_model(content: bytes | onnx.ModelProto, is_text: bool, label: str) -> onnx.ModelProto:
+    if not isinstance(content, bytes):
+        return content
+    return _parse_text(content, label) if is_text else _parse_binary(content, label)
+
+
+def _parse_binary(data: bytes, label: str) -> onnx.ModelProto:
+    try:
+        return onnx.load_model_from_string(data)
+    except DecodeError as error:
+        cause = next(
+            (cause for start, cause in _LOOKALIKES.items() if data.startswith(start)),
+            "It is cut off, damaged or another kind of file; copy or export it again.",
+        )
+        raise ModelError(f"Cannot read {label} as an ONNX model.\n  {cause}") from error
+
+
+def _parse_text(data: bytes, label: str) -> onnx.ModelProto:
+    try:
+        text = data.decode("utf-8-sig")
+    except ValueError as error:
+        raise ModelError(f"Cannot read {label}: {error}.\n  Save it as UTF-8.") from error
+    try:
+        return onnx.parser.parse_model(text)
+    except (onnx.parser.ParseError, ValueError, IndexError, RuntimeError) as error:
+        detail = error.args[0].decode() if isinstance(error.args[0], bytes) else str(error)
+        raise ModelError(f"Cannot read {label} as ONNX text.\n  {detail}") from error
+
+
+def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
+    require_within_limits(model)  # Copying recurses.
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def share_weights(
+    model: onnx.ModelProto, content: bytes
+) -> tuple[onnx.ModelProto, dict[tuple[str, int, int], memoryview]]:
+    """`model` with its large weights as external data, and those as views of its `content`.
+
+    The message and the arrays would otherwise each hold another copy. `model` is used up.
+    """
+    if len(content) < 64 * _LEAST_SHARED or next(_external_tensors(model), None):
+        return model, {}
+    shared, end = {}, 0
+    for tensor in model.graph.initializer:
+        data = tensor.raw_data
+        if len(data) >= _LEAST_SHARED and (start := content.find(data, end)) >= 0:
+            end = start + len(data)
+            shared["", start, len(data)] = memoryview(content)[start:end]
+            tensor.ClearField("raw_data")
+            tensor.ClearField("external_data")
+            tensor.data_location = tensor.EXTERNAL
+            tensor.external_data.add(key="offset", value=str(start))
+            tensor.external_data.add(key="length", value=str(len(data)))
+    return copy_of(model), shared  # Only a new message gives the memory back.
+
+
+def external_extents(model: onnx.ModelProto) -> list[tuple[str, int, int]]:
+    """The location, offset and length of each piece of external data."""
+    return list(dict.fromkeys(map(extent_of, _external_tensors(model))))
+
+
+def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    graphs = [model.graph, *(onnx.GraphProto(node=function.node) for function in model.functions)]
+    for graph in graphs:
+        tensors, sparse = [*graph.initializer], [*graph.sparse_initializer]
+        for attribute in (each for node in graph.node for each in node.attribute):
+            graphs += [attribute.g] if attribute.HasField("g") else attribute.graphs
+            tensors += [attribute.t] if attribute.HasField("t") else attribute.tensors
+            sparse += [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else []
+        tensors += [part for each in sparse for part in (each.values, each.indices)]
+        yield from (tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL)
