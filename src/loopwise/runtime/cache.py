@@ -38,7 +38,7 @@ class Cache(NamedTuple):
 
     @staticmethod
     def chosen(option: bool | str) -> "Cache | None":
-        """That which the `cache` option and the environment ask for."""
+        """The cache that the `cache` option and the environment ask for, if any."""
         folder = option if isinstance(option, str) else os.environ.get("LOOPWISE_CACHE")
         if not option or (folder or "").lower() == "off" or installation() is None:
             return None
@@ -92,7 +92,7 @@ class Cache(NamedTuple):
 
     @contextmanager
     def _opened(self) -> Iterator[int]:
-        """Files are named from the descriptor, so the folder cannot be swapped once checked."""
+        """A descriptor of the folder, by which it cannot be swapped once it is checked."""
         folder = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
             if not _is_private(os.fstat(folder)):
@@ -132,7 +132,7 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def _checksum(name: str, parts: list[memoryview]) -> bytes:
-    """It covers the name, so an entry cannot stand in for another."""
+    """The hash of an entry. It covers the name, so that none can stand in for another."""
     hasher = blake3(name.encode())
     for part in parts:
         hasher.update(part)
@@ -140,7 +140,7 @@ def _checksum(name: str, parts: list[memoryview]) -> bytes:
 
 
 def _read(name: str, folder: int) -> list[memoryview]:
-    """Arrays are read straight into their final place.
+    """The parts of an entry, with arrays read straight into their final place.
 
     They are not mapped: a file that is later overwritten or cut must not reach running code.
     """
@@ -166,7 +166,11 @@ def _read(name: str, folder: int) -> list[memoryview]:
 
 
 def _write(name: str, folder: int, parts: list[memoryview]) -> None:
-    """There is no fsync: what a power cut leaves fails the checksum."""
+    """Stores an entry by renaming a draft within the checked folder.
+
+    Unlike `drafts.drafted`, this runs inside a user's run, so it takes over no signal and waits for
+    no disk. What a power cut leaves fails the checksum, and an abandoned draft is evicted.
+    """
     draft = name.replace(".entry", f".{os.urandom(8).hex()}.draft")
     try:
         with open(draft, "xb", opener=partial(os.open, mode=0o600, dir_fd=folder)) as file:

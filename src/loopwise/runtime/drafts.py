@@ -7,7 +7,7 @@ import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -57,20 +57,26 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
             del _scratch_folders[folder]
 
 
-def flush(path: Path) -> None:
-    """Waits until the file is on the disk. A full disk may show only then."""
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+@contextmanager
+def _drafts(folder: Path, scratch_parent: Path, last: str = "") -> Iterator[Path]:
+    """A folder to fill. Its files move to `folder` once all are on the disk, `last` at the end.
 
-
-def publish(drafts: Mapping[Path, Path]) -> None:
-    """Moves each draft to its target, in order. None moves until all are on the disk."""
-    for draft, target in drafts.items():
-        flush(draft)
-        if target.exists():
-            shutil.copymode(target, draft)
-    for draft, target in drafts.items():
-        draft.replace(target)
+    If there is no `folder` yet, it appears whole.
+    """
+    with scratch_folder(scratch_parent) as scratch:
+        (drafts := scratch / "drafts").mkdir()
+        yield drafts
+        names = sorted(os.listdir(drafts), key=lambda name: (name == last, name))
+        for name in names:
+            with (drafts / name).open("rb") as file:
+                os.fsync(file.fileno())  # A full disk may show only now.
+            if (folder / name).exists():
+                shutil.copymode(folder / name, drafts / name)
+        if folder.exists():
+            for name in names:
+                (drafts / name).replace(folder / name)
+        else:
+            drafts.rename(folder)
 
 
 @contextmanager
@@ -102,7 +108,15 @@ def drafted(path: str | os.PathLike[str]) -> Iterator[Path]:
         if os.path.exists(path) and not os.path.isfile(path):
             raise OptionError(f'Cannot write "{path}": it is not a file.\n  Name a file to write.')
         target = final_place(path)
-        with scratch_folder(target.parent) as folder:
-            yield (draft := folder / target.name)
-            others = {each: target.parent / each.name for each in folder.iterdir() if each != draft}
-            publish(others | {draft: target})
+        with _drafts(target.parent, target.parent, last=target.name) as drafts:
+            yield drafts / target.name
+
+
+@contextmanager
+def drafted_folder(path: Path) -> Iterator[Path]:
+    """An empty folder to fill. Its files land in `path`, unless an error comes first."""
+    with explained(path):
+        folder = final_place(path)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with _drafts(folder, folder if folder.exists() else folder.parent) as drafts:
+            yield drafts

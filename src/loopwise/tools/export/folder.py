@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from loopwise.errors import OptionError
-from loopwise.runtime.drafts import explained, final_place, flush, publish, scratch_folder
+from loopwise.runtime.drafts import drafted_folder, explained
 from loopwise.tools.export.text import STAMP
 
 
@@ -32,18 +32,7 @@ def _is_exported(path: Path) -> bool:
 def write_folder(folder: Path, files: Mapping[str, Sequence[bytes | memoryview]]) -> None:
     """No file takes its place until all have been written in full."""
     require_room(folder, files)
-    with explained(folder):
-        place = final_place(folder)
-        is_new = not place.exists()
-        place.parent.mkdir(parents=True, exist_ok=True)
-        with scratch_folder(place.parent if is_new else place) as scratch:
-            (draft := scratch / "export").mkdir()
-            for name, parts in files.items():
-                with (draft / name).open("xb") as file:
-                    file.writelines(parts)
-            if is_new:
-                for name in files:
-                    flush(draft / name)
-                draft.rename(place)
-            else:
-                publish({draft / name: place / name for name in files})
+    with drafted_folder(folder) as drafts:
+        for name, parts in files.items():
+            with (drafts / name).open("xb") as file:
+                file.writelines(parts)
