@@ -32,14 +32,6 @@ from loopwise.ops import (  # noqa: F401
     streaming,
 )
 from loopwise.ops.base import OPERATORS, Op, definition
-from loopwise.ops.inference import KeepTypes, evaluate_node, infer_graph, infer_node
+from loopwise.ops.inference import evaluate_node, infer_graph, infer_node
 
-__all__ = [
-    "OPERATORS",
-    "KeepTypes",
-    "Op",
-    "definition",
-    "evaluate_node",
-    "infer_graph",
-    "infer_node",
-]
+__all__ = ["OPERATORS", "Op", "definition", "evaluate_node", "infer_graph", "infer_node"]

@@ -8,18 +8,7 @@ import numpy as np
 
 from loopwise import limits
 from loopwise.errors import ModelError
-from loopwise.graph import (
-    Array,
-    Dim,
-    Graph,
-    Listener,
-    Node,
-    Symbol,
-    TensorType,
-    Value,
-    Weights,
-    dims,
-)
+from loopwise.graph import Array, Dim, Graph, Node, Symbol, TensorType, Value, Weights, dims
 from loopwise.graph.core import CONTENT_LIMIT
 from loopwise.graph.types import CODE_OF_DTYPE
 from loopwise.ops.base import Arrays, Invalid, Op, Undetermined, definition
@@ -29,13 +18,6 @@ _DEEPEST_DIM = 8  # A dimension with quotients and extremes nested deeper counts
 
 def infer_graph(graph: Graph) -> None:
     for node in graph.nodes():
-        infer_node(node)
-
-
-class KeepTypes(Listener):
-    """Infers each node that an editor adds."""
-
-    def node_added(self, node: Node) -> None:
         infer_node(node)
 
 

@@ -23,6 +23,10 @@ def shape_of(value: Value, rank: int | None = None, *, at_least: int = 0) -> Sha
     return value.shape
 
 
+def rank_of(value: Value) -> int:
+    return len(shape_of(value))
+
+
 def unknown_shape(rank: int) -> Shape:
     return tuple(Symbol() for _ in range(rank))
 

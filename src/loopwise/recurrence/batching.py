@@ -14,9 +14,9 @@ from loopwise.graph import Dim, Node, Value, dims
 from loopwise.ops import definition
 from loopwise.ops.base import Undetermined
 from loopwise.ops.elementwise import Elementwise
-from loopwise.ops.emitter import Emitter, integers, rank_of
+from loopwise.ops.emitter import Emitter, integers
 from loopwise.ops.normalization import Softmax
-from loopwise.ops.operands import int_list, shape_of
+from loopwise.ops.operands import int_list, rank_of, shape_of
 from loopwise.ops.reduction import Cumulative, Reduction
 from loopwise.ops.reshaping import Reshaping, Transpose
 from loopwise.ops.slicing import Pad
@@ -86,7 +86,7 @@ def _product(site: Site, left: Value, right: Value) -> Value:
     ranks = rank_of(left) - varies[0], rank_of(right) - varies[1]
 
     def multiply(*operands: Value) -> Value:
-        return emit.node("MatMul", operands, {}, name=site.node.name)[0]
+        return emit.add("MatMul", operands, {}, name=site.node.name)[0]
 
     if not varies[1] and ranks[1] <= 2:
         return multiply(left, right)

@@ -10,7 +10,7 @@ from itertools import count
 from loopwise.errors import UnsupportedError
 from loopwise.graph import Editor, Graph, Node, Port, Value
 from loopwise.graph.types import INT64
-from loopwise.ops.emitter import Emitter, integers
+from loopwise.ops.emitter import Emitter
 from loopwise.ops.random import NUMBER, draws
 from loopwise.rewrite.dead_code import with_nested
 from loopwise.runtime.keys import SPREAD, key_of
@@ -32,7 +32,7 @@ def add_key_state(graph: Graph, seed: int) -> dict[str, str]:
     """Key a one-step model by a count of its steps. Gives that state's input and output."""
     emit, steps = Emitter(graph), _new_key()
     graph.inputs.append(steps)
-    graph.add_output(emit("Add", steps, integers(1)), Port(f"next {KEY}"))
+    graph.add_output(emit("Add", steps, 1), Port(f"next {KEY}"))
     _hand_down(graph, emit("Add", steps, Value.constant(key_of(seed, 0))), count())
     return {KEY: graph.ports[-1].name}
 
@@ -55,11 +55,11 @@ def _hand_down(graph: Graph, key: Value, numbers: Iterator[int]) -> None:
             node.schema = replace(node.schema, type_objection=lambda t, o=objection: o(t[:-1]))  # type: ignore[misc]
             _append_input(node, key)
         elif node.op_type == "Scan":
-            state = _add_counting_state(node, emit("Mul", key, integers(SPREAD)))
+            state = _add_counting_state(node, emit("Mul", key, SPREAD))
             _hand_down(node.get("body"), state, numbers)
         else:
             is_loop = node.op_type == "Loop"
-            _append_input(node, emit("Mul", key, integers(SPREAD)) if is_loop else key)
+            _append_input(node, emit("Mul", key, SPREAD) if is_loop else key)
             node.captured += 1
             for body in node.subgraphs:
                 body.captures.append(inner := _new_key())
@@ -82,7 +82,7 @@ def _add_counting_state(scan: Node, initial: Value) -> Value:
     body.inputs.insert(0, state)
     outputs = list(zip(body.outputs, body.ports, strict=True))
     body.clear_outputs()
-    for value, port in [(Emitter(body)("Add", state, integers(1)), Port(KEY)), *outputs]:
+    for value, port in [(Emitter(body)("Add", state, 1), Port(KEY)), *outputs]:
         body.add_output(value, port)
     graph.unlink(scan)
     scan.inputs.insert(0, None)

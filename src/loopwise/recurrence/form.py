@@ -9,7 +9,7 @@ from loopwise.graph import Dim, Editor, Graph, Node, Port, Value
 from loopwise.graph.core import Twins, copy_node
 from loopwise.graph.types import BOOL, INT64
 from loopwise.ops import infer_graph
-from loopwise.ops.emitter import Emitter, integers
+from loopwise.ops.emitter import Emitter
 from loopwise.rewrite.dead_code import is_preserved, remove_dead_code
 
 
@@ -134,7 +134,7 @@ def write_loop(emit: Emitter, loop: Recurrence) -> list[Value]:
         if results := len(body.outputs) - len(loop.initial):
             attributes["scan_output_directions"] = (1,) * results
     inputs = [*loop.initial, *sequences, *loop.captures]
-    return emit.node("Scan", inputs, attributes, len(body.outputs), loop.name, len(loop.captures))
+    return emit.add("Scan", inputs, attributes, len(body.outputs), loop.name, len(loop.captures))
 
 
 def _write_counted(emit: Emitter, loop: Recurrence) -> list[Value]:
@@ -155,7 +155,7 @@ def _write_counted(emit: Emitter, loop: Recurrence) -> list[Value]:
     for value, port in zip([again, *outputs], [Port("again"), *loop.body.ports], strict=True):
         body.add_output(value, port)
     inputs = [loop.limit, Value.constant(np.array(True)), *loop.initial, *captures]
-    results = emit.node("Loop", inputs, {"body": body}, len(outputs), loop.name, len(captures))
+    results = emit.add("Loop", inputs, {"body": body}, len(outputs), loop.name, len(captures))
     for slot, frame in enumerate(loop.results, len(states)):
         # After no steps, a runtime knows only the fixed sizes of a result.
         shape = frame.shape or ()
@@ -168,5 +168,4 @@ def _write_counted(emit: Emitter, loop: Recurrence) -> list[Value]:
 
 def count_to(emit: Emitter, limit: Value) -> Value:
     """The sequence of a Loop's counter."""
-    scalar = limit if limit.rank == 0 else emit("Reshape", limit, integers([]))
-    return emit("Range", integers(0), scalar, integers(1))
+    return emit("Range", 0, emit.reshape(limit, ()), 1)

@@ -7,9 +7,8 @@ from loopwise.graph import Dim, Node, Value
 from loopwise.ops import definition
 from loopwise.ops.base import Undetermined
 from loopwise.ops.elementwise import Elementwise
-from loopwise.ops.emitter import rank_of
 from loopwise.ops.normalization import Softmax
-from loopwise.ops.operands import int_list, shape_of
+from loopwise.ops.operands import int_list, rank_of, shape_of
 from loopwise.ops.reduction import Cumulative, Reduction
 from loopwise.ops.reshaping import Transpose
 from loopwise.ops.slicing import Pad, Slice

@@ -9,8 +9,8 @@ from typing import TypeAlias
 from loopwise.graph import Node, Value, dims
 from loopwise.graph.types import CODE_OF_DTYPE, INT64
 from loopwise.kernel import views
-from loopwise.ops.emitter import END, Emitter, integers, rank_of
-from loopwise.ops.operands import shape_of
+from loopwise.ops.emitter import END, Emitter, integers
+from loopwise.ops.operands import rank_of, shape_of
 
 _MOST_ITEMS = 1024  # Of a list that is spelled out tensor by tensor.
 # The opsets from which these hold.
@@ -68,10 +68,10 @@ class Frames:
         return Items(tuple(self.at(emit, integers(index)) for index in range(count)))
 
     def length(self, emit: Emitter) -> Value:
-        return emit("Gather", emit("Shape", self.whole), integers(self.axis))
+        return emit("Gather", emit("Shape", self.whole), self.axis)
 
     def at(self, emit: Emitter, position: Value) -> Value:
-        scalar = position if position.rank == 0 else emit("Reshape", position, integers([]))
+        scalar = emit.reshape(position, ())
         frame = emit("Gather", self.whole, scalar, axis=self.axis)
         return emit.unsqueeze(frame, self.axis) if self.keeps_axis else frame
 
@@ -131,11 +131,11 @@ def pieces_of(emit: Emitter, split: Node) -> KnownList | None:
     count = sizes.content.size
     if sizes.array is not None and emit.context.opset < _SPLIT_TAKES_OPERAND:
         attributes = {"axis": axis, "split": tuple(sizes.array.tolist())}
-        return Items(tuple(emit.node("Split", [whole], attributes, count)))
+        return Items(tuple(emit.add("Split", [whole], attributes, count)))
     if emit.context.opset < _SPLIT_TAKES_OPERAND:
         return None
     wide = sizes if sizes.dtype == INT64 else emit("Cast", sizes, to=CODE_OF_DTYPE[INT64])
-    return Items(tuple(emit.node("Split", [whole, wide], {"axis": axis}, count)))
+    return Items(tuple(emit.add("Split", [whole, wide], {"axis": axis}, count)))
 
 
 def _size(value: Value, axis: int) -> int | None:

@@ -50,7 +50,7 @@ def _direction(
     def write(emit: Emitter, part: Stretch) -> list[Value]:
         given = dict(zip(slots, part.captures, strict=True)) | dict(enumerate(part.initial, 5))
         inputs = [*part.sequences, *map(given.get, range(1, max(given) + 1))]
-        sequence, *last = emit.node(node.op_type, inputs, attributes, 1 + len(initial), node.name)
+        sequence, *last = emit.add(node.op_type, inputs, attributes, 1 + len(initial), node.name)
         return [*last, sequence]
 
     whole = Stretch(

@@ -38,7 +38,7 @@ def _settle(node: Node) -> bool:
         return False
     emit, parts = Emitter(node.graph, node.inputs), LoopParts.of(node)
     if parts.runs_to_limit and not parts.is_counted:
-        limit = emit("Where", parts.condition, parts.limit, integers(0))
+        limit = emit("Where", parts.condition, parts.limit, 0)
         emit.editor.set_input(node, 0, limit)
         emit.editor.set_input(node, 1, Value.constant(np.array(True)))
     _gather_windows(node)
@@ -70,8 +70,8 @@ def _gather_windows(node: Node) -> None:
             axis, start, length = window
             stride, offset = dims.split_linear(start, step)
             if isinstance(stride, int) and isinstance(offset, int):
-                moved = emit("Mul", counter, integers(stride))
-                positions = emit("Add", moved, integers(range(offset, offset + length)))
+                moved = emit("Mul", counter, stride)
+                positions = emit("Add", moved, range(offset, offset + length))
                 emit.editor.replace(
                     each.outputs[0], emit("Gather", each.input(0), positions, axis=axis)
                 )
@@ -97,14 +97,14 @@ def _settled(emit: Emitter, node: Node) -> dict[Value, Value] | None:
     if room or not stacks:
         results, count = _counting(emit, node, stacks)
         for value in stacks:
-            results[value] = emit("Slice", results[value], integers([0]), count, integers([0]))
+            results[value] = emit("Slice", results[value], [0], count, [0])
         return results
     # Random nodes have their keys by now, so both passes draw the same numbers.
     count = _counting(emit, node, [])[1]
     body = parts.body.clone(context)
     Emitter(body).editor.set_input(body.sink, 0, body.inputs[1])
     inputs = [count, Value.constant(np.array(True)), *node.inputs[2:]]
-    again = emit.node("Loop", inputs, {"body": body}, len(node.outputs), node.name, node.captured)
+    again = emit.add("Loop", inputs, {"body": body}, len(node.outputs), node.name, node.captured)
     return dict(zip(node.outputs, again, strict=True))
 
 
@@ -115,14 +115,14 @@ def _counting(emit: Emitter, node: Node, stacks: list[Value]) -> tuple[dict[Valu
     frames = dict(zip(node.outputs, body.outputs[1:], strict=True))
     again = body.outputs[0]
     body.inputs.insert(2, Value("steps", INT64, (1,)))
-    count = Emitter(body)("Add", body.inputs[2], integers([1]))
+    count = Emitter(body)("Add", body.inputs[2], [1])
     body.clear_outputs()
     for value in (again, count, *map(frames.__getitem__, kept)):
         body.add_output(value, Port(value.name))
     drop_unused(body, captures)
     inputs = [node.optional(0), node.optional(1), integers([0]), *node.operands[2:], *captures]
     attributes = {"body": body, PADDED: 1}
-    steps, *results = emit.node("Loop", inputs, attributes, len(kept) + 1, node.name, len(captures))
+    steps, *results = emit.add("Loop", inputs, attributes, len(kept) + 1, node.name, len(captures))
     return dict(zip(kept, results, strict=True)), steps
 
 

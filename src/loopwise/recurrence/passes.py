@@ -178,7 +178,7 @@ def _without_invariants(emit: Emitter, node: Node, change: LoopChange) -> list[V
     change.invariant = list(map(str, emit.added[earlier:]))
     change.sequential = list(map(str, body.nodes()))
     inputs, attributes = [*node.operands, *captures], {**node.attributes, "body": body}
-    return emit.node(node.op_type, inputs, attributes, len(node.outputs), node.name, len(captures))
+    return emit.add(node.op_type, inputs, attributes, len(node.outputs), node.name, len(captures))
 
 
 def _replace(emit: Emitter, node: Node, results: list[Value] | None) -> None:

@@ -8,8 +8,8 @@ from functools import partial, reduce
 from itertools import groupby
 
 from loopwise.graph import Node, Value, dims
-from loopwise.ops.emitter import Emitter, rank_of
-from loopwise.ops.operands import shape_of
+from loopwise.ops.emitter import Emitter
+from loopwise.ops.operands import rank_of, shape_of
 from loopwise.recurrence.cycles import Cycles
 from loopwise.recurrence.form import Recurrence, drop_unused
 

@@ -8,9 +8,9 @@ import numpy as np
 from loopwise.graph import Dim, Editor, Node, Port, Symbol, Value, dims
 from loopwise.graph.types import CODE_OF_DTYPE, INT64
 from loopwise.ops.base import Undetermined
-from loopwise.ops.emitter import END, Emitter, integers, rank_of
+from loopwise.ops.emitter import END, Emitter
 from loopwise.ops.loops import LoopParts, ScanParts, Track
-from loopwise.ops.operands import shape_of
+from loopwise.ops.operands import rank_of, shape_of
 from loopwise.ops.slicing import Slice
 from loopwise.recurrence.counters import assume_number, derived_steps, progression
 from loopwise.recurrence.form import (
@@ -108,7 +108,7 @@ def _scan_what_counts(emit: Emitter, loop: Recurrence, step: Symbol) -> dict[Val
     for (state, update), initial in zip(loop.updates.items(), loop.initial, strict=True):
         if found := progression(state, update, initial):
             assert state.dtype is not None
-            offsets = emit("Mul", loop.clock, integers(found[1]))
+            offsets = emit("Mul", loop.clock, found[1])
             offsets = emit("Cast", offsets, to=CODE_OF_DTYPE[state.dtype])
             sequence = emit("Add", emit.unsqueeze(offsets, *range(1, rank_of(state) + 1)), initial)
             frames[_read_instead(loop, state, sequence)] = found[0] + found[1] * step
@@ -201,7 +201,7 @@ def _windows(
         if shape_of(run)[axis] == loop.steps:
             moved = emit.move_axis(run, axis, 0)
             return emit.unsqueeze(moved if stride > 0 else emit.flip(moved), axis + 1)
-    firsts = emit("Add", emit("Mul", loop.clock, integers(stride)), emit.sizes([start]))
+    firsts = emit("Add", emit("Mul", loop.clock, stride), emit.sizes([start]))
     offsets = Value.constant(np.arange(length, dtype=INT64))
     positions = emit("Add", emit.unsqueeze(firsts, 1), offsets)
     return emit.move_axis(emit("Gather", source, positions, axis=axis), axis, 0)

@@ -8,59 +8,57 @@ import numpy as np
 from loopwise.errors import EditError, ModelError
 from loopwise.graph import Dim, Editor, Graph, Node, Symbol, Value, dims
 from loopwise.ops import infer_node
+from loopwise.ops.emitter import Emitter
 from loopwise.rewrite.patterns import Replacement, Result, Term
 
 
-class Draft:
-    """New nodes that are to stand where `anchor` does."""
+class TermEmitter(Emitter):
+    """Holds back new nodes, which are to stand where `anchor` does, until `commit`."""
 
     def __init__(self, anchor: Node) -> None:
-        self.graph = anchor.graph
+        super().__init__(anchor.graph)
         self.anchor = anchor
-        self.nodes: dict[Term, Node] = {}
+        self._results: dict[Term, list[Value]] = {}
 
     def build(self, item: Any, depth: int = 0) -> Value:
         if isinstance(item, Value):
             return item
         if isinstance(item, np.ndarray | np.generic):
-            return Value.constant(np.asarray(item))
+            return self.constant(item)
         term, slot = item if isinstance(item, Result) else (item, 0)
         if not isinstance(term, Term):
             raise TypeError(f"A replacement is made of values, terms and arrays, not of {item!r}.")
-        if term not in self.nodes:
-            self.nodes[term] = self._node(term, depth)
-        return self.nodes[term].outputs[slot]
+        if term not in self._results:
+            inputs = [None if x is None else self.build(x, depth + 1) for x in term.operands]
+            given = {k: tuple(v) if isinstance(v, list) else v for k, v in term.attributes.items()}
+            name = term.bind or ("" if depth else self.anchor.name)
+            self._results[term] = self.add(
+                term.op_types[0], inputs, given, term.count, name, domain=term.domain
+            )
+            self.added[-1].rank = self.anchor.rank - depth
+        return self._results[term][slot]
 
-    def _node(self, term: Term, depth: int) -> Node:
-        inputs = [None if item is None else self.build(item, depth + 1) for item in term.operands]
-        while inputs and inputs[-1] is None:
-            inputs.pop()
-        attributes = {
-            name: tuple(content) if isinstance(content, list) else content
-            for name, content in term.attributes.items()
-            if content is not None
-        }
-        results = [Value() for _ in range(term.count)]
-        name = term.bind or ("" if depth else self.anchor.name)
-        node = Node(self.graph, term.op_types[0], inputs, results, attributes, name, term.domain)
-        if not term.domain:
+    def insert(self, node: Node) -> list[Value]:
+        while node.inputs and node.inputs[-1] is None:
+            node.inputs.pop()
+        if not node.domain:
             _require_standard(node)
         try:
             infer_node(node)
         except ModelError as error:
             raise EditError(str(error)) from None
-        node.rank = self.anchor.rank - depth
-        return node
+        self.added.append(node)
+        return list(node.outputs)
 
-    def insert(self, editor: Editor) -> None:
-        for node in self.nodes.values():
+    def commit(self, editor: Editor) -> None:
+        for node in self.added:
             editor.insert(node, node.rank)
 
 
 def substitute(editor: Editor, replacements: Mapping[Value, Replacement], anchor: Node) -> None:
     """Give the readers of each value its replacement, or raise `EditError`. Needs a transaction."""
-    draft = Draft(anchor)
-    edits = [(old, draft.build(item), list(old.uses)) for old, item in replacements.items()]
+    emit = TermEmitter(anchor)
+    edits = [(old, emit.build(item), list(old.uses)) for old, item in replacements.items()]
     for old, new, _ in edits:
         if not _keeps_type(editor.graph, old, new):
             raise EditError(f"{old} cannot be replaced by {new}.")
@@ -68,7 +66,7 @@ def substitute(editor: Editor, replacements: Mapping[Value, Replacement], anchor
             new.name = new.name or old.name
             if old.shape is not None:
                 new.dtype, new.shape = old.dtype, old.shape
-    draft.insert(editor)
+    emit.commit(editor)
     for _, new, uses in edits:
         for reader, slot in uses:
             editor.set_input(reader, slot, new)

@@ -15,7 +15,7 @@ from loopwise.graph import Dim, Editor, Graph, Node, Value, dims
 from loopwise.graph.types import INT64
 from loopwise.rewrite.dead_code import is_preserved, remove_unread
 from loopwise.rewrite.patterns import Term, op
-from loopwise.rewrite.replacement import Draft
+from loopwise.rewrite.replacement import TermEmitter
 
 _MOST_TERMS = 8
 
@@ -79,10 +79,10 @@ class _Builder:
 
     def _emit(self, key: Hashable, term: Term) -> Value:
         if key not in self.built:
-            draft = Draft(self.anchor)
-            self.built[key] = draft.build(term, depth=1)
-            draft.insert(self.editor)
-            self.added += draft.nodes.values()
+            emit = TermEmitter(self.anchor)
+            self.built[key] = emit.build(term, depth=1)
+            emit.commit(self.editor)
+            self.added += emit.added
         return self.built[key]
 
     def _shape(self, value: Value) -> Value:

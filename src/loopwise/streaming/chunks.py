@@ -17,7 +17,7 @@ from loopwise.ops import definition
 from loopwise.ops.recurrent import Recurrent
 from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.streaming.draft import Carry, Draft
-from loopwise.streaming.emitter import Emitter, sizes
+from loopwise.streaming.emitter import ChunkEmitter, sizes
 from loopwise.streaming.lengths import Lengths, unlimited
 from loopwise.streaming.timeline import Timeline
 
@@ -177,7 +177,7 @@ class _Path:
         is_steady: bool,
     ) -> None:
         self.is_steady, self.carries = is_steady, carries
-        self.emit = emit = Emitter(
+        self.emit = emit = ChunkEmitter(
             Graph(replace(draft.graph.context, sizes=set()), draft.graph.name)
         )
         emit.take_inputs(draft.graph)
@@ -213,9 +213,9 @@ class _Path:
     def _window(self, node: Node, new: Value | None) -> Value:
         past, axis = self.pasts[node.input(1)], node.get("axis")
         frames = sizes(past)[axis]
-        window, self.nexts[node.input(1)] = self.emit.several(
+        window, self.nexts[node.input(1)] = self.emit.add(
             "History", [past, new], {"axis": axis, "frames": frames}, 2
         )
-        return self.emit.cut(
+        return self.emit.take(
             window, axis, frames - node.get("frames"), sizes(node.outputs[0])[axis]
         )

@@ -7,7 +7,7 @@ import numpy as np
 from loopwise.graph import Context, Dim, DType, Graph, Value
 from loopwise.graph.types import INT64
 from loopwise.ops.streaming import with_stream_operators
-from loopwise.streaming.emitter import Emitter
+from loopwise.streaming.emitter import ChunkEmitter
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.lengths import TimeAxis, unlimited
 from loopwise.streaming.timeline import Span, Timeline
@@ -28,7 +28,7 @@ class Draft:
     def __init__(self, context: Context, time: TimeAxis, chunk: int) -> None:
         own = replace(context, assumptions=None, sizes=set(), preserve=frozenset())
         self.graph = Graph(with_stream_operators(own))
-        self.emit = emit = Emitter(self.graph)
+        self.emit = emit = ChunkEmitter(self.graph)
         self.time = time
         self.chunk = chunk
         self.carries: list[Carry] = []

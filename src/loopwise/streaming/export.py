@@ -12,15 +12,15 @@ from loopwise.graph.types import BOOL, INT64
 from loopwise.options import Options
 from loopwise.rewrite import simplify as simplification
 from loopwise.streaming.chunks import ChunkModel
-from loopwise.streaming.emitter import Emitter, sizes
+from loopwise.streaming.emitter import ChunkEmitter, sizes
 
 
 def standard_graph(graph: Graph) -> Graph:
     """A chunk graph that any runtime can run."""
-    emit = Emitter(Graph(replace(graph.context, sizes=set()), graph.name))
+    emit = ChunkEmitter(Graph(replace(graph.context, sizes=set()), graph.name))
     emit.take_inputs(graph)
     for node in graph.nodes():
-        expand = {"History": _history, "Edge": _edge}.get(node.op_type, Emitter.like)
+        expand = {"History": _history, "Edge": _edge}.get(node.op_type, ChunkEmitter.like)
         results = expand(emit, node, emit.operands_of(node))
         emit.copies.update(zip(node.outputs, results, strict=True))
     for value, port in zip(graph.outputs, graph.ports, strict=True):
@@ -28,13 +28,13 @@ def standard_graph(graph: Graph) -> Graph:
     return emit.graph
 
 
-def _history(emit: Emitter, node: Node, operands: Sequence[Value | None]) -> Sequence[Value]:
+def _history(emit: ChunkEmitter, node: Node, operands: Sequence[Value | None]) -> Sequence[Value]:
     axis = node.get("axis")
     window = emit("Concat", *operands, axis=axis)
-    return window, emit.cut(window, axis, sizes(node.input(1))[axis], node.get("frames"))
+    return window, emit.take(window, axis, sizes(node.input(1))[axis], node.get("frames"))
 
 
-def _edge(emit: Emitter, node: Node, operands: Sequence[Value | None]) -> Sequence[Value]:
+def _edge(emit: ChunkEmitter, node: Node, operands: Sequence[Value | None]) -> Sequence[Value]:
     x, start, stop, fill = (*operands, None)[:4]
     assert x is not None
     axis, shape = node.get("axis"), sizes(x)
@@ -56,7 +56,7 @@ def _edge(emit: Emitter, node: Node, operands: Sequence[Value | None]) -> Sequen
 
 def _add_exactness(graph: Graph, chunks: ChunkModel) -> None:
     """Adds `stream.exact`. It needs no state but the counts of chunks and of frames."""
-    emit, lengths = Emitter(graph), chunks.lengths
+    emit, lengths = ChunkEmitter(graph), chunks.lengths
     outputs = {port.name: value for port, value in zip(graph.ports, graph.outputs, strict=True)}
     count, length = outputs["stream.next.0"], outputs["stream.next.1"]
     is_accepted = emit.constant(True, BOOL)

@@ -7,8 +7,9 @@ from loopwise.graph import Node, Value
 from loopwise.graph.types import INT64
 from loopwise.ops import definition
 from loopwise.ops.elementwise import Division
+from loopwise.ops.emitter import Operand
 from loopwise.ops.operands import shape_of
-from loopwise.streaming.emitter import Operand, sizes
+from loopwise.streaming.emitter import sizes
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import RULES, Flow, for_family, registers
 from loopwise.streaming.labels import LABELS, Axes, Labels

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from loopwise.graph import Dim, Graph, Node, Value, dims
 from loopwise.ops.base import Undetermined
-from loopwise.ops.emitter import Emitter, integers, rank_of
-from loopwise.ops.operands import shape_of
+from loopwise.ops.emitter import Emitter, integers
+from loopwise.ops.operands import rank_of, shape_of
 from loopwise.ops.slicing import Slice
 from loopwise.recurrence.form import count_to
 from loopwise.rewrite.dead_code import remove_dead_code
@@ -55,7 +55,7 @@ def _rewrite(emit: Emitter, node: Node, time: TimeAxis) -> None:
 
 def _pad(emit: Emitter, node: Node, x: Value, place: int, count: int, mode: str | None) -> Value:
     pads = integers([count * (at == place) for at in range(2 * rank_of(x))])
-    return emit.node("Pad", [x, pads], {"mode": mode}, name=node.name)[0]
+    return emit.add("Pad", [x, pads], {"mode": mode}, name=node.name)[0]
 
 
 def _keep_first_frames(emit: Emitter, node: Node, axis: int, time: TimeAxis) -> bool:
@@ -69,8 +69,8 @@ def _keep_first_frames(emit: Emitter, node: Node, axis: int, time: TimeAxis) -> 
     if [*map(time.eventual, shape_of(x))] != [*map(time.eventual, shape)]:
         return False
     time.assumptions.add(shape_of(x)[axis] - count)
-    length = emit("Gather", emit("Shape", x), integers(axis))
-    is_first = emit("Less", count_to(emit, length), integers(count))
+    length = emit("Gather", emit("Shape", x), axis)
+    is_first = emit("Less", count_to(emit, length), count)
     is_first = emit.unsqueeze(is_first, *range(1, len(shape) - axis))
     moved = _pad(emit, node, rest, axis, count, "constant")
     emit.editor.replace(node.outputs[0], emit("Where", is_first, x, moved))

@@ -10,21 +10,21 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from loopwise.graph import DType, Editor, Graph, Port, Value
+from loopwise.graph import DType, Graph, Port, Value
 from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.runtime.state import packed_names
-from loopwise.streaming.emitter import Emitter, sizes
+from loopwise.streaming.emitter import ChunkEmitter, sizes
 
 
 def pack_state(graph: Graph, pairs: Mapping[str, str], results: Collection[str]) -> None:
     """`pairs` says which output feeds each state input. Of the others, only `results` stay."""
-    emit, editor = Emitter(graph), Editor(graph)
+    emit = ChunkEmitter(graph)
     inputs = {value.name: value for value in graph.inputs}
     by_type: dict[DType, list[Value]] = {}
     for state in map(inputs.pop, pairs):
         assert state.dtype is not None
         if 0 in sizes(state):
-            editor.replace(state, emit.constant(np.zeros(sizes(state), state.dtype)))
+            emit.editor.replace(state, emit.constant(np.zeros(sizes(state), state.dtype)))
         else:
             by_type.setdefault(state.dtype, []).append(state)
     graph.inputs = list(inputs.values())
@@ -32,7 +32,8 @@ def pack_state(graph: Graph, pairs: Mapping[str, str], results: Collection[str])
         counts, start = [math.prod(sizes(state)) for state in states], 0
         graph.inputs.append(packed := Value(packed_names(dtype)[0], dtype, (sum(counts),)))
         for state, count in zip(states, counts, strict=True):
-            editor.replace(state, emit.reshape(emit.cut(packed, 0, start, count), sizes(state)))
+            part = emit.cut(packed, start, start + count)
+            emit.editor.replace(state, emit.reshape(part, sizes(state)))
             start += count
 
     outputs = {port.name: value for port, value in zip(graph.ports, graph.outputs, strict=True)}

@@ -76,7 +76,7 @@ def _cut(flow: Flow, x: Value, cuts: Sequence[slicing.Span], result: Value) -> T
                 *(windows.get(a, Window()).sources(s)[0] for a, s in wanted.items())
             )
             for axis, window in windows.items():
-                value = emit.cut(value, axis, 0, wanted[axis].size, window.stride)
+                value = emit.take(value, axis, 0, wanted[axis].size, window.stride)
         else:
             assert table is not None
             value = table
@@ -201,7 +201,7 @@ def reshape(flow: Flow, node: Node) -> Sequence[Track]:
         count = inputs.size // window.stride * window.burst
         if count != span.size:
             rows = flow.emit.reshape(frames, (ahead, count, new_inner))
-            frames = flow.emit.cut(rows, 1, skipped, span.size)
+            frames = flow.emit.take(rows, 1, skipped, span.size)
         return flow.emit.reshape(frames, track.shape(span))
 
     track = Track(result.type, {axis: line}, read, [source], is_view=source.is_view)

@@ -47,8 +47,7 @@ def recur(
         begun = [draft.in_chunk(chunk, *pair) for pair in zip(initial, middle, strict=True)]
         parts, ends = step(block.between(block.start + early, block.stop), begun)
         if early:
-            joined = zip(firsts, parts, axes, strict=True)
-            parts = [emit("Concat", first, second, axis=axis) for first, second, axis in joined]
+            parts = list(map(emit.concat, zip(firsts, parts, strict=True), axes))
         sequences = [draft.steady(*pair) for pair in zip(parts, sequences, strict=True)]
         finals = [draft.steady(*pair) for pair in zip(ends, finals, strict=True)]
     for carry, final in zip(carries, finals, strict=True):
@@ -80,7 +79,7 @@ def recurrent_layer(flow: Flow, node: Node) -> Sequence[Track]:
 
     def step(span: Span, states: Values) -> tuple[Values, Values]:
         operands = [source.read(span), *weights, None, *states, *peepholes]
-        results = flow.emit.several(node.op_type, operands, node.attributes, 1 + len(states))
+        results = flow.emit.add(node.op_type, operands, node.attributes, 1 + len(states))
         return results[:1], results[1:]
 
     return recur(flow, node, source.line, initial, step, [axis])
@@ -99,9 +98,9 @@ def running_total(flow: Flow, node: Node) -> Sequence[Track]:
     def step(span: Span, states: Values) -> tuple[Values, Values]:
         own = emit(node.op_type, emit.cast(source.read(span), wide), axis)
         totals = emit("Add" if is_sum else "Mul", own, states[0])
-        final = emit.cut(totals, axis, span.size - 1, 1)
+        final = emit.take(totals, axis, span.size - 1, 1)
         if node.get("exclusive"):
-            totals = emit.cut(emit("Concat", states[0], totals, axis=axis), axis, 0, span.size)
+            totals = emit.take(emit("Concat", states[0], totals, axis=axis), axis, 0, span.size)
         return [emit.cast(totals, x.dtype)], [final]
 
     return recur(flow, node, source.line, [initial], step, [axis])

@@ -14,8 +14,8 @@ import numpy as np
 from loopwise.graph import Dim, Graph, Node, Shape, Value, dims
 from loopwise.ops import definition
 from loopwise.ops.base import Undetermined
-from loopwise.ops.emitter import Emitter, integers, rank_of
-from loopwise.ops.operands import shape_of
+from loopwise.ops.emitter import Emitter
+from loopwise.ops.operands import rank_of, shape_of
 from loopwise.ops.reshaping import Reshaping
 from loopwise.ops.slicing import Pad, Slice
 from loopwise.recurrence.form import count_to
@@ -92,9 +92,9 @@ class _Skew:
         centre = first + length - 1
         if not isinstance(centre, int):
             raise Undetermined
-        frames = count_to(emit, emit("Gather", emit("Shape", queries), integers(-2)))
+        frames = count_to(emit, emit("Gather", emit("Shape", queries), -2))
         distances = emit("Sub", frames, emit.unsqueeze(frames, 1))
-        rows = emit("Gather", table, emit("Add", distances, integers(centre)), axis=-1)
+        rows = emit("Gather", table, emit("Add", distances, centre), axis=-1)
         emit.editor.replace(result, emit("Einsum", queries, rows, equation=_BY_DISTANCE))
 
     def _unpadded(self, value: Value) -> Value:
@@ -172,7 +172,7 @@ def by_distance(flow: Flow, node: Node) -> Sequence[Track] | None:
         count = sizes(table)[-1]
         picks = np.clip(picks, -count, count - 1) % count
         low, high = int(picks.min()), int(picks.max())
-        rows = emit.cut(table, rank_of(table) - 1, low, high + 1 - low)
+        rows = emit.take(table, rank_of(table) - 1, low, high + 1 - low)
         scores = emit("MatMul", queries.read(spans[0]), rows)
         picks = np.broadcast_to(picks - low, track.shape(*spans))
         return emit("GatherElements", scores, picks, axis=-1)

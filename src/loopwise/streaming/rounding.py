@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from loopwise.graph import Graph, Node, Value
-from loopwise.graph.types import CODE_OF_DTYPE, FLOAT32, FLOAT64, INT64
+from loopwise.graph.types import FLOAT32, FLOAT64, INT64
 from loopwise.ops import infer_node
-from loopwise.ops.emitter import Emitter, integers
+from loopwise.ops.emitter import Emitter
 
 _FINEST = 1 << 8  # The largest denominator of a constant. That of 0.1 is 2**27.
 
@@ -82,11 +82,7 @@ def _combined(node: Node, ratios: dict[Value, _Ratio]) -> _Ratio | None:
 def _rounded(emit: Emitter, node: Node, x: _Ratio) -> Value:
     denominator = math.lcm(x.scale.denominator, x.offset.denominator)
     offset = int(x.offset * denominator) + (denominator - 1) * (node.op_type == "Ceil")
-    length = emit("Cast", x.length, to=CODE_OF_DTYPE[INT64])
-    scaled = emit("Mul", length, integers(int(x.scale * denominator)))
-    whole = emit("Add", scaled, integers(offset))
+    whole = emit.affine(emit.cast(x.length, INT64), int(x.scale * denominator), offset)
     if node.op_type != "Cast":  # Div rounds towards zero, as only Cast does.
-        whole = emit("Sub", whole, emit("Mod", whole, integers(denominator)))
-    dtype = node.outputs[0].dtype
-    assert dtype is not None
-    return emit("Cast", emit("Div", whole, integers(denominator)), to=CODE_OF_DTYPE[dtype])
+        whole = emit("Sub", whole, emit("Mod", whole, denominator))
+    return emit.cast(emit("Div", whole, denominator), node.outputs[0].dtype)

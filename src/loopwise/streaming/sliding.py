@@ -12,13 +12,14 @@ from loopwise.graph import Node, Value, dims
 from loopwise.ops import definition
 from loopwise.ops import windows as geometry
 from loopwise.ops.convolution import Conv, ConvTranspose
+from loopwise.ops.emitter import Operand
 from loopwise.ops.framing import ShortTimeFourier
 from loopwise.ops.images import BlockShuffle, Col2Im
 from loopwise.ops.operands import shape_of
 from loopwise.ops.pooling import Pool
 from loopwise.ops.quantization import IntegerConv
 from loopwise.ops.resize import Resize, Stretch
-from loopwise.streaming.emitter import Operand, sizes
+from loopwise.streaming.emitter import sizes
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import RULES, Flow, registers
 from loopwise.streaming.framewise import framewise
@@ -176,7 +177,7 @@ def overlap_add(flow: Flow, node: Node) -> Sequence[Track]:
         image[index] = (count - 1) * own.stride + max(reach, own.stride)
         operands: list[Operand] = [frames, image, *flow.rest(node, 2)]
         (sums,) = flow.emit.like(node, operands, **_own_pads(windows, index))
-        return flow.emit.cut(sums, 2 + index, earlier * own.stride, (count - earlier) * own.stride)
+        return flow.emit.take(sums, 2 + index, earlier * own.stride, (count - earlier) * own.stride)
 
     window = Window(earlier + 1, 1, earlier, own.stride, flow.time.fix(own.before))
     source, like = padded(flow.draft, source, 0, earlier > 0, True), node.outputs[0].type
@@ -244,7 +245,8 @@ def resize(flow: Flow, node: Node) -> Sequence[Track]:
         operands: list[Operand] = [frames, *(v and flow.fixed(v) for v in node.inputs[1:3])]
         if node.optional(3):
             operands.append([count if s is own else flow.time.fix(s.outputs) for s in stretches])
-        return flow.emit.cut(flow.emit.like(node, operands, **changes)[0], axis, lead, count - lead)
+        (resized,) = flow.emit.like(node, operands, **changes)
+        return flow.emit.take(resized, axis, lead, count - lead)
 
     return [windowed(flow.draft, source, window, node.outputs[0].type, own.outputs, compute)]
 

@@ -62,9 +62,9 @@ def stored(draft: Draft, block: Value, axis: int, line: Timeline, head: Value | 
     def read(span: Span) -> Value:
         offset = span.start + max(delay, 0)
         if offset >= 0:
-            return emit.cut(block, axis, offset, span.size)
-        window = emit.several("History", [None, block], {"axis": axis, "frames": -offset}, 2)[0]
-        return emit.cut(window, axis, 0, span.size)
+            return emit.take(block, axis, offset, span.size)
+        window = emit.add("History", [None, block], {"axis": axis, "frames": -offset}, 2)[0]
+        return emit.take(window, axis, 0, span.size)
 
     track = Track(block.type, {axis: own}, read)
     track.starts_silent = delay <= 0
@@ -140,7 +140,7 @@ def windowed(
     def read(span: Span) -> Value:
         inputs, skipped = window.sources(span)
         frames = source.read(inputs)
-        return draft.emit.cut(compute(frames) if compute else frames, axis, skipped, span.size)
+        return draft.emit.take(compute(frames) if compute else frames, axis, skipped, span.size)
 
     line = window.follow(source.line, length)
     return Track(like, {axis: line}, read, [source], is_view=compute is None)
@@ -204,7 +204,7 @@ def mirrored(draft: Draft, source: Track, mode: str, before: int, after: int) ->
         start = draft.start_in(line, wide) if before > 0 else None
         stop = draft.stop_in(line, wide) if after > 0 else None
         frames = draft.emit("Edge", source.read(wide), start, stop, axis=source.axis, mode=mode)
-        return draft.emit.cut(frames, source.axis, span.start - wide.start, span.size)
+        return draft.emit.take(frames, source.axis, span.start - wide.start, span.size)
 
     return Track(source.type, {source.axis: line}, read, [source], is_view=True)
 

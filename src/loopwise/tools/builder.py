@@ -16,6 +16,7 @@ from loopwise.graph.types import CODE_OF_DTYPE, FLOAT32
 from loopwise.ops import OPERATORS, infer_node
 from loopwise.ops.delay import make_delay
 from loopwise.ops.elementwise import Elementwise
+from loopwise.ops.emitter import Emitter
 from loopwise.recurrence import find_loops, resolve_delays
 from loopwise.rewrite.dead_code import remove_dead_code
 
@@ -67,6 +68,7 @@ class Builder:
 
     def __init__(self, name: str = "graph") -> None:
         self._graph = Graph(Context({"": _OPSET}, find_schema), name)
+        self._emit = _CheckingEmitter(self._graph)
         self._symbols: dict[str, Symbol] = {}
         self._undefined: dict[Value, None] = {}
 
@@ -120,14 +122,12 @@ class Builder:
         name = name or f"{op_type.lower()}_{len(self._graph.members)}"
         attributes = {key: _attribute(item) for key, item in given.items()}
         for key, item in attributes.items():
+            if item is None:
+                raise ModelError(f'{op_type} "{name}" is malformed: its "{key}" is None.')
             if type(item) is int and isinstance(schema.defaults.get(key), float):
                 attributes[key] = float(item)
-        results = [Value() for _ in range(outputs)]
-        node = Node(
-            self._graph, op_type, self._values(op_type, operands), results, attributes, name
-        )
-        _check_form(node)
-        return self._add(node)
+        inputs = self._values(op_type, operands)
+        return [Term(self, y) for y in self._emit.add(op_type, inputs, attributes, outputs, name)]
 
     def build(self, **outputs: Term) -> Graph:
         """The finished graph, with its loops as Scans. The builder can go on being used."""
@@ -185,11 +185,7 @@ class Builder:
         is_arithmetic = isinstance(OPERATORS.get(op_type), Elementwise) or op_type == "MatMul"
         values: list[Value | None] = []
         for operand in operands:
-            kind = (
-                ""
-                if operand is None or isinstance(operand, Term)
-                else np.asarray(operand).dtype.kind
-            )
+            kind = "" if isinstance(operand, Term | None) else np.asarray(operand).dtype.kind
             dtype = (real or FLOAT32) if kind == "f" else None
             if kind in ("i", "u") and is_arithmetic and dtypes and op_type != "Where":
                 dtype = dtypes[0]
@@ -203,12 +199,19 @@ class Builder:
         first = None if initial is None else self._value(initial, value.dtype)
         name = f"{direction}_{value.name or len(self._graph.members)}"
         steps = int(steps) if isinstance(steps, np.integer) else steps
-        return self._add(make_delay(self._graph, value, first, steps, direction, name))[0]
+        delay = make_delay(self._graph, value, first, steps, direction, name)
+        return Term(self, self._emit.insert(delay)[0])
 
-    def _add(self, node: Node) -> list[Term]:
+
+class _CheckingEmitter(Emitter):
+    """Appends each node as the user wrote it, once it is known to be well formed."""
+
+    def insert(self, node: Node) -> list[Value]:
+        if not node.is_delay:
+            _check_form(node)
         infer_node(node)
-        self._graph.append(node)
-        return [Term(self, value) for value in node.outputs]
+        self.graph.append(node)
+        return list(node.outputs)
 
 
 def _attribute(item: Any) -> Any:
@@ -216,13 +219,9 @@ def _attribute(item: Any) -> Any:
         return Weights.of(item.copy())
     if isinstance(item, list | tuple):
         return tuple(map(_attribute, item))
-    return (
-        int(item)
-        if isinstance(item, bool)
-        else item.item()
-        if isinstance(item, np.generic)
-        else item
-    )
+    if isinstance(item, np.generic):
+        return item.item()
+    return int(item) if isinstance(item, bool) else item
 
 
 def _check_form(node: Node) -> None:

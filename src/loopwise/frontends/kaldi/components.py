@@ -8,9 +8,20 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from loopwise.errors import ModelError
-from loopwise.frontends.kaldi.emitter import Columns, Emitter, by_timing, is_timeless, width
+from loopwise.frontends.kaldi.columns import (
+    Columns,
+    by_timing,
+    columns,
+    filled,
+    is_timeless,
+    join,
+    scaled,
+    split,
+    width,
+)
 from loopwise.frontends.kaldi.scanner import LARGEST_DIM, Array, Fields
 from loopwise.graph import Value
+from loopwise.ops.emitter import Emitter
 
 _NORM_FLOOR = 2.0**-66
 _SMALLEST_SCALE = 1e-4
@@ -39,7 +50,7 @@ def _reads(*kinds: str) -> Callable[[Reader], Reader]:
 
 
 def _whole(inputs: int, outputs: int, compute: Callable[[Emitter, Value], Value]) -> Component:
-    return Component(inputs, outputs, lambda emit, x: [compute(emit, emit.join(x))])
+    return Component(inputs, outputs, lambda emit, x: [compute(emit, join(emit, x))])
 
 
 def _ratio(fields: Fields, whole: int, part: int) -> int:
@@ -57,9 +68,9 @@ def _affine(fields: Fields) -> Component:
 
     def compute(emit: Emitter, x: Columns) -> Columns:
         timed: Columns = []
-        fixed, start = [*map(emit.constant, bias)], 0
+        fixed, start = [*map(emit.literal, bias)], 0
         for run in by_timing(x):
-            product = emit("MatMul", emit.join(run), weights[:, start : start + width(run)].T)
+            product = emit("MatMul", join(emit, run), weights[:, start : start + width(run)].T)
             (fixed if is_timeless(product) else timed).append(product)
             start += width(run)
         add = partial(emit, "Add")
@@ -88,16 +99,14 @@ def _convolution(fields: Fields) -> Component:
     bias = fields.vector("BiasParams", outputs)
 
     def compute(emit: Emitter, blocks: Columns) -> Columns:
-        frames = emit.split(blocks, height * filters, len(taps))
-        x = emit("Reshape", emit.join(frames), [0, len(taps), height, filters])
-        x = emit(
-            "Reshape", emit("Transpose", x, perm=(0, 1, 3, 2)), [0, len(taps) * filters, height]
-        )
+        frames = split(emit, blocks, height * filters, len(taps))
+        x = emit.reshape(join(emit, frames), [0, len(taps), height, filters])
+        x = emit.reshape(emit.transpose(x, (0, 1, 3, 2)), [0, len(taps) * filters, height])
         if lowest > 0 or overhang < 0:
-            x = emit("Slice", x, [max(lowest, 0)], [height + min(overhang, 0)], [2])
+            x = emit.cut(x, max(lowest, 0), height + min(overhang, 0), axis=2)
         pads = (max(-lowest, 0), max(overhang, 0))
         y = emit("Conv", x, kernel.reshape(outputs, -1, reach), bias, strides=(stride,), pads=pads)
-        return [emit("Reshape", emit("Transpose", y, perm=(0, 2, 1)), [0, new_height * outputs])]
+        return [emit.reshape(emit.transpose(y, (0, 2, 1)), [0, new_height * outputs])]
 
     optional = frozenset(taps).difference(fields.integers("RequiredTimeOffsets"))
     return Component(height * filters, new_height * outputs, compute, taps, optional)
@@ -113,7 +122,7 @@ for _op_type in ("Sigmoid", "Tanh", "Softmax", "LogSoftmax"):
 
 
 def _scaling(fields: Fields, scale: float) -> Component:
-    return Component(fields.size("Dim"), fields.size("Dim"), lambda emit, x: emit.scaled(x, scale))
+    return Component(fields.size("Dim"), fields.size("Dim"), lambda emit, x: scaled(emit, x, scale))
 
 
 @_reads("NoOp", "GeneralDropout", "SpecAugmentTimeMask", "ClipGradient", "BackpropTruncation")
@@ -130,7 +139,7 @@ def _dropout(fields: Fields) -> Component:
 def _dropout_mask(fields: Fields) -> Component:
     kept = 1 if fields.flag("Continuous") else 1 - fields.real("DropoutProportion")
     dim = fields.size("OutputDim")
-    return Component(0, dim, lambda emit, _: [emit.filled(kept, dim)])
+    return Component(0, dim, lambda emit, _: [filled(kept, dim)])
 
 
 def _per_element(fields: Fields, **steps: Array) -> Component:
@@ -185,13 +194,13 @@ def _normalize(fields: Fields) -> Component:
         fields.fail(f"has {rms} as <TargetRms>")
 
     def compute(emit: Emitter, x: Value) -> Value:
-        x = emit("Reshape", x, [0, groups, block]) if groups > 1 else x
+        x = emit.reshape(x, [0, groups, block]) if groups > 1 else x
         power = emit("Mul", emit("ReduceMean", emit("Mul", x, x), [-1]), rms**-2.0)
         norm = emit("Sqrt", emit("Max", power, _NORM_FLOOR))
         y = emit("Div", x, norm)
         if adds_log:
             y = emit("Concat", y, emit("Add", emit("Log", norm), math.log(rms)), axis=-1)
-        return emit("Reshape", y, [0, dim + groups * adds_log]) if groups > 1 else y
+        return emit.reshape(y, [0, dim + groups * adds_log]) if groups > 1 else y
 
     return _whole(dim, dim + groups * adds_log, compute)
 
@@ -209,7 +218,7 @@ def _across_blocks(fields: Fields, op_type: str) -> Component:
     count, scale = _ratio(fields, inputs, outputs), fields.real("Scale", 1)
 
     def compute(emit: Emitter, x: Columns) -> Columns:
-        return emit.scaled([reduce(partial(emit, op_type), emit.split(x, outputs, count))], scale)
+        return scaled(emit, [reduce(partial(emit, op_type), split(emit, x, outputs, count))], scale)
 
     return Component(inputs, outputs, compute)
 
@@ -225,7 +234,7 @@ def _two_norm(fields: Fields) -> Component:
     return _whole(
         inputs,
         outputs,
-        lambda emit, x: emit("ReduceL2", emit("Reshape", x, shape), [2], keepdims=0),
+        lambda emit, x: emit("ReduceL2", emit.reshape(x, shape), [2], keepdims=0),
     )
 
 
@@ -238,8 +247,8 @@ def _lstm(fields: Fields) -> Component:
         fields.fail(f"has {rows} rows of peepholes, but needs 3")
 
     def compute(emit: Emitter, x: Columns) -> Columns:
-        enter, forget, new, leave, last = emit.split(x, cells, 5)
-        scales = emit.split(emit.columns(x, 5 * cells, masks), 1, masks)
+        enter, forget, new, leave, last = split(emit, x, cells, 5)
+        scales = split(emit, columns(emit, x, 5 * cells, masks), 1, masks)
 
         def gate(index: int, part: Value, cell: Value) -> Value:
             opening = emit("Sigmoid", emit("Add", part, emit("Mul", cell, peepholes[index])))

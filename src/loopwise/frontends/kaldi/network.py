@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, NoReturn
 
 from loopwise.errors import ModelError, UnsupportedError, quoted
+from loopwise.frontends.kaldi.columns import columns
 from loopwise.frontends.kaldi.components import READERS, Component
 from loopwise.frontends.kaldi.descriptors import (
     Call,
@@ -141,7 +142,7 @@ def _layer(line: _Line, components: Mapping[str, tuple[str, Fields]]) -> Layer:
         return Layer(line.size("dim"))
     if line.kind == "dim-range-node":
         start, dim = line.size("dim-offset", 0), line.size("dim")
-        cut = Component(start + dim, dim, lambda emit, x: emit.columns(x, start, dim))
+        cut = Component(start + dim, dim, lambda emit, x: columns(emit, x, start, dim))
         return Layer(dim, cut, Read(line.text("input-node")))
     source = parse_descriptor(line.text("input"), line.name, line.offset)
     if line.kind == "output-node":

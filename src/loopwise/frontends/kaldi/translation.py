@@ -1,17 +1,29 @@
 """Writes a network as operators on sequences, at the times that its plan gives."""
 
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
 from loopwise.errors import ModelError, OptionError, UnsupportedError
+from loopwise.frontends.kaldi.columns import (
+    Columns,
+    filled,
+    is_timeless,
+    join,
+    repeated,
+    scaled,
+    width,
+)
 from loopwise.frontends.kaldi.context import Extent, Plan, Times, extent_of
 from loopwise.frontends.kaldi.descriptors import Call, Const, Descriptor, Read
-from loopwise.frontends.kaldi.emitter import END, Columns, Emitter, is_timeless, width
 from loopwise.frontends.kaldi.network import Layer, parse_network
-from loopwise.graph import Dim, Graph, Node, Port, Symbol, Value
-from loopwise.graph.types import FLOAT32
+from loopwise.frontends.onnx.schemas import find_schema
+from loopwise.graph import Context, Dim, Graph, Node, Port, Symbol, Value
+from loopwise.graph.types import FLOAT32, INT64
+from loopwise.ops import infer_node
 from loopwise.ops.delay import make_delay
+from loopwise.ops.emitter import END, Emitter
 
 _LARGEST_SUBSAMPLING = 1024
 _ALWAYS = Times(0, 0, 1)  # Stands in for the times of a timeless layer.
@@ -38,11 +50,28 @@ def read_kaldi(
         raise kind(f"Cannot read {label} as a Kaldi model: {error}") from error
 
 
+class _LayerEmitter(Emitter):
+    """Appends nodes that are named after their layer. Real constants are float32."""
+
+    scope = ""  # The name of the layer at hand.
+
+    def insert(self, node: Node) -> list[Value]:
+        node.outputs[0].name = node.name = f"{self.scope}/{node.op_type}_{len(self.graph.members)}"
+        infer_node(node)
+        self.graph.append(node)
+        return list(node.outputs)
+
+    def literal(self, data: Any) -> Value:
+        dtype = FLOAT32 if np.asarray(data).dtype.kind == "f" else INT64
+        return self.constant(np.array(data, dtype, order="C"))
+
+
 class _Translation:
     def __init__(self, layers: dict[str, Layer], subsampling: int, online_ivectors: bool) -> None:
         timed = ["input", "ivector"] if online_ivectors else ["input"]
-        self.layers, self.plan, self.emit = layers, Plan(layers, subsampling, timed), Emitter()
-        self.subsampling = subsampling
+        self.layers, self.subsampling = layers, subsampling
+        self.plan = Plan(layers, subsampling, timed)
+        self.emit = _LayerEmitter(Graph(Context({"": 18}, find_schema), "nnet3"))
         frames = Symbol("T")
         self.inputs: dict[str, Value] = {
             name: Value(name, FLOAT32, (frames,) * (name in timed) + (layers[name].dim,))
@@ -75,7 +104,7 @@ class _Translation:
             return layer.component.compute(emit, self._evaluate(layer.source, times))
         x = self.inputs[name]
         if x.rank == 1:
-            return [emit("Unsqueeze", x, [0])]
+            return [emit.unsqueeze(x, 0)]
         if times.first or times.last:
             x = emit("Pad", x, [-times.first, 0, times.last, 0], mode="edge")
         if self._is_cropped:
@@ -104,33 +133,33 @@ class _Translation:
         return x
 
     def _sequence(self, blocks: Columns, times: Times) -> Value:
-        joined = self.emit.join(blocks)
+        joined = join(self.emit, blocks)
         if is_timeless(joined):
-            return self._sized(self.emit.repeated(joined, self._count(times)), times)
+            return self._sized(repeated(self.emit, joined, self._count(times)), times)
         return joined
 
     def _evaluate(self, term: Descriptor, times: Times) -> Columns:
         emit = self.emit
         if isinstance(term, Const):
-            return [emit.filled(term.value, term.dim)]
+            return [filled(term.value, term.dim)]
         if isinstance(term, Read):
-            return emit.scaled(self._read(term, times), term.scale)
+            return scaled(emit, self._read(term, times), term.scale)
         operands = [self._evaluate(operand, times) for operand in term.operands]
         if term.kind == "Append":
             return [block for blocks in operands for block in blocks]
         if term.kind == "Sum":
-            return [reduce(partial(emit, "Add"), map(emit.join, operands))]
+            return [reduce(partial(emit, "Add"), (join(emit, x) for x in operands))]
         extent = extent_of(term.operands[0], self.plan.extents)
         before, after = times.outside(extent)
         if not (before or after) or self._is_zero_outside(term, operands[0], times):
             return operands[0]
         count = emit("Squeeze", self._count(times))
-        places = emit("Unsqueeze", emit("Range", 0, count, 1), [1])
+        places = emit.unsqueeze(emit("Range", 0, count, 1), 1)
         exists = emit("GreaterOrEqual", self._sized(places, times), before)
         if after:
             exists = emit("And", exists, emit("Less", places, emit("Sub", count, after)))
-        other = emit.join(operands[1]) if term.kind == "Failover" else 0.0
-        return [emit("Where", exists, emit.join(operands[0]), other)]
+        other = join(emit, operands[1]) if term.kind == "Failover" else 0.0
+        return [emit("Where", exists, join(emit, operands[0]), other)]
 
     def _is_zero_outside(self, term: Call, blocks: Columns, times: Times) -> bool:
         """Whether padding and delays give the zeros of an IfDefined by themselves."""
@@ -158,9 +187,7 @@ class _Translation:
             if before or after:
                 x = self.emit("Pad", x, [before, 0, after, 0])
             if padded != wanted:
-                x = self.emit(
-                    "Slice", x, [start], [-spare or END], [0], [times.stride // held.stride]
-                )
+                x = self.emit.cut(x, start, -spare or END, step=times.stride // held.stride)
             return x if held == wanted else self._sized(x, times)
 
         return [x if is_timeless(x) else frames(x) for x in self.results[read.node, held]]
@@ -170,7 +197,7 @@ class _Translation:
         if key not in self.forward:
             self.forward[key] = self._sized(Value("", FLOAT32), times, self.layers[read.node].dim)
         steps, direction = abs(read.offset) // times.stride, "past" if read.offset < 0 else "future"
-        return emit.add(make_delay(emit.graph, self.forward[key], None, steps, direction, ""))
+        return emit.insert(make_delay(emit.graph, self.forward[key], None, steps, direction, ""))[0]
 
     def _close_loop(self) -> None:
         graph = self.emit.graph

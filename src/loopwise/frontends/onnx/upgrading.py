@@ -6,48 +6,38 @@ ONNX's own converter is not used: it trusts declared shapes, and changes some me
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from loopwise.errors import UnsupportedError
-from loopwise.graph import Array, Editor, Graph, Node, Value
+from loopwise.graph import Graph, Node, Value
+from loopwise.ops.emitter import Emitter, Operand
 
-Operand: TypeAlias = Value | Array | list[int] | tuple[int, ...] | None
 
+class Upgrader(Emitter):
+    """Adds nodes of the new opset in the place of `node`, which has its old form.
 
-class Site:
-    """A node in its old form, and the means to add nodes of the new opset in its place."""
+    It infers nothing, since the rest of the graph may still be in the old opset.
+    """
 
-    def __init__(self, editor: Editor, node: Node) -> None:
-        self.editor, self.node = editor, node
+    def __init__(self, node: Node) -> None:
+        super().__init__(node.graph)
+        self.node = node
 
-    def add(self, op_type: str, *operands: Operand, **attributes: Any) -> Value:
-        """A node of one result. Lists of integers and arrays become constants."""
-        return self.add_several(op_type, operands, attributes, 1)[0]
+    def insert(self, node: Node) -> list[Value]:
+        old = self.node
+        while node.inputs and node.inputs[-1] is None:
+            node.inputs.pop()
+        if node.subgraphs:
+            node.inputs, node.captured = node.inputs + old.captures, old.captured
+        if old.name:
+            node.name = old.name if node.op_type == old.op_type else f"{old.name}/{node.op_type}"
+        return list(self.editor.insert(node, old.rank).outputs)
 
-    def add_several(
-        self, op_type: str, operands: Sequence[Operand], attributes: dict[str, Any], count: int
-    ) -> Sequence[Value]:
-        inputs = [_as_value(operand) for operand in operands]
-        while inputs and inputs[-1] is None:
-            inputs.pop()
-        given = {name: content for name, content in attributes.items() if content is not None}
-        captures = self.node.captures if "body" in given else []
-        results = [Value() for _ in range(count)]
-        node = Node(self.editor.graph, op_type, inputs + captures, results, given)
-        node.captured = len(captures)
-        if self.node.name:
-            is_same = op_type == self.node.op_type
-            node.name = self.node.name if is_same else f"{self.node.name}/{op_type}"
-        return self.editor.insert(node, self.node.rank).outputs
-
-    def like(self, *operands: Operand, op_type: str = "", **changes: Any) -> Sequence[Value]:
-        """The node again, on `operands`. An attribute that is changed to None is left out."""
-        node = self.node
-        attributes = {**node.attributes, **changes}
-        known = node.context.schema(op_type or node.op_type)
+    def again(self, *operands: Operand, op_type: str = "", **changes: Any) -> list[Value]:
+        """The node on `operands`, without the attributes that the new opset lacks."""
+        op_type, attributes = op_type or self.node.op_type, {**self.node.attributes, **changes}
+        known = self.context.schema(op_type)
         assert known is not None
         kept = {k: v for k, v in attributes.items() if k in known.origin.attribute_types}
-        return self.add_several(op_type or node.op_type, operands, kept, len(node.outputs))
+        return self.add(op_type, operands, kept, len(self.node.outputs))
 
     def refusal(self, reason: str) -> UnsupportedError:
         return UnsupportedError(
@@ -56,11 +46,11 @@ class Site:
         )
 
 
-Rule: TypeAlias = Callable[[Site], Sequence[Value]]  # Gives what stands for the node's results.
+Rule: TypeAlias = Callable[[Upgrader], Sequence[Value]]  # Gives what stands for the node's results.
 
 
 class Upgrades:
-    """The rules that lead to one opset. `like` drops the attributes that it no longer has."""
+    """The rules that lead to one opset."""
 
     def __init__(self, opset: int) -> None:
         self.opset = opset
@@ -76,34 +66,27 @@ class Upgrades:
     def apply(self, root: Graph) -> None:
         root.context.opsets = {**root.context.opsets, "": self.opset}
         for graph in reversed(list(root.walk())):
-            editor = Editor(graph)
             for node in graph.nodes():
                 if not node.domain:
-                    self._upgrade(Site(editor, node))
+                    self._upgrade(Upgrader(node))
 
-    def _upgrade(self, site: Site) -> None:
-        node = site.node
+    def _upgrade(self, emit: Upgrader) -> None:
+        node = emit.node
         schema = node.context.schema(node.op_type)
         if node.schema is None or schema is None:
             if schema is not None:
-                raise site.refusal("its own opset does not define that operator")
+                raise emit.refusal("its own opset does not define that operator")
             return
         before, rule = self.rules.get(node.op_type, (0, None))
         if rule is not None and node.version < before:
-            results = rule(site)
+            results = rule(emit)
         elif node.attributes.keys() <= schema.origin.attribute_types.keys() or node.subgraphs:
             node.schema = schema
             return
         else:
-            results = site.like(*node.operands)  # Only hints are left, such as `consumed_inputs`.
+            results = emit.again(*node.operands)  # Only hints are left, such as `consumed_inputs`.
         for old, new in zip(node.outputs, results, strict=False):
             new.name, new.origin = old.name, old.origin
             new.learn_from(old)
-            site.editor.replace(old, new)
-        site.editor.remove(node)
-
-
-def _as_value(operand: Operand) -> Value | None:
-    if operand is None or isinstance(operand, Value):
-        return operand
-    return Value.constant(operand if isinstance(operand, np.ndarray) else np.array(operand, "i8"))
+            emit.editor.replace(old, new)
+        emit.editor.remove(node)
