@@ -3,22 +3,16 @@ import os
 import pytest
 
 from loopwise import pipeline
-from loopwise.graph import dims
-from loopwise.schedule.checker import check_program
+from loopwise.schedule.checker import check_if_small
 from loopwise.targets import catalog
 from loopwise.targets.catalog import runnable_targets
 from loopwise.targets.target import TYPICAL_CACHES
-
-MOST_CHECKED_BYTES = 32 << 20  # The checker needs several times the memory of the run itself.
 
 
 def checked(schedule):
     def schedule_and_check(source, *args, **keywords):
         program = schedule(source, *args, **keywords)
-        sizes = source.graphs[0].context.assumptions.example if program.sizes else {}
-        needs = [program.arena_bytes, program.state_bytes, *(b.nbytes for b in program.outputs)]
-        if dims.evaluate(dims.total(needs), sizes) <= MOST_CHECKED_BYTES:
-            check_program(program, sizes)
+        check_if_small(program, source.example)
         return program
 
     return schedule_and_check
@@ -40,6 +34,7 @@ def pytest_configure():
 @pytest.fixture(autouse=True)
 def default_environment(monkeypatch):
     monkeypatch.delenv("LOOPWISE_SKIP", raising=False)
+    monkeypatch.delenv("LOOPWISE_DUMP", raising=False)
     # Tests expect certain tiles and blocks, on any machine.
     monkeypatch.setattr(catalog, "host_caches", lambda: TYPICAL_CACHES)
 

@@ -1,95 +1,80 @@
-"""The passes in order: from what a user gives to native code."""
+"""Every pass, by name and in order: from what a user gives to native code.
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+a model     prepare   specialize                schedule          schedule_items   generate
+a batch     prepare   specialize   pack_state   schedule          schedule_items   generate
+a stream    prepare   streaming.to_chunks       schedule_chunks   schedule_items   generate
+
+`run` runs a pass that works in place, and `passed` reports one that makes a new form. Under
+LOOPWISE_DUMP, both write a file of that name.
+"""
+
+import gc
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 
 from loopwise import recurrence
 from loopwise.codegen.program import generate
 from loopwise.frontends.sources import ModelSource, load_graph
 from loopwise.graph import Array, Assumptions, Dim, Graph, Symbol, dims
-from loopwise.kernel.program import Program
+from loopwise.kernel.program import Kernel, Program, kernels
 from loopwise.options import Options
+from loopwise.pass_runner import observer, passed, run
 from loopwise.recurrence.draws import needs_key
-from loopwise.rewrite import simplify as simplification
 from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.rewrite.deciding import deciding_inputs
 from loopwise.rewrite.expansion import expand_functions, require_supported
 from loopwise.rewrite.phases import restore_phases
+from loopwise.rewrite.quantized import use_integer_products
+from loopwise.rewrite.simplify import PASS_NAMES, simplify
 from loopwise.rewrite.specialize import apply_options, fix_constants
 from loopwise.runtime.executable import Executable
-from loopwise.schedule import program as scheduling
-from loopwise.schedule.program import lower_model, schedule_items
+from loopwise.schedule.fusion.blocking import run_in_blocks
+from loopwise.schedule.fusion.inlining import Fusion
+from loopwise.schedule.fusion.kernels import build_kernels
+from loopwise.schedule.fusion.members import add_member_axis
+from loopwise.schedule.loop_nest import collapse_loops, share_reduction_loops, split_quotients
+from loopwise.schedule.memory.planning import plan_memory, preserved_buffers
+from loopwise.schedule.memory.updates import drop_unread_fills, update_in_place
+from loopwise.schedule.program import Lowered, build_program, lower_model
 from loopwise.schedule.stream import lower_stream
+from loopwise.schedule.tiling.layout import apply_layouts, choose_layouts, trip_counts
+from loopwise.schedule.tiling.packing import pack_constants
+from loopwise.schedule.tiling.sharing import share_among_threads
+from loopwise.schedule.tiling.tiles import tile_kernels
 from loopwise.streaming import ChunkModel
 from loopwise.streaming.packing import pack_state
 from loopwise.streaming.preparation import in_recent_opset
 from loopwise.targets.catalog import native_target
 from loopwise.targets.target import Target
 
-PASSES = (*simplification.PASS_NAMES, *recurrence.PASS_NAMES, *scheduling.PASSES)
+_SCHEDULING = ("fuse", "layout", "inplace", "order", "winograd", "fft", "block", "integer_products")
+PASSES = (*PASS_NAMES, *recurrence.PASS_NAMES, *_SCHEDULING)  # What `skip` accepts.
 
 # Index tables up to this size are worth computing: they often turn out to be plain slices.
 _FOLDING_GROWTH = 1 << 20
 
 
-class Observer:
-    """Hears of each pass, and has the last step to itself. This one is deaf."""
-
-    def loaded(self, name: str, graph: Graph) -> None:
-        """After each step that does not depend on the shapes of a run."""
-
-    def began(self, graph: Graph) -> None:
-        """Before the passes that end in one executable."""
-
-    def passed(self, name: str, graph: Graph, rules: Mapping[str, int] | None = None) -> None:
-        """After each of them, with how often each rule applied."""
-
-    def moved(self, graph: Graph, loops: Sequence[recurrence.LoopChange]) -> None:
-        """After work has been moved out of loops."""
-
-    def generate(
-        self, program: Program, conditions: Sequence[Dim], target: Target, flushes_denormals: bool
-    ) -> Executable:
-        return generate(program, conditions, target, flushes_denormals)
-
-
-_DEAF = Observer()
-# Stages compile in the middle of a run, so no argument could carry this to all of them.
-_observer = ContextVar("observer", default=_DEAF)
-
-
-@contextmanager
-def observed(observer: Observer) -> Iterator[None]:
-    """`observer` hears of all that this thread compiles meanwhile."""
-    token = _observer.set(observer)
-    try:
-        yield
-    finally:
-        _observer.reset(token)
-
-
 def load(model: ModelSource, options: Options) -> Graph:
     """The model with the options applied, still in standard ONNX."""
     options.require_known_passes(PASSES)
-    graph = load_graph(model, snapshot=True)
-    _observer.get().loaded("read", graph)
-    apply_options(graph, options)
-    recurrence.standardize_loops(graph)
-    remove_dead_code(graph)
-    _observer.get().loaded("standardize", graph)
+    graph = passed("read", load_graph(model, snapshot=True))
+    run("apply options", apply_options, graph, options)
+    # No later pass understands a cycle through a Delay, or a list of frames.
+    run("standardize loops", recurrence.standardize_loops, graph)
+    # An operator that nothing reads must not get the model refused.
+    run("remove dead code", remove_dead_code, graph)
     return graph
 
 
 def prepare(model: ModelSource, options: Options, *, for_stream: bool = False) -> Graph:
-    """All that does not depend on the shapes of a run."""
+    """The model after all the passes that do not depend on the shapes of a run."""
     graph = load(model, options)
-    if for_stream:
-        graph = in_recent_opset(graph)  # Now, since bodies bring nodes of other opsets.
-    expand_functions(graph)
+    if for_stream:  # Before functions are expanded, since their bodies are of other opsets.
+        graph = passed("upgrade opset", in_recent_opset(graph))
+    run("expand functions", expand_functions, graph)
     require_supported(graph)
-    restore_phases(graph)
-    _observer.get().loaded("expand functions", graph)
+    # Before any rewrite changes the nodes by which a phase is recognised.
+    run("restore phases", restore_phases, graph)
     return graph
 
 
@@ -117,37 +102,120 @@ def specialize(
     fix_constants(graph, values)
     for value in graph.inputs:
         value.shape = shapes[value.name]
-    _observer.get().began(graph)
+    observer.get().began(graph)
     _simplify(graph, options)
     if recurrence.has_loops(graph):
-        recurrence.convert_to_scans(graph)
-        recurrence.settle_loops(graph)
-        _observer.get().passed("settle loops", graph)
+        # After folding, which finds the counts of steps. A Scan's results then have shapes.
+        run("convert to scans", recurrence.convert_to_scans, graph)
+        run("settle loops", recurrence.settle_loops, graph)
         _simplify(graph, options)
     return graph
 
 
 def _simplify(graph: Graph, options: Options) -> None:
-    passed = _observer.get().passed
-    rules = simplification.simplify(
+    """Folding comes first, since most rules match only constant operands."""
+    finished = iter(("start to simplify", "fold"))
+
+    def report(_: str) -> None:
+        passed(next(finished), graph)
+
+    run(
+        "merge and rewrite",
+        simplify,
         graph,
         options,
         native=True,
         growth=_FOLDING_GROWTH,
-        progress=lambda _: passed("fold", graph),
+        progress=report,
     )
-    passed("merge and rewrite", graph, rules)
 
 
-def _optimize_loops(graph: Graph, options: Options) -> None:
-    _observer.get().passed("end stage", graph)
-    _observer.get().moved(graph, recurrence.optimize_loops(graph, options, native=True))
+def schedule(graph: Graph, options: Options, target: Target, members: int | None = None) -> Program:
+    """The program of one stage: `recurrence.end_stage` has cut off what its results give sizes."""
+    passed("end stage", graph)
+    run("hoist from loops", recurrence.optimize_loops, graph, options, native=True)
+    if options.runs("integer_products"):  # Last, since it hides products from the other passes.
+        run("integer products", use_integer_products, graph)
+    return schedule_items(lower_model(graph, options, target), options, target, members)
 
 
-def schedule(graph: Graph, options: Options, target: Target) -> Program:
-    """Of one stage: `recurrence.end_stage` has taken away all that is sized from its results."""
-    _optimize_loops(graph, options)
-    return schedule_items(lower_model(graph, options, target), options, target)
+def schedule_chunks(model: ChunkModel, options: Options, target: Target) -> Program:
+    """The program of a stream. Both graphs of `model` are simplified in place."""
+    observer.get().began(model.steady)
+    for graph in (model.steady, model.general):
+        graph.context.assumptions = Assumptions({})
+        _simplify(graph, options)
+        run("hoist from loops", recurrence.optimize_loops, graph, options, native=True)
+    return schedule_items(lower_stream(model, options, target), options, target)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Scheduling makes many small objects and no large garbage. Scanning them is wasted time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
+def schedule_items(
+    lowered: Lowered, options: Options, target: Target, members: int | None = None
+) -> Program:
+    """From tensors to a program. With `members`, one run does the work of that many."""
+    passed("lower", lowered)  # Operators have chosen Winograd's method and the FFT by now.
+    items, estimate, fuses = lowered.items, lowered.estimate, options.runs("fuse")
+    commands = passed("fuse", build_kernels(items, Fusion(items, estimate, fuses), fuses))
+
+    def run_on_kernels(name: str, change: Callable[[Kernel], None]) -> None:
+        for kernel in kernels(commands):
+            change(kernel)
+        passed(name, commands)
+
+    kept = preserved_buffers(lowered.graphs, commands)
+    if options.runs("inplace"):
+        # Before layouts, since an update and its source must get the same one.
+        run("update in place", update_in_place, commands, kept, options.cycle_detection)
+        run("drop unread fills", drop_unread_fills, commands)
+    if members is not None:
+        # Before layouts and tiles, which then find matrix products in place of vector products.
+        ports = [*lowered.inputs, *lowered.outputs]
+        run("add member axis", add_member_axis, commands, ports, members)
+
+    # Blocks and layouts can judge only linear addresses.
+    run_on_kernels("split quotients", split_quotients)
+    run_on_kernels("share reduction loops", share_reduction_loops)
+    if options.runs("block"):  # Before layouts, since it shrinks buffers to one block.
+        run("block", run_in_blocks, commands, estimate, target.caches)
+
+    trips = trip_counts(commands, estimate)
+    layouts = choose_layouts(trips, estimate, target) if options.runs("layout") else {}
+    run_on_kernels("layout", lambda kernel: apply_layouts(kernel, layouts))
+    # Only flat addresses show which loops run on, and longer loops fill vectors better.
+    run_on_kernels("collapse loops", collapse_loops)
+    turn = Symbol("turn")
+    cycles = run("tile", tile_kernels, commands, trips, estimate, target, turn)
+    # Weights are stored in the order in which the tiles read them.
+    run_on_kernels("pack constants", lambda kernel: pack_constants(kernel, target))
+    # It needs the tiles' costs, and memory must know which scratch each thread needs a copy of.
+    threads = min(options.threads or target.cores, target.cores)
+    run("share among threads", share_among_threads, commands, cycles, trips, estimate, threads)
+
+    # Last, since only the final addresses prove that a kernel may overwrite its operand.
+    memory = run("plan memory", plan_memory, commands, kept, estimate, options)
+    program = build_program(lowered, commands, layouts, cycles, memory, turn)
+    return passed("build program", program, sizes=lowered.example)
+
+
+def _generate(
+    program: Program, conditions: Sequence[Dim], target: Target, flushes_denormals: bool
+) -> Executable:
+    """Kernels become loop IR, then LLVM text, then machine code."""
+    given = program, conditions, target, flushes_denormals
+    return observer.get().generate(*given) or generate(*given)
 
 
 def compile_graph(graph: Graph, options: Options) -> Executable:
@@ -155,24 +223,12 @@ def compile_graph(graph: Graph, options: Options) -> Executable:
     program = schedule(graph, options, target)
     assert graph.context.assumptions is not None
     conditions = list(graph.context.assumptions.nonnegative)
-    return _observer.get().generate(program, conditions, target, options.flushes_denormals)
-
-
-def schedule_chunks(model: ChunkModel, options: Options, target: Target) -> Program:
-    """Both graphs of `model` are simplified in place."""
-    _observer.get().began(model.steady)
-    for graph in (model.steady, model.general):
-        graph.context.assumptions = Assumptions({})
-        _simplify(graph, options)
-        _optimize_loops(graph, options)
-    return schedule_items(lower_stream(model, options, target), options, target)
+    return _generate(program, conditions, target, options.flushes_denormals)
 
 
 def compile_stream(model: ChunkModel, options: Options) -> Executable:
     target = native_target()
-    return _observer.get().generate(
-        schedule_chunks(model, options, target), [], target, model.flushes_denormals
-    )
+    return _generate(schedule_chunks(model, options, target), [], target, model.flushes_denormals)
 
 
 def compile_batch(
@@ -192,8 +248,7 @@ def compile_batch(
     graph, target = specialize(step, options, shapes, {}, {}), native_target()
     if recurrence.end_stage(graph):
         return None
-    pack_state(graph, pairs, results)
+    run("pack state", pack_state, graph, pairs, results)
     _simplify(graph, options)
-    _optimize_loops(graph, options)
-    program = schedule_items(lower_model(graph, options, target), options, target, members)
-    return _observer.get().generate(program, [], target, options.flushes_denormals)
+    program = schedule(graph, options, target, members)
+    return _generate(program, [], target, options.flushes_denormals)

@@ -2,6 +2,8 @@
 
 from loopwise.codegen.half_floats import half_conversions
 from loopwise.codegen.llvm import ENTRY_PARAMETERS, FunctionWriter
+from loopwise.dump import dump, is_dumping
+from loopwise.kernel import format_ir
 from loopwise.kernel.loops import Function
 from loopwise.targets.target import Target
 
@@ -13,6 +15,7 @@ class Module:
         self.names: dict[str, str] = {}  # By the text of a function, so that twins share code.
         self.definitions: list[str] = []
         self.entries: dict[str, str] = {}  # The text of each, by its name.
+        self._listings: list[str] = []  # The loop IR, for LOOPWISE_DUMP.
 
     def add_kernel(self, function: Function) -> str:
         """Returns the name to call it by. One that takes a share is an entry for other threads."""
@@ -20,13 +23,19 @@ class Module:
         text = FunctionWriter(function, self.target, self.declarations, is_entry).text()
         if text not in self.names:
             name = self.names[text] = f"kernel{len(self.names)}"
+            self._list(name, function)
             result = "i32" if is_entry else "void"
             self.definitions.append(f"define internal {result} @{name}{text}")
         return self.names[text]
 
     def add_entry(self, name: str, function: Function) -> None:
+        self._list(name, function)
         text = FunctionWriter(function, self.target, self.declarations, is_entry=True).text()
         self.entries[name] = self._flushing(name, text) if self.flushes_denormals else text
+
+    def _list(self, name: str, function: Function) -> None:
+        if is_dumping():
+            self._listings.append(f"=== {name}\n{format_ir(function)}")
 
     def _flushing(self, name: str, text: str) -> str:
         """An entry that runs `text` with denormals flushed, and then restores the caller's mode."""
@@ -51,4 +60,8 @@ class Module:
         parts = [f'target triple = "{self.target.triple}"', *self.declarations, *self.definitions]
         if any("half" in text for text in (*self.definitions, *entries)):
             parts.append(half_conversions(self.target))
-        return "\n".join([*parts, *entries, f"attributes #0 = {{ nounwind noinline {widths} }}"])
+        text = "\n".join([*parts, *entries, f"attributes #0 = {{ nounwind noinline {widths} }}"])
+        if is_dumping():
+            dump("generate.loops", "\n\n".join(self._listings))
+            dump("generate.ll", text)
+        return text

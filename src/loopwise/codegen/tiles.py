@@ -101,7 +101,7 @@ class _Generator:
         self.needs = dependencies(kernel.roots)
         self.folds = reductions(kernel.values)
         self.axes = frozenset(kernel.loops).union(*(fold.axes for fold in self.folds))
-        self.is_backward = kernel.tiling.pace % 2 if kernel.tiling.pace else 0
+        self.is_backward = kernel.tiling.reverses_on % 2 if kernel.tiling.reverses_on else 0
         self.share = (Symbol("part"), Symbol("parts")) if kernel.sharing else None
         # Leaving fixed offsets to the caller lets more kernels share their code.
         self.origins = origins

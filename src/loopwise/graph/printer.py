@@ -3,16 +3,17 @@
 import math
 from typing import Any
 
+from loopwise.errors import printable
 from loopwise.graph.core import Graph, Value
 
 _INLINE_ELEMENTS = 8
 
 
 def format_graph(graph: Graph) -> str:
-    return "\n".join(_Printer().lines(graph, "graph"))
+    return "\n".join(map(printable, _GraphPrinter().lines(graph, "graph")))
 
 
-class _Printer:
+class _GraphPrinter:
     def __init__(self) -> None:
         self.numbers: dict[Value, int] = {}
 

@@ -1,1 +1,3 @@
-"""The tensor language that operators lower to, the loop IR under it, and `Program`."""
+from loopwise.kernel.printer import format_ir
+
+__all__ = ["format_ir"]

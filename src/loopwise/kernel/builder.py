@@ -14,6 +14,7 @@ from loopwise.graph.core import Value
 from loopwise.graph.dims import Dim, Shape, Symbol
 from loopwise.graph.types import BOOL, Array, DType
 from loopwise.kernel.interpret import is_constant, tabulate
+from loopwise.kernel.printable import Printable
 from loopwise.kernel.program import Branch, Fail, Loop
 from loopwise.kernel.reductions import fold
 from loopwise.kernel.scalar import Const, Scalar, select
@@ -39,7 +40,7 @@ _SPARE_BYTES = 96 << 20
 
 
 @dataclass(eq=False, slots=True)
-class Write:
+class Write(Printable):
     """Stores `value` at `target`, for each position of `axes`."""
 
     axes: Position

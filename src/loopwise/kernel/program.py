@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from loopwise.graph.dims import Dim, Shape, Symbol
+from loopwise.kernel.printable import Printable
 from loopwise.kernel.scalar import Apply, Scalar
 from loopwise.kernel.tensors import Buffer, Load, reductions
 from loopwise.runtime.state import StatePlace
@@ -17,7 +18,7 @@ _REPAIRED = 1 / 32
 
 
 @dataclass(eq=False, slots=True)
-class Loop(Generic[Step]):
+class Loop(Printable, Generic[Step]):
     """Runs `body` once for each value of `counter`, in order."""
 
     counter: Symbol
@@ -27,7 +28,7 @@ class Loop(Generic[Step]):
 
 
 @dataclass(eq=False, slots=True)
-class Branch(Generic[Step]):
+class Branch(Printable, Generic[Step]):
     condition: Buffer  # One boolean.
     if_true: list[Step]
     if_false: list[Step]
@@ -48,7 +49,7 @@ class Tiling:
     lanes: int = 1
     unroll: Mapping[Symbol, int] = field(default_factory=dict)  # Vectors or rows in one tile.
     # While this is odd, take the outermost tiles backwards: the last ones are still in cache.
-    pace: Symbol | None = None
+    reverses_on: Symbol | None = None
     prefetches: bool = False  # Its weights are not in cache, so each panel asks for the next.
     slides: bool = False  # The rows of a tile read the same data under different taps.
 
@@ -61,7 +62,7 @@ class Sharing(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Kernel:
+class Kernel(Printable):
     """For each position of `loops`, stores each of `values` at the matching target.
 
     This one form is a map; a reduce or a contract if the values hold a `Reduce`; and a scatter if
@@ -136,7 +137,7 @@ def uses_threads(commands: Sequence[Command]) -> bool:
 
 
 @dataclass(slots=True)
-class Program:
+class Program(Printable):
     """Every load in its kernels is an `Access`."""
 
     inputs: list[Buffer]

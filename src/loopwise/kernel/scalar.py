@@ -10,11 +10,12 @@ import numpy as np
 from loopwise.graph.dims import Dim, Symbol
 from loopwise.graph.types import BOOL, INT64, DType
 from loopwise.kernel.casts import cast
+from loopwise.kernel.printable import Printable
 
 COMPARISONS = frozenset({"lt", "le", "eq"})
 
 
-class Scalar:
+class Scalar(Printable):
     """Python's operators build expressions. `/` and `%` truncate integers, as C does."""
 
     __slots__ = ("args", "dtype")

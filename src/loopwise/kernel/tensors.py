@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 from loopwise.graph import dims
 from loopwise.graph.dims import Dim, Shape, Symbol
 from loopwise.graph.types import Array, DType
+from loopwise.kernel.printable import Printable
 from loopwise.kernel.scalar import Apply, Index, Reduce, Scalar, as_scalar, transform, walk
 
 Position: TypeAlias = tuple[Dim, ...]
@@ -17,7 +18,7 @@ _NO_SYMBOLS = frozenset[Symbol]()
 PARTS_LIMIT = 64  # Beyond this many parts, looking through an assembly costs more than it saves.
 
 
-class Tensor:
+class Tensor(Printable):
     """`tensor[i, j]` is the expression for one element."""
 
     __slots__ = ("dtype", "origin", "shape")

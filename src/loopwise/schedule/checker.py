@@ -16,6 +16,7 @@ from loopwise.kernel.tensors import Access, Buffer, Load, Role, extent, loads
 
 _TICK = 1 << 32  # A stamp is the time in ticks, plus the number of the buffer.
 _DEEPEST_REPEAT = 3  # Loops around more levels than this take one trip.
+_MOST_BYTES = 32 << 20  # A check needs several times the memory of the run itself.
 
 
 class ProgramError(AssertionError):
@@ -60,6 +61,12 @@ def check_program(program: Program, sizes: Mapping[Symbol, int] | None = None) -
         checker.run(dict.fromkeys(program.controls, chunk))
 
 
+def check_if_small(program: Program, sizes: Mapping[Symbol, int]) -> None:
+    needs = [program.arena_bytes, program.state_bytes, *(each.nbytes for each in program.outputs)]
+    if dims.evaluate(dims.total(needs), sizes) <= _MOST_BYTES:
+        check_program(program, sizes)
+
+
 class _Checker:
     def __init__(self, program: Program, sizes: Mapping[Symbol, int]) -> None:
         self.program, self.values = program, dict(sizes)
@@ -75,9 +82,7 @@ class _Checker:
         self.cells: dict[Buffer, Array] = {}  # One row for each element.
         self.numbers: dict[Buffer, int] = {}
         self.written: dict[Buffer, int] = {}  # When, most recently.
-        self.needed: dict[
-            Buffer, Array
-        ] = {}  # The state that a run would need if it were repeated.
+        self.needed: dict[Buffer, Array] = {}  # The state that a repeated run would need.
         self.spoiler: Kernel | None = None
         self.guarded: set[Symbol] = set()  # Counters whose later trips a branch may never reach.
         self.counters: list[Symbol] = []

@@ -1,4 +1,4 @@
-"""A `Program` as text, and which of its kernels run in place."""
+"""A summary of a `Program` with one line for each kernel, and which of its kernels run in place."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,36 +1,21 @@
-"""Schedules a graph whose shapes are known, in terms of run-time sizes if not as numbers."""
+"""The two ends of scheduling: a graph lowered to tensors, and the `Program` that results."""
 
-import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from loopwise.graph import Graph, Symbol, Value
 from loopwise.kernel.builder import Builder, Item, Methods
-from loopwise.kernel.program import Program, kernels
-from loopwise.kernel.tensors import Buffer, Role
+from loopwise.kernel.program import Command, Kernel, Program, kernels
+from loopwise.kernel.tensors import Buffer, Role, Tensor
 from loopwise.ops.decisions import decisive_values
 from loopwise.ops.lowering import lower_graph, require_native_type
 from loopwise.options import Options
-from loopwise.rewrite.quantized import use_integer_products
 from loopwise.runtime.state import StatePlace
-from loopwise.schedule import loop_nest
 from loopwise.schedule.estimates import Estimate
-from loopwise.schedule.fusion.blocking import run_in_blocks
-from loopwise.schedule.fusion.inlining import Fusion
-from loopwise.schedule.fusion.kernels import build_kernels
-from loopwise.schedule.fusion.members import batch_members
 from loopwise.schedule.memory.arena import plan_state, plan_weights
-from loopwise.schedule.memory.planning import plan_memory, preserved_buffers
-from loopwise.schedule.memory.updates import drop_unread_fills, update_in_place
-from loopwise.schedule.tiling.layout import apply_layouts, choose_layouts, strides_of, trip_counts
-from loopwise.schedule.tiling.packing import pack_constants
-from loopwise.schedule.tiling.reuse import plan_reuse
-from loopwise.schedule.tiling.sharing import share_among_threads
-from loopwise.schedule.tiling.tiles import tile_kernel
+from loopwise.schedule.memory.planning import MemoryPlan
+from loopwise.schedule.tiling.layout import strides_of
 from loopwise.targets.target import ALIGNMENT, Target
-
-PASSES = ("fuse", "layout", "inplace", "order", "winograd", "fft", "block", "integer_products")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,10 +31,14 @@ class Lowered:
     controls: list[Symbol] = field(default_factory=list)
     place_states: Callable[[Program], tuple[StatePlace, ...]] = lambda _: ()
 
+    @property
+    def example(self) -> Mapping[Symbol, int]:
+        """The run-time sizes of the run that it is compiled for."""
+        assumptions = self.graphs[0].context.assumptions
+        return assumptions.example if assumptions else {}
+
 
 def lower_model(graph: Graph, options: Options, target: Target) -> Lowered:
-    if options.runs("integer_products"):
-        use_integer_products(graph)
     assumptions = graph.context.assumptions
     example = assumptions.example if assumptions else {}
     estimate = Estimate(example)
@@ -71,57 +60,21 @@ def input_buffer(value: Value) -> Buffer:
     return Buffer(require_native_type(value, "an input"), value.shape or (), Role.INPUT, value.name)
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Scheduling makes many small objects and no large garbage. Scanning them is wasted time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
-def schedule_items(
-    lowered: Lowered, options: Options, target: Target, members: int | None = None
+def build_program(
+    lowered: Lowered,
+    commands: list[Command],
+    layouts: Mapping[Tensor, int],
+    cycles: Mapping[Kernel, float],
+    memory: MemoryPlan,
+    turn: Symbol,
 ) -> Program:
-    """With `members`, one run does the work of that many, stacked on a new axis 0."""
-    graphs, items, estimate = lowered.graphs, lowered.items, lowered.estimate
-    inputs, outputs = lowered.inputs, lowered.outputs
-    fuses = options.runs("fuse")
-    commands = build_kernels(items, Fusion(items, estimate, fuses), fuses)
-    kept = preserved_buffers(graphs, commands)
-    if options.runs("inplace"):
-        update_in_place(commands, kept, options.cycle_detection)
-        drop_unread_fills(commands)
-    if members is not None:
-        batch_members(commands, [*inputs, *outputs], members)
-    for kernel in kernels(commands):
-        loop_nest.split_quotients(kernel)  # Blocks and layouts need linear addresses to judge.
-        loop_nest.share_reduction_loops(kernel)
-    if options.runs("block"):
-        run_in_blocks(commands, estimate, target.caches)
-    trips = trip_counts(commands, estimate)
-    layouts = choose_layouts(trips, estimate, target) if options.runs("layout") else {}
-    cycles, turn = {}, Symbol("turn")
-    reuse = plan_reuse(commands, turn, target.caches)
-    for kernel, count in trips.items():
-        apply_layouts(kernel, layouts, loop_nest.all_axes(kernel))
-        loop_nest.collapse_loops(kernel)
-        cycles[kernel] = count * tile_kernel(kernel, estimate, target, reuse[kernel])
-        pack_constants(kernel, target)  # After tiling, whose order of reads it follows.
-    threads = min(options.threads or target.cores, target.cores)
-    share_among_threads(commands, cycles, trips, estimate, threads)
-
-    memory = plan_memory(commands, kept, estimate, options)
-    has_turns = any(kernel.tiling.pace is turn for kernel in trips)
+    """Place the weights and the state, and join them with what the other passes decided."""
+    has_turns = any(kernel.tiling.reverses_on is turn for kernel in cycles)
     weights, weight_bytes = plan_weights(commands)
     state, state_bytes = plan_state(commands)
     program = Program(
-        inputs,
-        outputs,
+        lowered.inputs,
+        lowered.outputs,
         commands,
         memory.offsets | weights | state,
         memory.arena_bytes + ALIGNMENT * has_turns,

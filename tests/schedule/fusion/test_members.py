@@ -6,7 +6,6 @@ from loopwise.codegen.program import generate
 from loopwise.kernel.program import kernels
 from loopwise.kernel.tensors import extent
 from loopwise.options import Options
-from loopwise.schedule.program import lower_model
 from loopwise.targets.catalog import TARGETS, native_target
 from tests.support import assert_close, noise, parse, reference
 
@@ -14,9 +13,7 @@ from tests.support import assert_close, noise, parse, reference
 def batched(model, members, target):
     graph = pipeline.prepare(model, Options())
     graph = pipeline.specialize(graph, Options(), {v.name: v.shape for v in graph.inputs}, {}, {})
-    return pipeline.schedule_items(
-        lower_model(graph, Options(), target), Options(), target, members
-    )
+    return pipeline.schedule(graph, Options(), target, members)
 
 
 def test_a_product_with_a_vector_gets_tiles_over_members():

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import loopwise as lw
-from loopwise import pipeline
+from loopwise.pass_runner import observed
 from loopwise.tools.explain.recorder import Recorder
 from tests.support import DATA, assert_close, needs_data, noise, parse, reference
 
@@ -114,7 +114,7 @@ def test_trips_are_counted_as_they_happen():
 )
 def test_probes_change_no_result(model, feeds, is_probed):
     recorder = Recorder(is_stream=False)
-    with pipeline.observed(recorder):
+    with observed(recorder):
         compiled = lw.compile(model, threads=1, cache=False)
         compiled.run(feeds)
     (build,) = recorder.builds

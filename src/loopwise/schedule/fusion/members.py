@@ -16,12 +16,12 @@ from loopwise.kernel.scalar import Scalar, transform
 from loopwise.kernel.tensors import Buffer, Load, Role, Tensor, loads
 
 
-def batch_members(commands: list[Command], ports: Iterable[Buffer], members: int) -> None:
+def add_member_axis(commands: list[Command], ports: Iterable[Buffer], members: int) -> None:
     """The inputs and outputs, `ports`, get a new first axis of size `members`."""
     own = _own_tensors(commands, ports)
     for tensor in own:
         tensor.shape = (members, *tensor.shape)
-    commands[:] = _Batcher(own, members).block(commands, None)
+    commands[:] = _MemberLoops(own, members).block(commands, None)
 
 
 def _own_tensors(commands: Sequence[Command], ports: Iterable[Buffer]) -> set[Tensor]:
@@ -44,7 +44,7 @@ def _own_tensors(commands: Sequence[Command], ports: Iterable[Buffer]) -> set[Te
     return own
 
 
-class _Batcher:
+class _MemberLoops:
     """Where `member` is given, commands run for that one alone. Elsewhere they run for all."""
 
     def __init__(self, own: set[Tensor], members: int) -> None:

@@ -12,6 +12,7 @@ from loopwise.kernel.program import Branch, Command, Kernel, Loop, blocks
 from loopwise.kernel.scalar import Scalar, as_scalar, transform
 from loopwise.kernel.tensors import Access, Buffer, Load, Tensor, extent
 from loopwise.schedule.estimates import Estimate
+from loopwise.schedule.loop_nest import all_axes
 from loopwise.schedule.tiling.costs import Stream, best_vector_axis
 from loopwise.schedule.tiling.packing import is_packable
 from loopwise.schedule.tiling.profiles import Profiler
@@ -114,8 +115,9 @@ def choose_layouts(
     return layouts
 
 
-def apply_layouts(kernel: Kernel, layouts: dict[Tensor, int], axes: Sequence[dims.Symbol]) -> None:
+def apply_layouts(kernel: Kernel, layouts: dict[Tensor, int]) -> None:
     """Turn each load into an `Access`, but for the constants that will be packed."""
+    axes = all_axes(kernel)
 
     def change(node: Scalar) -> Scalar:
         if not isinstance(node, Load) or isinstance(node, Access) or is_packable(node, axes):

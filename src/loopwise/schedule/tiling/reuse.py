@@ -14,7 +14,7 @@ _CACHED_SHARE = 1 / 8  # Of the L3 cache. With more weights, each run fetches th
 
 class Reuse(NamedTuple):
     # Counts the times that the kernel runs, if the end of its weights is still near at the next.
-    pace: Symbol | None
+    reverses_on: Symbol | None
     is_cold: bool
 
 

@@ -1,11 +1,11 @@
 """Chooses a kernel's vector axis, its register tile, and the order of its loops."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations, product
 
 from loopwise.graph import Symbol, dims
-from loopwise.kernel.program import Kernel, Tiling
+from loopwise.kernel.program import Command, Kernel, Tiling
 from loopwise.kernel.tensors import dependencies, extent
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.loop_nest import reorder_reductions, running_axis
@@ -19,7 +19,7 @@ from loopwise.schedule.tiling.costs import (
     row_axis,
 )
 from loopwise.schedule.tiling.profiles import Profiler
-from loopwise.schedule.tiling.reuse import Reuse
+from loopwise.schedule.tiling.reuse import Reuse, plan_reuse
 from loopwise.targets.target import CHAINS, NEAR_STRIDE, Caches, Target
 
 _UNROLLED_WORK = 96  # The most multiply-adds worth writing out to save a loop.
@@ -29,7 +29,19 @@ _MOST_ROWS = 14  # Each row of a tile may need a pointer.
 Tile = dict[int, int]  # By axis, how many vectors or rows.
 
 
-def tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reuse) -> float:
+def tile_kernels(
+    commands: Sequence[Command],
+    trips: Mapping[Kernel, int],
+    estimate: Estimate,
+    target: Target,
+    turn: Symbol,
+) -> dict[Kernel, float]:
+    """Tile each kernel, and return its estimated cycles over all its trips."""
+    reuse = plan_reuse(commands, turn, target.caches)
+    return {k: count * _tile_kernel(k, estimate, target, reuse[k]) for k, count in trips.items()}
+
+
+def _tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reuse) -> float:
     """Set the kernel's tiling, and return its estimated cost."""
     profiler = Profiler(kernel, estimate, target)
     streams = [
@@ -49,7 +61,7 @@ def tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reuse
     search = _Search(profile, is_static, vector, lanes, target.registers)
     running = running_axis(kernel)
     tile: Tile = {}
-    pace = None
+    reverses_on = None
     if sliding := search.sliding_tile():
         tile = sliding
     elif kernel.guard is not None:
@@ -63,8 +75,8 @@ def tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reuse
         tile = min(tiles, key=search.cost)
     elif profile.groups:
         tile = min(search.tiles(), key=search.cost)
-        if reuse.pace and (narrow := search.cached_tile(tile, target.caches)):
-            tile, pace = narrow, reuse.pace
+        if reuse.reverses_on and (narrow := search.cached_tile(tile, target.caches)):
+            tile, reverses_on = narrow, reuse.reverses_on
         tile |= search.reduction_unrolling(tile)
     elif not kernel.ordered and running is None:
         choices = map(axes.index, profiler.choices)
@@ -78,7 +90,7 @@ def tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reuse
         None if vector is None else axes[vector],
         lanes,
         unroll,
-        pace,
+        reverses_on,
         reuse.is_cold,
         bool(sliding),
     )

@@ -19,6 +19,7 @@ from loopwise.jit.model import compile
 from loopwise.jit.streaming import stream
 from loopwise.limits import model_in_memory
 from loopwise.options import Names, Options, Shapes
+from loopwise.pass_runner import observed
 from loopwise.runtime.feeds import Input, checked_feeds
 from loopwise.runtime.stream import Stream
 from loopwise.streaming import ChunkModel, Request, to_chunks
@@ -72,7 +73,7 @@ def explain(
         "cache": False,  # The passes must run, and no other process should get code with probes.
     }
     recorder = Recorder(is_stream)
-    with pipeline.observed(recorder), warnings.catch_warnings(record=True) as caught:
+    with observed(recorder), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ReferenceWarning)
         if is_stream:
             opened = stream(model, time=time, chunk=chunk, hop=hop, state=state, **keywords)

@@ -3,19 +3,28 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from loopwise import pipeline
 from loopwise.codegen.probes import ProbedGenerator, Site
 from loopwise.codegen.program import executable_of
 from loopwise.graph import Array, Dim, Graph, Node, Symbol, dims
 from loopwise.kernel.program import Program
 from loopwise.ops import definition
 from loopwise.ops.recurrent import Recurrent
+from loopwise.pass_runner import Form, Observer
 from loopwise.recurrence import LoopChange
 from loopwise.runtime.executable import Executable
 from loopwise.targets.target import Target
 from loopwise.tools.explain import work
 from loopwise.tools.explain.data import Loop, Pass
+
+# Passes are reported in groups: by the name of its last pass, the title of each.
+_GROUPS = {
+    "read": "read",
+    "remove dead code": "standardize",
+    "restore phases": "expand functions",
+    **{name: name for name in ("fold", "merge and rewrite", "settle loops", "end stage")},
+}
 
 
 @dataclass(eq=False, slots=True)
@@ -56,7 +65,7 @@ def _nodes(graph: Graph) -> list[Node]:
     return [node for each in graph.walk() for node in each.nodes()]
 
 
-class Recorder(pipeline.Observer):
+class Recorder(Observer):
     def __init__(self, is_stream: bool) -> None:
         self._is_stream = is_stream
         self.builds: list[Build] = []
@@ -66,36 +75,33 @@ class Recorder(pipeline.Observer):
         self._loops: list[Loop] = []
         self._layers: list[Loop] = []
 
-    def loaded(self, name: str, graph: Graph) -> None:
-        self._source = self._source or graph
-        if name == "read":
-            # Passes hand on the names of nodes, but not those of the values between them.
-            for node in _nodes(graph):
-                node.name = node.name or next((v.name for v in node.outputs if v.name), "")
-        if graph is self._source:
-            self.front.add(name, graph)
-
     def began(self, graph: Graph) -> None:
         self._graph, self._log = graph, _Log(counts=_counts(graph))
         if self._is_stream and not self.builds:
             self._log = _Log(counts=self.front.counts)
             self._log.add("make a stream", graph)
 
-    def passed(self, name: str, graph: Graph, rules: Mapping[str, int] | None = None) -> None:
-        if graph is self._graph:
-            self._log.add(name, graph, rules)
+    def passed(self, name: str, form: Form, result: Any) -> None:
+        if not isinstance(form, Graph):
+            return
+        if name == "read":
+            self._source = self._source or form
+            # Passes hand on the names of nodes, but not those of the values between them.
+            for node in _nodes(form):
+                node.name = node.name or next((v.name for v in node.outputs if v.name), "")
+        if form is self._source and name in _GROUPS:
+            self.front.add(_GROUPS[name], form)
+        elif form is self._graph and name in _GROUPS:
+            self._log.add(_GROUPS[name], form, result if name == "merge and rewrite" else None)
             # Noted early: later, a long layer is cut into blocks.
-            self._layers = [self._layer(n) for n in _nodes(graph) if _is_layer(n)]
+            self._layers = [self._layer(n) for n in _nodes(form) if _is_layer(n)]
+        elif form is self._graph and name == "hoist from loops":
+            self._log.add(name, form)
+            self._loops = self._layers + list(map(self._loop, result))
 
-    def moved(self, graph: Graph, loops: Sequence[LoopChange]) -> None:
-        if graph is self._graph:
-            self._log.add("hoist from loops", graph)
-            self._loops = self._layers + [
-                Loop(
-                    c.loop, self._size(c.steps), *map(tuple, (c.invariant, c.batched, c.sequential))
-                )
-                for c in loops
-            ]
+    def _loop(self, change: LoopChange) -> Loop:
+        nodes = change.invariant, change.batched, change.sequential
+        return Loop(change.loop, self._size(change.steps), *map(tuple, nodes))
 
     def _layer(self, node: Node) -> Loop:
         shape = node.input(0).shape
