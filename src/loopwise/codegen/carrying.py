@@ -53,7 +53,7 @@ def _is_dense(memory: Memory) -> bool:
 
 
 def _by_parity(address: Dim, step: Symbol, later: int = 0) -> tuple[Dim, Dim]:
-    """At an even step and at an odd one, or so many steps after those."""
+    """The address at an even step and at an odd one, or `later` steps after those."""
     even = 2 * step + later
     return dims.substitute(address, {step: even}), dims.substitute(address, {step: even + 1})
 

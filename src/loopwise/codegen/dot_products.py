@@ -13,7 +13,8 @@ def dot(
     code: Instructions, target: Target, left: Register, right: Register, total: Register
 ) -> Register:
     lanes = total.lanes
-    operands, _, name, _ = target.dot_product(lanes) or (None, lanes, "", None)
+    native = target.dot_product(lanes)
+    operands, name = (native.operands, native.intrinsic) if native else (None, "")
 
     def split(x: Register, dtype: np.dtype[np.signedinteger]) -> Register:
         narrow = Register("", dtype, lanes * 4 // dtype.itemsize)

@@ -36,7 +36,7 @@ def is_summed_in_runs(fold: Reduce) -> bool:
 
 
 def plan_runs(axes: Sequence[Symbol], tiling: Tiling, chains: int) -> Runs | None:
-    """None if the sum is short. Its terms are dealt out to `chains` accumulators."""
+    """How to cut a sum over `chains` accumulators into runs, or None if it is short."""
     terms = 1 / chains
     for axis in reversed(axes):
         copies = tiling.unroll.get(axis, 1)

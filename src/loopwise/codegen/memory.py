@@ -32,15 +32,15 @@ def stored_type(dtype: DType) -> DType:
 
 def load(code: Instructions, where: Lanes) -> Register:
     stored = stored_type(where.dtype)
-    return code.cast(_Access(code, where._replace(dtype=stored)).load(), where.dtype)
+    return code.cast(_VectorAccess(code, where._replace(dtype=stored)).load(), where.dtype)
 
 
 def store(code: Instructions, where: Lanes, value: Register) -> None:
     stored = stored_type(where.dtype)
-    _Access(code, where._replace(dtype=stored)).store(code.cast(value, stored))
+    _VectorAccess(code, where._replace(dtype=stored)).store(code.cast(value, stored))
 
 
-class _Access:
+class _VectorAccess:
     def __init__(self, code: Instructions, where: Lanes) -> None:
         self.code, self.where = code, where
         self.dtype, self.lanes = where.dtype, where.lanes

@@ -19,7 +19,7 @@ def next_panel(
     first: Mapping[Symbol, Dim],
     copies: int,
 ) -> list[Statement]:
-    """For `copies` steps of `fold` in the tile at `first`, which read `weights` at `address`."""
+    """Prefetches for `copies` steps of `fold`, in the tile at `first`, that read `weights`."""
     loops, axes, unroll = kernel.loops, fold.axes, kernel.tiling.unroll
     if kernel.tiling.vector not in loops:
         return []

@@ -23,7 +23,7 @@ _ROW = ALIGNMENT // 8  # Words in one tally.
 TICKS, CALLS, AMOUNTS = range(3)  # Its columns. The amounts take the rest.
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """One call: a kernel, or a whole short loop of them over `step`."""
 
     kernels: Sequence[Kernel]
@@ -31,7 +31,7 @@ class Site(NamedTuple):
 
 
 class ProbedGenerator(ModuleGenerator):
-    """Each call also adds the `amounts` of its site to its tally, at the sizes that it ran with."""
+    """Generates code in which each call adds its time and its `amounts` to its site's tally."""
 
     def __init__(
         self,
@@ -39,9 +39,9 @@ class ProbedGenerator(ModuleGenerator):
         conditions: Sequence[Dim],
         target: Target,
         flushes_denormals: bool,
-        amounts: Callable[[Site], Sequence[Dim]],
+        amounts: Callable[[CallSite], Sequence[Dim]],
     ) -> None:
-        self.sites: list[Site] = []
+        self.sites: list[CallSite] = []
         self._amounts = amounts
         self._rows: dict[int, int] = {}  # By the identity of a call.
         self._switch = program.weight_bytes
@@ -56,7 +56,7 @@ class ProbedGenerator(ModuleGenerator):
     def _call(self, cell: Sequence[Kernel], step: Symbol | None = None) -> Statement:
         call = super()._call(cell, step)
         self._rows[id(call)] = len(self.sites)
-        self.sites.append(Site(cell, step))
+        self.sites.append(CallSite(cell, step))
         return call
 
     def _run(self) -> Function:

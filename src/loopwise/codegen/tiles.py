@@ -51,7 +51,7 @@ from loopwise.targets.target import CHAINS, NEAR_STRIDE
 _MOST_CARRIED = 12  # Registers that the state of a loop may take.
 
 
-class Span(NamedTuple):
+class TileSpan(NamedTuple):
     """The part of one axis that a tile covers."""
 
     first: Dim
@@ -59,7 +59,7 @@ class Span(NamedTuple):
     last_lanes: Dim | None = None  # How many lanes of the last vector are real, if not all.
 
 
-Spans: TypeAlias = dict[Symbol, Span]
+Spans: TypeAlias = dict[Symbol, TileSpan]
 Place: TypeAlias = dict[Symbol, int]  # For each axis, which of its copies.
 
 
@@ -128,7 +128,7 @@ class _Generator:
 
         def repair(spans: Spans) -> list[Statement]:
             work = self.sweep(others, spans, self.tile)
-            return [If(_Tile(self, spans).anywhere(guard), work, [])]
+            return [If(_TileValues(self, spans).anywhere(guard), work, [])]
 
         return self.sweep(tested, {}, repair)
 
@@ -146,7 +146,7 @@ class _Generator:
         width, copies = self.lanes if axis is self.vector else 1, self.tiling.unroll.get(axis, 1)
         whole, left = extent(axis) // (width * copies), extent(axis) % (width * copies)
 
-        def repeat(count: Dim, span_at: Callable[[Dim], Span]) -> list[Statement]:
+        def repeat(count: Dim, span_at: Callable[[Dim], TileSpan]) -> list[Statement]:
             if count == 0:
                 return []
             at = 0 if count == 1 else Symbol("t", count)
@@ -162,19 +162,19 @@ class _Generator:
             return [For(turn, [order, *inner])]
 
         first, count, has_rest = self.own_tiles(axis, whole)
-        code = repeat(count, lambda at: Span((first + at) * width * copies, copies))
+        code = repeat(count, lambda at: TileSpan((first + at) * width * copies, copies))
         done = extent(axis) - left
         if isinstance(left, int):
-            rest = Span(done, -(-left // width), left % width or None)
+            rest = TileSpan(done, -(-left // width), left % width or None)
             return code + repeat(min(left, 1) * has_rest, lambda _: rest)
         if self.folds and width == 1 and copies >= 4:
             # Each pass reads the other operand again, so few rows should not take one each.
             for size in dict.fromkeys((copies // 2, 2)):
-                code += repeat(left // size * has_rest, lambda at: Span(done + at * size, size))  # noqa: B023
+                code += repeat(left // size * has_rest, lambda at: TileSpan(done + at * size, size))  # noqa: B023
                 done, left = done + left // size * size, left % size
         return code + repeat(
             dims.ceil_div(left, width) * has_rest,
-            lambda at: Span(done + at * width, 1, left - at * width if width > 1 else None),
+            lambda at: TileSpan(done + at * width, 1, left - at * width if width > 1 else None),
         )
 
     def own_tiles(self, axis: Symbol, whole: Dim) -> tuple[Dim, Dim, Dim]:
@@ -189,7 +189,7 @@ class _Generator:
         return *share_of(whole, part, parts), 1 - dims.minimum(part, 1)
 
     def tile(self, spans: Spans) -> list[Statement]:
-        tile = _Tile(self, spans)
+        tile = _TileValues(self, spans)
         code: list[Statement] = []
         for axes in dict.fromkeys(fold.axes for fold in self.folds):
             code += self.reduce([fold for fold in self.folds if fold.axes == axes], tile)
@@ -201,7 +201,7 @@ class _Generator:
         )
         return Local(fold.dtype, self.lanes if is_wide else 1)
 
-    def reduce(self, folds: list[Reduce], tile: _Tile) -> list[Statement]:
+    def reduce(self, folds: list[Reduce], tile: _TileValues) -> list[Statement]:
         """Loops that leave the results of `folds` in `tile`."""
         axes = folds[0].axes
         wanted = {tile.key(f, place): (f, place) for place in tile.places() for f in folds}
@@ -213,7 +213,7 @@ class _Generator:
         sums = {key: [self.accumulator(f) for _ in range(chains)] for key, (f, _) in wanted.items()}
 
         def step(spans: Spans) -> list[Statement]:
-            inner = _Tile(self, spans)
+            inner = _TileValues(self, spans)
             code = self.prefetches(folds[0], spans) if self.tiling.prefetches else []
             terms = [
                 (sums[key][turn % chains], fold, place | offset)
@@ -260,7 +260,7 @@ class _Generator:
         total = self.accumulator(fold)
 
         def step(inner: Spans) -> list[Statement]:
-            tile = _Tile(self, inner)
+            tile = _TileValues(self, inner)
             (place,) = tile.places()
             tile.values[tile.key(fold, place)] = total
             return [Assign(total, tile.accumulate(fold, total, place)), *tile.stores()]
@@ -268,7 +268,7 @@ class _Generator:
         return [Assign(total, identity(fold.op, fold.dtype)), *self.sweep(fold.axes, spans, step)]
 
 
-class _Tile:
+class _TileValues:
     """The values of a kernel's expressions at the places of one tile."""
 
     def __init__(self, generator: _Generator, spans: Spans) -> None:
@@ -279,7 +279,7 @@ class _Tile:
         self.lane = Symbol("lane", self.lanes)
 
     def places(self, axes: Sequence[Symbol] | None = None) -> list[Place]:
-        """Along the vector axis first, so that one broadcast serves a whole row and is dropped."""
+        """The tile's places, along the vector axis first, so that one broadcast serves a row."""
         order = sorted(self.spans if axes is None else axes, key=lambda axis: axis is self.vector)
         counts = (range(self.spans[axis].copies) for axis in order)
         return [dict(zip(order, place, strict=True)) for place in product(*counts)]
@@ -330,7 +330,7 @@ class _Tile:
         return fold_lanes("or", tree("or", list(real)), self.lanes)
 
     def chosen_side(self, node: Scalar, place: Place) -> Scalar | None:
-        """Of a selection that the place decides."""
+        """The side of a selection that `place` decides on, if it decides."""
         test = node.args[0] if isinstance(node, Apply) and node.op == "select" else None
         if not isinstance(test, Apply) or test.op != "eq":
             return None

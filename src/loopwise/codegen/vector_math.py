@@ -196,7 +196,7 @@ def cos(x: Scalar) -> Scalar:
 
 
 def power(base: Scalar, exponent: Scalar) -> Scalar:
-    """In double precision, so that a result which float32 can hold comes out exactly."""
+    """The power, in double precision, so that a result which float32 can hold is exact."""
     fraction, whole = _split(base.bits_as(INT32))
     ratio = (fraction.to(FLOAT64) - 1) / (fraction.to(FLOAT64) + 1)
     series = _polynomial(ratio * ratio, [2 / n for n in range(1, 14, 2)])

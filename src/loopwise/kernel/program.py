@@ -153,7 +153,7 @@ class Program(Printable):
     controls: list[Symbol] = field(default_factory=list)
     live_bytes: int = 0  # The most that is live in the arena at once, at typical sizes.
     # The accesses to an output that stand for a scratch buffer, which lies there until then.
-    guests: dict[Load, Buffer] = field(default_factory=dict)
+    scratch_in_outputs: dict[Load, Buffer] = field(default_factory=dict)
     # Read from the last line of the arena, and changed by each run. Any value gives one result.
     turn: Symbol | None = None
     # The scratch of shared loops. Each part of the work has a copy, `own_bytes` after the last.

@@ -19,7 +19,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
 def digest(item: object) -> str:
-    """Of bytes, arrays, containers of them, and anything else by its `repr`."""
+    """A hash of bytes, arrays, containers of them, and anything else by its `repr`."""
     hasher, pending = blake3(), [item]
     while pending:
         item = pending.pop()
@@ -47,7 +47,7 @@ def digest(item: object) -> str:
 
 @cache
 def installation() -> str | None:
-    """None if the source that this process runs cannot be known."""
+    """A digest of the source, libraries and processor. None if the source cannot be known."""
     source = source_digest()
     try:
         versions = (sys.version, np.__version__, llvmlite.__version__, llvm_version(), _onnx())
@@ -90,7 +90,7 @@ def _source_files() -> Iterator[str]:
 
 
 def _onnx() -> object:
-    """Its version and the sizes of its files. Even `importlib.metadata` is too slow to import."""
+    """The version and file sizes of onnx. Even `importlib.metadata` is too slow to import."""
     spec = PathFinder.find_spec("onnx")
     if spec is None or spec.origin is None:
         raise FileNotFoundError("onnx")

@@ -173,10 +173,10 @@ class _Checker:
             self.cells_of(_buffer(target))[...] = self.stamp(buffer)
 
     def meaning(self, access: Load) -> Buffer:
-        return self.program.guests.get(access) or _buffer(access)
+        return self.program.scratch_in_outputs.get(access) or _buffer(access)
 
     def locate(self, kernel: Kernel, access: Load) -> _Place | None:
-        """None if the access does not happen."""
+        """The elements that an access covers, or None if it does not happen."""
         buffer, address = _buffer(access), access.position[0]
         axes = [symbol for symbol in dims.symbols(address) if symbol not in self.values]
         shape = tuple(self.number(extent(axis)) for axis in axes)

@@ -82,7 +82,7 @@ def build_program(
         state_bytes,
         work=int(sum(cycles[kernel] for kernel in kernels(commands))),
         live_bytes=memory.live_bytes,
-        guests=memory.guests,
+        scratch_in_outputs=memory.scratch_in_outputs,
         turn=turn if has_turns else None,
         own=memory.own,
         own_bytes=memory.own_bytes,

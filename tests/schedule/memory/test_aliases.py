@@ -98,7 +98,6 @@ def test_an_overwriter_needs_a_waiver_to_read_its_target_again(mode):
     assert g.allows(g.add_into, x, x, tolerates_same=[(0, 1)])
     view = g.view(y)
     assert not g.allows(g.add_into, view, y, tolerates_same=[(0, 1)])
-    assert g.allows(g.add_into, view, y, tolerates_alias=[(0, 1)])
 
 
 @exact_modes

@@ -3,7 +3,7 @@ import pytest
 
 import loopwise as lw
 from loopwise.tools.explain.arena import live_bytes
-from loopwise.tools.explain.data import Allocation
+from loopwise.tools.explain.records import Allocation
 from tests.support import noise, parse
 
 

@@ -26,7 +26,7 @@ from loopwise.kernel.tensors import (
 )
 from loopwise.kernel.views import replaced
 from loopwise.schedule.estimates import Estimate
-from loopwise.schedule.fusion.chains import Chain, Cut, accesses, chains
+from loopwise.schedule.fusion.chains import Cut, KernelChain, accesses, chains
 from loopwise.targets.target import Caches
 
 _BLOCK_SHARE = 3 / 8  # Of the L2 cache, for what passes between the kernels of one block.
@@ -48,14 +48,14 @@ class _Operand(NamedTuple):
     is_constant: bool
 
 
-class _Plan(NamedTuple):
-    chain: Chain
+class _Blocking(NamedTuple):
+    chain: KernelChain
     rows: int  # Of the first kernel, in each block.
     saved_bytes: float
 
 
 def _is_square(tensor: Tensor) -> bool:
-    """One that grows with the square of a run-time size will be large sooner or later."""
+    """Whether `tensor` grows with the square of a run-time size, and so may become large."""
     return sum(isinstance(n, dims.Expr) and not dims.nesting(n) for n in tensor.shape[-2:]) == 2
 
 
@@ -90,8 +90,8 @@ class _Blocker:
                     self.visit(loop.body)
             index += 1
 
-    def best_plan(self, first: Kernel, commands: Sequence[Command]) -> _Plan | None:
-        """Along the outermost loop that gains, the chain that saves most traffic."""
+    def best_plan(self, first: Kernel, commands: Sequence[Command]) -> _Blocking | None:
+        """The blocking that saves most traffic, along the outermost loop that gains."""
         sizes = (self.nbytes(each.tensor) for each in accesses(first) if each.data is None)
         if all(size <= self.block_bytes for size in sizes):
             return None
@@ -102,7 +102,7 @@ class _Blocker:
                 return best
         return None
 
-    def inner(self, chain: Chain) -> dict[Tensor, Cut]:
+    def inner(self, chain: KernelChain) -> dict[Tensor, Cut]:
         """The buffers that nothing else touches, which need only hold one block."""
         return {
             tensor: cut
@@ -111,7 +111,7 @@ class _Blocker:
             if isinstance(tensor, Buffer) and tensor.role is Role.SCRATCH
         }
 
-    def plan(self, chain: Chain, length: Dim) -> _Plan | None:
+    def plan(self, chain: KernelChain, length: Dim) -> _Blocking | None:
         products = list(self.products(chain))
         operands = [operand for pair in products for operand in pair]
         # Weights that are cut would mean channels that are, and those fill the vectors.
@@ -143,9 +143,9 @@ class _Blocker:
         saved = inner_bytes * (8 if inner_bytes >= self.far_bytes else 2)
         spared = sum(each.nbytes * each.reuse / _PANEL for each in streamed)
         spent = repeated_bytes * self.estimate(length) / rows * (0.3 if is_far else 0.1)
-        return _Plan(chain, rows, saved + spared - spent)
+        return _Blocking(chain, rows, saved + spared - spent)
 
-    def products(self, chain: Chain) -> Iterator[list[_Operand]]:
+    def products(self, chain: KernelChain) -> Iterator[list[_Operand]]:
         volume = self.estimate.volume
         for kernel, (loop, share) in chain.loops.items():
             for fold in reductions(kernel.values) if kernel.guard is None else ():
@@ -167,7 +167,7 @@ class _Blocker:
                     yield pair
 
 
-def _cut(plan: _Plan, inner: dict[Tensor, Cut]) -> Loop[Command]:
+def _cut(plan: _Blocking, inner: dict[Tensor, Cut]) -> Loop[Command]:
     loops, rows = plan.chain.loops, plan.rows
     length = extent(next(iter(loops.values()))[0])
     block = Symbol("block", dims.ceil_div(length, rows))

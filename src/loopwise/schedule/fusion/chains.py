@@ -19,7 +19,7 @@ class Cut(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Chain:
+class KernelChain:
     loops: dict[Kernel, tuple[Symbol, Fraction]] = field(default_factory=dict)  # Each with a share.
     written: dict[Tensor, Cut | None] = field(default_factory=dict)
     uses: Counter[Tensor] = field(default_factory=Counter)  # How many of its kernels touch each.
@@ -29,9 +29,9 @@ def accesses(kernel: Kernel) -> list[Load]:
     return [node for node in walk(kernel.roots) if isinstance(node, Load)]
 
 
-def chains(commands: Sequence[Command], first: Symbol) -> Iterator[Chain]:
-    """Those that start with the first command and its loop `first`, from the shortest on."""
-    chain = Chain()
+def chains(commands: Sequence[Command], first: Symbol) -> Iterator[KernelChain]:
+    """The chains that start with the first command and its loop `first`, the shortest first."""
+    chain = KernelChain()
     for kernel in commands:
         if not isinstance(kernel, Kernel) or kernel.ordered:
             return
@@ -55,7 +55,7 @@ def _along(access: Load, loop: Symbol) -> tuple[int, int] | None:
     return (touched[0], step) if low >= 0 and high < step else None
 
 
-def _link(chain: Chain, kernel: Kernel) -> tuple[Symbol, Fraction] | None:
+def _link(chain: KernelChain, kernel: Kernel) -> tuple[Symbol, Fraction] | None:
     """The loop of `kernel` that follows the chain's cut, and its share."""
     for access in accesses(kernel):
         if cut := chain.written.get(access.tensor):
@@ -65,7 +65,9 @@ def _link(chain: Chain, kernel: Kernel) -> tuple[Symbol, Fraction] | None:
     return None
 
 
-def _extended(chain: Chain, kernel: Kernel, loop: Symbol, share: Fraction) -> Chain | None:
+def _extended(
+    chain: KernelChain, kernel: Kernel, loop: Symbol, share: Fraction
+) -> KernelChain | None:
     """Blocks are independent if all accesses to what is written cut it alike."""
 
     def cut_by(access: Load) -> Cut | None:
@@ -87,4 +89,4 @@ def _extended(chain: Chain, kernel: Kernel, loop: Symbol, share: Fraction) -> Ch
             if cut_by(access) != written[access.tensor] or not (written[access.tensor] or is_alone):
                 return None
     uses = chain.uses + Counter({access.tensor for access in touched})
-    return Chain(chain.loops | {kernel: (loop, share)}, written, uses)
+    return KernelChain(chain.loops | {kernel: (loop, share)}, written, uses)

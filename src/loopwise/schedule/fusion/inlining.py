@@ -42,8 +42,8 @@ _CHEAP_OPS = frozenset({"add", "sub", "mul", "neg", "abs", "min", "max"})
 
 
 @dataclass(eq=False, slots=True)
-class _Site:
-    """A kernel to be."""
+class _FutureKernel:
+    """A place where a kernel will be built, and what has been inlined into it so far."""
 
     block: Sequence[Item]
     positions: int
@@ -52,8 +52,8 @@ class _Site:
     has_choices: bool  # Its tile is spent on unrolling them, so it takes in no reduction.
 
 
-class _Read(NamedTuple):
-    site: _Site
+class _TensorRead(NamedTuple):
+    site: _FutureKernel
     position: Position
     summed: tuple[Symbol, ...]  # The axes of the reduction that the read lies in.
     is_folded: bool
@@ -70,7 +70,9 @@ class Fusion:
         self.writes: dict[Assembly, list[Write]] = {}
         self.live: set[Write] = set()
         self._estimate, self._enabled = estimate, enabled
-        self._reads: defaultdict[Tensor, dict[_Read, int]] = defaultdict(dict)  # With chain depth.
+        self._reads: defaultdict[Tensor, dict[_TensorRead, int]] = defaultdict(
+            dict
+        )  # With chain depth.
         self._readers: defaultdict[Tensor, set[object]] = defaultdict(set)
         self._heavy: set[Tensor] = set()
         self._gathered: set[Tensor] = set()
@@ -130,11 +132,11 @@ class Fusion:
         self, block: Sequence[Item], axes: Position, roots: list[Scalar], write: Write | None
     ) -> None:
         positions = self._estimate.volume(map(extent, loop_symbols(axes)))
-        site = _Site(block, positions, len(reductions(roots)), write, bool(choices(roots)))
-        self._record(roots, {}, _Read(site, (), (), False, False), 0)
+        site = _FutureKernel(block, positions, len(reductions(roots)), write, bool(choices(roots)))
+        self._record(roots, {}, _TensorRead(site, (), (), False, False), 0)
 
     def _record(
-        self, roots: list[Scalar], values: dict[Symbol, Dim], outer: _Read, depth: int
+        self, roots: list[Scalar], values: dict[Symbol, Dim], outer: _TensorRead, depth: int
     ) -> None:
         for load, reduction in loads(roots):
             summed = outer.summed
@@ -148,7 +150,7 @@ class Fusion:
                 entries = zip(load.index, position, whole, strict=True)
                 position = tuple(any_ if isinstance(at, Scalar) else p for at, p, any_ in entries)
             reads = self._reads[load.tensor]
-            read = _Read(
+            read = _TensorRead(
                 outer.site, position, summed, outer.is_folded or bool(reduction), needs_memory
             )
             reads[read] = max(reads.get(read, 0), depth)
@@ -167,7 +169,9 @@ class Fusion:
         axes, position = self.regions[tensor] = _needed_region(tensor, reads)
         self._open_site(block, axes, [tensor.body_at(position)], None)
 
-    def _may_inline(self, tensor: Computed, reads: dict[_Read, int], block: Sequence[Item]) -> bool:
+    def _may_inline(
+        self, tensor: Computed, reads: dict[_TensorRead, int], block: Sequence[Item]
+    ) -> bool:
         if len(reads) > _MOST_READS or max(reads.values()) >= _DEEPEST_CHAIN:
             return False
         if any(read.needs_memory or read.site.block is not block for read in reads):
@@ -183,7 +187,7 @@ class Fusion:
             return False
         if is_choice and any(read.site.reductions for read in reads):
             return False
-        added: defaultdict[_Site, int] = defaultdict(int)
+        added: defaultdict[_FutureKernel, int] = defaultdict(int)
         for read in reads:
             added[read.site] += len(own)
         return (
@@ -205,9 +209,9 @@ class Fusion:
         return len(ops) <= 1 and _CHEAP_OPS.issuperset(ops) and len(large) <= 1 and stored
 
     def _placement(
-        self, tensor: Computed, reads: dict[_Read, int], block: Sequence[Item]
+        self, tensor: Computed, reads: dict[_TensorRead, int], block: Sequence[Item]
     ) -> Tensor | None:
-        """If all of `tensor` is copied into a buffer, it may as well be computed there."""
+        """The place in a buffer to which all of `tensor` is copied. It can be computed there."""
         if tensor in self._gathered:
             return None
         for read in reversed(reads):  # The earliest copy first: a state, before its history.
@@ -265,7 +269,7 @@ def _covers(position: Position, tensor: Tensor, axes: Position) -> bool:
     return is_permutation and tuple(sizes) == tensor.shape
 
 
-def _needed_region(tensor: Computed, reads: dict[_Read, int]) -> tuple[Position, Position]:
+def _needed_region(tensor: Computed, reads: dict[_TensorRead, int]) -> tuple[Position, Position]:
     """Loops over the smallest box that holds every element that is read."""
     if choices([tensor.body]) or any(fold.running for fold in reductions([tensor.body])):
         return tensor.axes, tensor.axes

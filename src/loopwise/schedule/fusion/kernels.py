@@ -34,7 +34,7 @@ _MOST_STORES = 6
 
 
 def build_kernels(items: Sequence[Item], fusion: Fusion, merge: bool = True) -> list[Command]:
-    commands = _Block(fusion, merge).build(items)
+    commands = _KernelBuilder(fusion, merge).build(items)
     for kernel in kernels(commands):
         kernel.set_roots(transform(kernel.roots, lambda node: _at_home(node, fusion)))
     while _drop_unread(commands, _read_buffers(commands)):
@@ -45,7 +45,7 @@ def build_kernels(items: Sequence[Item], fusion: Fusion, merge: bool = True) -> 
     return commands
 
 
-class _Block:
+class _KernelBuilder:
     def __init__(self, fusion: Fusion, merge: bool) -> None:
         self.fusion, self.merge = fusion, merge
         self.commands: list[Command] = []
@@ -75,7 +75,7 @@ class _Block:
         if isinstance(item, Fail):
             command = item
         else:
-            inner = [_Block(self.fusion, self.merge).build(block) for block in blocks(item)]
+            inner = [_KernelBuilder(self.fusion, self.merge).build(block) for block in blocks(item)]
             command = (
                 Loop(item.counter, inner[0])
                 if isinstance(item, Loop)
@@ -100,10 +100,10 @@ class _Block:
         kernel = Kernel(loops, [target], [expand(write.value)], origins, write.ordered)
         ready = {load.tensor: self.ready.get(load.tensor, -1) for load, _ in loads(kernel.sources)}
         latest = max(ready.values(), default=-1)
-        host = self.commands[latest] if latest > self.barrier else None
+        producer = self.commands[latest] if latest > self.barrier else None
         awaited = {tensor for tensor, place in ready.items() if place == latest}
         may_move = self.merge and write.final
-        if not (may_move and isinstance(host, Kernel) and _merge(kernel, host, awaited)):
+        if not (may_move and isinstance(producer, Kernel) and _merge(kernel, producer, awaited)):
             latest = len(self.commands)
             self.commands.append(kernel)
         home = self.fusion.homes.get(target.tensor)
@@ -135,29 +135,37 @@ class _Inliner:
         return self.elements[key]
 
 
-def _merge(guest: Kernel, host: Kernel, awaited: set[Tensor]) -> bool:
-    """Move `guest` into `host`, if it reads only the elements that `host` has just made."""
-    folds = reductions(host.values) + reductions(guest.values)
-    if host.ordered or len(host.loops) != len(guest.loops) or len(host.targets) >= _MOST_STORES:
+def _merge(consumer: Kernel, producer: Kernel, awaited: set[Tensor]) -> bool:
+    """Move `consumer` into `producer`, if it reads only the elements that were just made."""
+    folds = reductions(producer.values) + reductions(consumer.values)
+    if (
+        producer.ordered
+        or len(producer.loops) != len(consumer.loops)
+        or len(producer.targets) >= _MOST_STORES
+    ):
         return False
     if len(folds) > MOST_REDUCTIONS or any(fold.running for fold in folds):
         return False
-    if folds and choices([*host.values, *guest.values]):
+    if folds and choices([*producer.values, *consumer.values]):
         return False
     made = {
-        t.tensor: (t.position, value) for t, value in zip(host.targets, host.values, strict=True)
+        t.tensor: (t.position, value)
+        for t, value in zip(producer.targets, producer.values, strict=True)
     }
-    shared = [(load, fold) for load, fold in loads(guest.values) if load.tensor in made]
+    shared = [(load, fold) for load, fold in loads(consumer.values) if load.tensor in made]
     if not awaited <= made.keys() or any(
         fold or load.args or isinstance(load.tensor, Buffer) for load, fold in shared
     ):
         return False
     renaming: dict[Symbol, Dim] = {}
     for theirs, ours in zip(made[shared[0][0].tensor][0], shared[0][0].position, strict=True):
-        mine, yours = dims.symbols(ours) & set(guest.loops), dims.symbols(theirs) & set(host.loops)
+        mine, yours = (
+            dims.symbols(ours) & set(consumer.loops),
+            dims.symbols(theirs) & set(producer.loops),
+        )
         if len(mine) == len(yours) == 1 and extent(*mine) == extent(*yours):
             renaming.update(zip(mine, yours, strict=True))
-    if set(renaming.values()) != set(host.loops):
+    if set(renaming.values()) != set(producer.loops):
         return False
     if any(move(load.position, renaming) != made[load.tensor][0] for load, _ in shared):
         return False
@@ -165,10 +173,10 @@ def _merge(guest: Kernel, host: Kernel, awaited: set[Tensor]) -> bool:
     def forward(node: Scalar) -> Scalar:
         return made[node.tensor][1] if isinstance(node, Load) and node.tensor in made else node
 
-    guest.set_roots(substitute(guest.roots, renaming))
-    host.targets += guest.targets
-    host.values += transform(guest.values, forward)
-    host.origins += [origin for origin in guest.origins if origin not in host.origins]
+    consumer.set_roots(substitute(consumer.roots, renaming))
+    producer.targets += consumer.targets
+    producer.values += transform(consumer.values, forward)
+    producer.origins += [origin for origin in consumer.origins if origin not in producer.origins]
     return True
 
 

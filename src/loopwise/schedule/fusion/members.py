@@ -25,7 +25,7 @@ def add_member_axis(commands: list[Command], ports: Iterable[Buffer], members: i
 
 
 def _own_tensors(commands: Sequence[Command], ports: Iterable[Buffer]) -> set[Tensor]:
-    """Those that each member needs for itself. What comes from constants alone is shared."""
+    """The tensors that each member needs a copy of. What comes from constants is shared."""
     affected: defaultdict[Tensor, list[Tensor]] = defaultdict(list)
     for command in flatten(commands):
         if isinstance(command, Kernel):

@@ -50,7 +50,7 @@ def _has_role(tensor: Tensor, role: Role) -> bool:
 
 
 def _placement(copy: Kernel, target: Load, source: Load) -> Placement | None:
-    """If `copy` moves all of a scratch buffer into an output, and keeps its rows whole."""
+    """The place in an output to which `copy` moves all of a scratch buffer, in whole rows."""
     scratch, loops = source.tensor, frozenset(copy.loops)
     if not (_has_role(scratch, Role.SCRATCH) and _has_role(target.tensor, Role.OUTPUT)):
         return None

@@ -25,9 +25,8 @@ class Aliasing:
 
     overwrites: Collection[int] = ()
     views: Mapping[int, int] = field(default_factory=dict)  # By slot, the output that views it.
-    # Pairs of an overwritten slot and an operand that may be the same value, or any alias of it.
+    # Pairs of an overwritten slot and an operand that may be the same value.
     tolerates_same: Collection[tuple[int, int]] = ()
-    tolerates_alias: Collection[tuple[int, int]] = ()
 
 
 _PLAIN = Aliasing()
@@ -160,9 +159,8 @@ class AliasTracker(Listener):
         aliasing = _aliasing(writer)
         for slot, operand in enumerate(writer.inputs):
             if operand and slot != claimed and root_of(operand) is root:
-                waivers = [aliasing.tolerates_alias]
-                waivers += [aliasing.tolerates_same] * (operand is writer.inputs[claimed])
-                if not any((claimed, slot) in pairs for pairs in waivers):
+                is_same = operand is writer.inputs[claimed]
+                if not (is_same and (claimed, slot) in aliasing.tolerates_same):
                     raise EditError(f"{writer} cannot overwrite {root} and read {operand}.")
         return family, writer
 

@@ -26,7 +26,7 @@ _GOOD_ENOUGH = 1.01
 
 
 def buffers_of(command: Command) -> list[Buffer]:
-    """Those that the command itself touches, without the commands nested in it."""
+    """The buffers that the command itself touches, without the commands nested in it."""
     if isinstance(command, Kernel):
         return [node.buffer for node in walk(command.roots) if isinstance(node, Access)]
     return [command.condition] if isinstance(command, Branch) else []

@@ -12,7 +12,7 @@ from loopwise.kernel.scalar import Scalar, transform
 from loopwise.kernel.tensors import Buffer, Load
 from loopwise.options import CycleDetection
 from loopwise.schedule.memory.aliases import Aliasing, AliasTracker
-from loopwise.schedule.memory.effects import Block, dependences
+from loopwise.schedule.memory.effects import CommandBlock, dependences
 
 _ENTRY = -1  # Stands for whatever wrote a buffer before the block began.
 
@@ -29,8 +29,8 @@ class Claim:
     is_view: bool = False  # The result is a copy that never changes, so the source may live on.
 
 
-class Flow:
-    def __init__(self, block: Block, claims: Sequence[Claim], mode: CycleDetection) -> None:
+class DataFlow:
+    def __init__(self, block: CommandBlock, claims: Sequence[Claim], mode: CycleDetection) -> None:
         count = len(block.commands)
         readers, writers = block.users()
         # The first output of each node only says that it has run.
@@ -97,7 +97,7 @@ class Flow:
         return list(map(list, earlier))
 
 
-def grant(wishes: Mapping[Flow, Iterable[Claim]]) -> bool:
+def grant(wishes: Mapping[DataFlow, Iterable[Claim]]) -> bool:
     """Grant all the claims, or none if they are not safe together."""
     try:
         with ExitStack() as stack:
@@ -143,7 +143,7 @@ def keep_stores(kernel: Kernel, is_needed: Callable[[Load, Scalar], bool]) -> No
     kernel.targets, kernel.values = [t for t, _ in stores], [v for _, v in stores]
 
 
-def rearrange(block: Block, order: Iterable[int]) -> None:
+def rearrange(block: CommandBlock, order: Iterable[int]) -> None:
     """Put the commands in `order`, without the kernels that have no store left."""
     ordered = [block.commands[at] for at in order]
     block.commands[:] = [each for each in ordered if not isinstance(each, Kernel) or each.targets]

@@ -16,7 +16,7 @@ _READ_ONLY = (Role.INPUT, Role.CONSTANT)
 
 @dataclass(slots=True)
 class Effects:
-    """Those of a command and all that is nested in it, on buffers that can be written."""
+    """What a command, with all that is nested in it, does to buffers that can be written."""
 
     reads: dict[Buffer, list[Load]] = field(default_factory=dict)
     writes: dict[Buffer, list[Load]] = field(default_factory=dict)
@@ -34,12 +34,12 @@ class Effects:
 
 
 @dataclass(eq=False, slots=True)
-class Block:
+class CommandBlock:
     """A list of commands. The other lists run parallel to it."""
 
     commands: list[Command]
     effects: list[Effects] = field(default_factory=list)
-    nested: list[list[Block]] = field(default_factory=list)
+    nested: list[list[CommandBlock]] = field(default_factory=list)
     local: set[Buffer] = field(default_factory=set)  # Scratch that nothing outside touches.
 
     def users(self) -> tuple[defaultdict[Buffer, list[int]], defaultdict[Buffer, list[int]]]:
@@ -55,12 +55,12 @@ class Block:
 
 class Survey:
     def __init__(self, commands: list[Command]) -> None:
-        self.blocks: list[Block] = []
+        self.blocks: list[CommandBlock] = []
         self.folded: set[Load] = set()  # The loads that lie in a reduction.
         self.conditions: set[Buffer] = set()
         self.threads = 1
-        self._shared: list[Block] = []
-        self._touches: dict[Block, Counter[Buffer]] = {}
+        self._shared: list[CommandBlock] = []
+        self._touches: dict[CommandBlock, Counter[Buffer]] = {}
         self.top = self._visit(commands)
         everywhere = self._touches[self.top]
         for block, touches in self._touches.items():
@@ -74,8 +74,8 @@ class Survey:
             total.add(effects)
         return total
 
-    def _visit(self, commands: list[Command]) -> Block:
-        block, touches = Block(commands), Counter[Buffer]()
+    def _visit(self, commands: list[Command]) -> CommandBlock:
+        block, touches = CommandBlock(commands), Counter[Buffer]()
         for command in commands:
             effects = self._own_effects(command)
             touches.update(effects.buffers)

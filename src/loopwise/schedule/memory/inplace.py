@@ -14,8 +14,14 @@ from loopwise.kernel.program import Kernel
 from loopwise.kernel.tensors import Buffer, Role
 from loopwise.options import CycleDetection
 from loopwise.schedule.estimates import Estimate
-from loopwise.schedule.memory.claims import Claim, Flow, grant
-from loopwise.schedule.memory.effects import Block, Survey, dependences, positions, stored_value
+from loopwise.schedule.memory.claims import Claim, DataFlow, grant
+from loopwise.schedule.memory.effects import (
+    CommandBlock,
+    Survey,
+    dependences,
+    positions,
+    stored_value,
+)
 
 # Only a buffer's last few readers may claim it, so that one with very many costs linear time.
 _MOST_CLAIMS = 16
@@ -28,7 +34,7 @@ class Choice(NamedTuple):
 
 def choose_in_place(
     survey: Survey,
-    block: Block,
+    block: CommandBlock,
     kept: Collection[Buffer],
     estimate: Estimate,
     mode: CycleDetection,
@@ -50,7 +56,7 @@ def choose_in_place(
         is_last = users[-1] == claim.writer
         return -estimate(claim.source.nbytes), not claim.is_copy, not is_last, len(users)
 
-    flow, granted = Flow(block, claims, mode), dict[Buffer, Claim]()
+    flow, granted = DataFlow(block, claims, mode), dict[Buffer, Claim]()
     taken: set[Buffer] = set()
     for claim in sorted(claims, key=priority):
         if claim.result not in granted and claim.source not in taken and grant({flow: [claim]}):
@@ -61,9 +67,12 @@ def choose_in_place(
 
 
 def _possible_claims(
-    survey: Survey, block: Block, readers: dict[Buffer, list[int]], writers: dict[Buffer, list[int]]
+    survey: Survey,
+    block: CommandBlock,
+    readers: dict[Buffer, list[int]],
+    writers: dict[Buffer, list[int]],
 ) -> Iterator[Claim]:
-    """From the last command to the first."""
+    """Each operand that a kernel could overwrite, from the last command to the first."""
     for at in reversed(range(len(block.commands))):
         kernel, effects = block.commands[at], block.effects[at]
         if not isinstance(kernel, Kernel):

@@ -16,7 +16,7 @@ def stable_order(earlier: Dependences) -> list[int]:
 
 
 def _depth_first(earlier: Dependences, goals: Sequence[int]) -> list[int]:
-    """Each command runs only when a goal is waiting for it."""
+    """An order in which each command runs only when a goal is waiting for it."""
     order, seen = [], set()
     pending = [(goal, False) for goal in reversed(goals)]
     while pending:

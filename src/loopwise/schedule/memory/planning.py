@@ -15,7 +15,7 @@ from loopwise.options import Options
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.memory.arena import Spans, most_live_bytes, pack_arena, padded_bytes
 from loopwise.schedule.memory.claims import rearrange, redirect, resolved
-from loopwise.schedule.memory.effects import Block, Survey, buffer_of, dependences
+from loopwise.schedule.memory.effects import CommandBlock, Survey, buffer_of, dependences
 from loopwise.schedule.memory.inplace import Choice, choose_in_place
 from loopwise.schedule.memory.ordering import frugal_order, stable_order
 from loopwise.targets.target import PARTS_PER_THREAD
@@ -26,13 +26,13 @@ class MemoryPlan:
     offsets: dict[Buffer, Dim]
     arena_bytes: Dim
     live_bytes: int
-    guests: dict[Load, Buffer]
+    scratch_in_outputs: dict[Load, Buffer]
     own: set[Buffer]
     own_bytes: Dim
 
 
 def preserved_buffers(graphs: Iterable[Graph], commands: list[Command]) -> set[Buffer]:
-    """Those that hold a preserved value or, if it is not stored, what it is made from."""
+    """The buffers that hold a preserved value or, if it is not stored, what it is made from."""
     pending = [
         node
         for top in graphs
@@ -75,7 +75,7 @@ def plan_memory(
     return best.apply()
 
 
-def _within(block: Block, order: list[int], choice: Choice) -> Choice:
+def _within(block: CommandBlock, order: list[int], choice: Choice) -> Choice:
     """The claims that `order` allows as it is."""
     last = {buffer: at for at in order for buffer in block.effects[at].buffers}
     earlier: list[list[int]] = [[] for _ in order]
@@ -89,7 +89,11 @@ class _Arrangement:
     """An order for each block, and the buffers that share memory. Only `apply` changes anything."""
 
     def __init__(
-        self, survey: Survey, choices: Mapping[Block, Choice], estimate: Estimate, reorders: bool
+        self,
+        survey: Survey,
+        choices: Mapping[CommandBlock, Choice],
+        estimate: Estimate,
+        reorders: bool,
     ) -> None:
         self.survey, self.estimate = survey, estimate
         self.claims = [claim for choice in choices.values() for claim in choice.granted]
@@ -117,7 +121,7 @@ class _Arrangement:
         hosts = dict.fromkeys(self.hosts.get(buffer, buffer) for buffer in buffers)
         return [host for host in hosts if host.role is Role.SCRATCH]
 
-    def _frugal(self, block: Block, earlier: list[list[int]]) -> list[int]:
+    def _frugal(self, block: CommandBlock, earlier: list[list[int]]) -> list[int]:
         touched = [self._scratch(b for b in e.buffers if b in block.local) for e in block.effects]
         return frugal_order(earlier, touched, lambda buffer: self.estimate(padded_bytes(buffer)))
 
@@ -126,7 +130,7 @@ class _Arrangement:
         spans: Spans = {}
         loops: list[tuple[int, int, list[Buffer]]] = []
 
-        def visit(block: Block, step: int) -> int:
+        def visit(block: CommandBlock, step: int) -> int:
             for at in self.orders[block]:
                 command, buffers = block.commands[at], self._scratch(block.effects[at].buffers)
                 start = step = step + 1
@@ -175,7 +179,7 @@ class _Arrangement:
         names = resolved({result: source for source, result in copies if result in hosts})
         lasts = {names.get(source, source): out for source, out in copies if out not in hosts}
         names = resolved(names | lasts)
-        guests: dict[Load, Buffer] = {}
+        scratch_in_outputs: dict[Load, Buffer] = {}
 
         def rename(load: Load) -> Load:
             name = names.get(buffer_of(load))
@@ -184,7 +188,7 @@ class _Arrangement:
         def lodge(node: Scalar) -> Scalar:
             host = hosts.get(node.buffer) if isinstance(node, Access) else None
             if isinstance(node, Access) and host and host.role is Role.OUTPUT:
-                guests[moved := Access(host, node.index)] = node.buffer
+                scratch_in_outputs[moved := Access(host, node.index)] = node.buffer
                 return moved
             return node
 
@@ -199,4 +203,6 @@ class _Arrangement:
                         kernel.set_roots(transform(kernel.roots, lodge))
             rearrange(block, order)
         offsets |= {buffer: offsets[host] for buffer, host in hosts.items() if host in offsets}
-        return MemoryPlan(offsets, arena_bytes, self.live_bytes, guests, self.survey.own, own_bytes)
+        return MemoryPlan(
+            offsets, arena_bytes, self.live_bytes, scratch_in_outputs, self.survey.own, own_bytes
+        )

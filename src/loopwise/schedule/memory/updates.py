@@ -18,7 +18,7 @@ from loopwise.kernel.tensors import Buffer, Load, Role
 from loopwise.options import CycleDetection
 from loopwise.schedule.memory.claims import (
     Claim,
-    Flow,
+    DataFlow,
     grant,
     keep_stores,
     rearrange,
@@ -26,7 +26,7 @@ from loopwise.schedule.memory.claims import (
     resolved,
 )
 from loopwise.schedule.memory.effects import (
-    Block,
+    CommandBlock,
     Effects,
     Survey,
     buffer_of,
@@ -42,7 +42,7 @@ _MOST_COMPARISONS = 1 << 14  # Of boxes, for one pair. It keeps the time linear.
 
 
 @dataclass(eq=False, slots=True)
-class _State:
+class _SwappedState:
     """A buffer whose two slots swap roles, seen as two buffers in the blocks that advance it."""
 
     slots: Buffer
@@ -53,7 +53,7 @@ class _State:
 
 
 def _index(load: Load, buffer: Buffer) -> tuple[Dim | Scalar, ...]:
-    """Without the slot, if `buffer` stands for one."""
+    """The index of `load`, without the slot if `buffer` stands for one."""
     return load.index[len(load.index) - buffer.rank :]
 
 
@@ -67,14 +67,14 @@ def _meet(first: Box, second: Box) -> bool:
     return all(a[0] <= b[1] and b[0] <= a[1] for a, b in zip(first, second, strict=True))
 
 
-def _stores(block: Block) -> Iterator[tuple[int, Kernel, Buffer, Load]]:
+def _stores(block: CommandBlock) -> Iterator[tuple[int, Kernel, Buffer, Load]]:
     for at, (command, effects) in enumerate(zip(block.commands, block.effects, strict=True)):
         if isinstance(command, Kernel):
             for buffer, targets in effects.writes.items():
                 yield from ((at, command, buffer, target) for target in targets)
 
 
-def _advanced_states(block: Block) -> Iterator[tuple[Buffer, Dim]]:
+def _advanced_states(block: CommandBlock) -> Iterator[tuple[Buffer, Dim]]:
     """Each buffer of which a trip reads one slot and writes the other, with the slot it reads."""
     found: dict[Buffer, Dim] = {}
     for _, kernel, buffer, target in _stores(block):
@@ -96,7 +96,11 @@ class _Updates:
     """The updates that one block could make in place."""
 
     def __init__(
-        self, survey: Survey, block: Block, states: dict[Buffer, _State], kept: Collection[Buffer]
+        self,
+        survey: Survey,
+        block: CommandBlock,
+        states: dict[Buffer, _SwappedState],
+        kept: Collection[Buffer],
     ) -> None:
         self.survey = survey
         self.block = block = replace(block, effects=[_split(e, states) for e in block.effects])
@@ -114,10 +118,10 @@ class _Updates:
                     if _index(value, source) == _index(target, result):
                         self.copied.setdefault(result, source)
         self.claims: dict[Pair, list[Claim]] = {}
-        self.flow: Flow
+        self.flow: DataFlow
 
-    def ways(self, state: _State) -> list[list[Pair]]:
-        """From the old state to the new: through the copies that it goes through, and directly."""
+    def ways(self, state: _SwappedState) -> list[list[Pair]]:
+        """The routes from the old state to the new: through its copies, and directly."""
         chain: dict[Buffer, Buffer] = {}
         result = state.new
         while result not in chain and result in self.copied:
@@ -138,7 +142,9 @@ class _Updates:
             if claims := self._claims(*pair):
                 self.claims[pair] = claims
         if self.claims:
-            self.flow = Flow(self.block, [c for each in self.claims.values() for c in each], mode)
+            self.flow = DataFlow(
+                self.block, [c for each in self.claims.values() for c in each], mode
+            )
 
     def _claims(self, source: Buffer, result: Buffer) -> list[Claim]:
         stores, effects = self.stores[result], self.block.effects
@@ -166,7 +172,7 @@ class _Updates:
         return claims
 
 
-def _split(effects: Effects, states: dict[Buffer, _State]) -> Effects:
+def _split(effects: Effects, states: dict[Buffer, _SwappedState]) -> Effects:
     def by_slot(accesses: dict[Buffer, list[Load]]) -> dict[Buffer, list[Load]]:
         found: dict[Buffer, list[Load]] = {}
         for buffer, each in accesses.items():
@@ -186,7 +192,7 @@ def update_in_place(
 ) -> None:
     """No buffer of `kept` is overwritten."""
     survey = Survey(commands)
-    states: dict[Buffer, _State] = {}
+    states: dict[Buffer, _SwappedState] = {}
     every: list[_Updates] = []
     for block in survey.blocks:
         advanced = {}
@@ -194,7 +200,7 @@ def update_in_place(
             old, new = (
                 Buffer(slots.dtype, slots.shape[1:], slots.role, slots.origin) for _ in "01"
             )
-            advanced[slots] = states.setdefault(slots, _State(slots, now, old, new))
+            advanced[slots] = states.setdefault(slots, _SwappedState(slots, now, old, new))
         every.append(updates := _Updates(survey, block, advanced, kept))
         pairs = updates.local_pairs()
         for state in advanced.values():
@@ -230,14 +236,14 @@ def update_in_place(
     _apply(every, states, resolved(hosts))
 
 
-def _is_advanced_everywhere(state: _State, targets: list[Load]) -> bool:
+def _is_advanced_everywhere(state: _SwappedState, targets: list[Load]) -> bool:
     """Whether no other block swaps the slots, as the other path of a stream might."""
     advancing = sum(len(updates.stores[state.new]) for updates in state.blocks)
     return advancing == sum(target.index[0] != 0 for target in targets)
 
 
 def _apply(
-    every: list[_Updates], states: dict[Buffer, _State], hosts: dict[Buffer, Buffer]
+    every: list[_Updates], states: dict[Buffer, _SwappedState], hosts: dict[Buffer, Buffer]
 ) -> None:
     def change(load: Load) -> Load:
         host = hosts.get(buffer_of(load))

@@ -15,7 +15,7 @@ _HORIZONTAL = 6.0  # Folding the lanes of one vector.
 _TYPICAL_REUSE = 4  # How often a tile uses an operand that it has loaded.
 
 
-class Stream(NamedTuple):
+class AccessPattern(NamedTuple):
     """How one load or store moves. Strides are by loop; None stands for an irregular one."""
 
     strides: tuple[int | None, ...]
@@ -37,7 +37,7 @@ class Profile(NamedTuple):
     loops: int
     vectorisable: tuple[int, ...]
     groups: tuple[Group, ...]
-    streams: tuple[Stream, ...]
+    patterns: tuple[AccessPattern, ...]
     operations: float  # Outside the reductions.
     widest: int  # Lanes in a full vector.
     has_choices: bool  # Its tile is spent on unrolling them.
@@ -50,10 +50,10 @@ def lanes_for(extent: int, widest: int) -> int:
 
 
 def access_cost(
-    stream: Stream, axis: int | None, lanes: int, is_transposable: bool = False
+    pattern: AccessPattern, axis: int | None, lanes: int, is_transposable: bool = False
 ) -> float:
-    stride = 0 if axis is None else stream.strides[axis]
-    unit = 1.0 if stream.is_store else ISSUE
+    stride = 0 if axis is None else pattern.strides[axis]
+    unit = 1.0 if pattern.is_store else ISSUE
     if stride in (0, 1):
         return unit
     if stride is not None and abs(stride) <= NEAR_STRIDE:
@@ -63,9 +63,9 @@ def access_cost(
     return lanes * (unit + 0.5 + (stride is None))
 
 
-def row_axis(profile: Profile, stream: Stream) -> int | None:
-    """A loop along which `stream` is dense. Rows of it can be transposed in registers."""
-    dense = (i for i in range(profile.loops) if stream.strides[i] == 1 and profile.extents[i] >= 4)
+def row_axis(profile: Profile, pattern: AccessPattern) -> int | None:
+    """A loop along which `pattern` is dense. Rows of it can be transposed in registers."""
+    dense = (i for i in range(profile.loops) if pattern.strides[i] == 1 and profile.extents[i] >= 4)
     return None if profile.has_choices else next(dense, None)
 
 
@@ -75,9 +75,9 @@ def _run_length(profile: Profile, axis: int) -> int:
     length, rest = profile.extents[axis], [other for other in peers if other != axis]
 
     def continues(other: int) -> bool:
-        for stream in profile.streams:
-            step, jump = stream.strides[axis], stream.strides[other]
-            if step is None or jump != (step if stream.is_packed else step * length):
+        for pattern in profile.patterns:
+            step, jump = pattern.strides[axis], pattern.strides[other]
+            if step is None or jump != (step if pattern.is_packed else step * length):
                 return False
         return True
 
@@ -88,7 +88,7 @@ def _run_length(profile: Profile, axis: int) -> int:
 
 
 def vector_cost(profile: Profile, axis: int | None) -> float:
-    """With `axis` across the lanes, or with scalar code if it is None."""
+    """A kernel's cycles with `axis` across the lanes, or as scalar code if it is None."""
     extents = profile.extents
     lanes, share = 1, 1.0
     if axis is not None:
@@ -97,12 +97,12 @@ def vector_cost(profile: Profile, axis: int | None) -> float:
         share = -(-length // lanes) / length
     is_parallel = axis is not None and axis < profile.loops
     positions = math.prod(extents[: profile.loops]) * (share if is_parallel else 1)
-    outside = [s for s in profile.streams if s.group < 0]
+    outside = [s for s in profile.patterns if s.group < 0]
     cost = max(profile.operations * ISSUE, 1) + sum(
         access_cost(
-            stream, axis if is_parallel else None, lanes, row_axis(profile, stream) is not None
+            pattern, axis if is_parallel else None, lanes, row_axis(profile, pattern) is not None
         )
-        for stream in outside
+        for pattern in outside
     )
     for index, group in enumerate(profile.groups):
         steps: float = math.prod(extents[each] for each in group.axes)
@@ -110,16 +110,16 @@ def vector_cost(profile: Profile, axis: int | None) -> float:
             steps *= share
             cost += _HORIZONTAL * group.accumulators
         loading = 0.0
-        for stream in profile.streams:
-            if stream.group == index:
-                still = (extents[i] for i in range(profile.loops) if stream.strides[i] == 0)
+        for pattern in profile.patterns:
+            if pattern.group == index:
+                still = (extents[i] for i in range(profile.loops) if pattern.strides[i] == 0)
                 reuse = math.prod(still) * (
-                    share if is_parallel and stream.strides[axis or 0] == 0 else 1
+                    share if is_parallel and pattern.strides[axis or 0] == 0 else 1
                 )
-                loading += access_cost(stream, axis, lanes) / max(min(reuse, _TYPICAL_REUSE), 1)
+                loading += access_cost(pattern, axis, lanes) / max(min(reuse, _TYPICAL_REUSE), 1)
                 # An operand that jumps at every step uses little of each cache line.
-                if all(stream.strides[i] != 1 for i in group.axes):
-                    reach = max(abs(stream.strides[i] or 0) * extents[i] for i in group.axes)
+                if all(pattern.strides[i] != 1 for i in group.axes):
+                    reach = max(abs(pattern.strides[i] or 0) * extents[i] for i in group.axes)
                     loading += 0.02 if reach < profile.cached_elements else 0.3
         cost += steps * (max(group.operations * ISSUE, loading) + 0.2 * loading)
     return positions * cost

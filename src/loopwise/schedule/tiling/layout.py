@@ -13,7 +13,7 @@ from loopwise.kernel.scalar import Scalar, as_scalar, transform
 from loopwise.kernel.tensors import Access, Buffer, Load, Tensor, extent
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.loop_nest import all_axes
-from loopwise.schedule.tiling.costs import Stream, best_vector_axis
+from loopwise.schedule.tiling.costs import AccessPattern, best_vector_axis
 from loopwise.schedule.tiling.packing import is_packable
 from loopwise.schedule.tiling.profiles import Profiler
 from loopwise.targets.target import Target
@@ -54,17 +54,17 @@ class _Usage:
     def __init__(self, profiler: Profiler, trips: float, layouts: dict[Tensor, int]) -> None:
         self.profiler, self.trips, self.layouts = profiler, trips, layouts
         self.tensors = [load.tensor for load, _, _ in profiler.accesses]
-        self.streams: dict[tuple[int, int | None], Stream] = {}
+        self.patterns: dict[tuple[int, int | None], AccessPattern] = {}
 
     def cost(self, undecided: Sequence[Tensor] = ()) -> float:
-        streams = []
+        patterns = []
         for index, tensor in enumerate(self.tensors):
             key = (index, self.layouts.get(tensor))
-            if key not in self.streams:
-                self.streams[key] = self.profiler.stream(index, self._address)
+            if key not in self.patterns:
+                self.patterns[key] = self.profiler.pattern(index, self._address)
             if tensor not in undecided:
-                streams.append(self.streams[key])
-        return self.trips * best_vector_axis(self.profiler.profile(streams))[0]
+                patterns.append(self.patterns[key])
+        return self.trips * best_vector_axis(self.profiler.profile(patterns))[0]
 
     def _address(self, load: Load) -> Dim:
         return flat_address(load, self.layouts.get(load.tensor))

@@ -8,7 +8,7 @@ from loopwise.kernel.scalar import Apply, Reduce, Scalar, walk
 from loopwise.kernel.tensors import Load, dependencies, extent, loads, reductions
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.loop_nest import all_axes, choice_axes, running_axis, summed_axes
-from loopwise.schedule.tiling.costs import Group, Profile, Stream
+from loopwise.schedule.tiling.costs import AccessPattern, Group, Profile
 from loopwise.schedule.tiling.packing import is_packable
 from loopwise.targets.target import NEAR_STRIDE, Target
 
@@ -70,15 +70,15 @@ class Profiler:
         work = len(folds) + instruction_count([arg for fold in folds for arg in fold.args])
         return Group(tuple(map(self.axes.index, axes)), len(folds), work)
 
-    def stream(self, index: int, address_of: Callable[[Load], Dim]) -> Stream:
+    def pattern(self, index: int, address_of: Callable[[Load], Dim]) -> AccessPattern:
         load, group, is_store = self.accesses[index]
         if is_packable(load, self.axes):
             moves = tuple(int(axis in self._needs[load]) for axis in self.axes)
-            return Stream(moves, group, is_packed=True)
+            return AccessPattern(moves, group, is_packed=True)
         address = address_of(load)
         irregular = frozenset[Symbol]().union(*(self._needs[arg] for arg in load.args))
         strides = (None if axis in irregular else self._stride(address, axis) for axis in self.axes)
-        return Stream(tuple(strides), group, is_store)
+        return AccessPattern(tuple(strides), group, is_store)
 
     def _stride(self, address: Dim, axis: Symbol) -> int | None:
         stride = dims.stride(address, axis)
@@ -87,5 +87,5 @@ class Profiler:
         guess = self.estimate(stride)
         return guess if abs(guess) > NEAR_STRIDE else _FAR
 
-    def profile(self, streams: Sequence[Stream]) -> Profile:
-        return self._template._replace(streams=tuple(streams))
+    def profile(self, patterns: Sequence[AccessPattern]) -> Profile:
+        return self._template._replace(patterns=tuple(patterns))

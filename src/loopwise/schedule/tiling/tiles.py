@@ -44,10 +44,10 @@ def tile_kernels(
 def _tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reuse) -> float:
     """Set the kernel's tiling, and return its estimated cost."""
     profiler = Profiler(kernel, estimate, target)
-    streams = [
-        profiler.stream(i, lambda load: load.position[0]) for i in range(len(profiler.accesses))
+    patterns = [
+        profiler.pattern(i, lambda load: load.position[0]) for i in range(len(profiler.accesses))
     ]
-    profile, axes = profiler.profile(streams), profiler.axes
+    profile, axes = profiler.profile(patterns), profiler.axes
     cost, vector = best_vector_axis(profile)
     # A block that is full but for the last one counts as static.
     is_static = [dims.at_most(extent(a), n) for a, n in zip(axes, profile.extents, strict=True)]
@@ -58,7 +58,7 @@ def _tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reus
             if is_static[vector]
             else profile.widest
         )
-    search = _Search(profile, is_static, vector, lanes, target.registers)
+    search = _TileSearch(profile, is_static, vector, lanes, target.registers)
     running = running_axis(kernel)
     tile: Tile = {}
     reverses_on = None
@@ -97,7 +97,7 @@ def _tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reus
     return cost * kernel.activity
 
 
-class _Search:
+class _TileSearch:
     def __init__(
         self,
         profile: Profile,
@@ -113,16 +113,16 @@ class _Search:
 
     def jump(self, axis: int) -> float:
         """How far the data moves along a reduction's axis. The vector axis counts as nearest."""
-        strides = (s.strides[axis] for s in self.profile.streams if not s.is_packed)
+        strides = (s.strides[axis] for s in self.profile.patterns if not s.is_packed)
         return -1 if axis == self.vector else sum(1e9 if n is None else abs(n) for n in strides)
 
     def map_tile(self) -> Tile:
         """Short loops are written out, since their branches would cost as much as their work."""
-        vector, work = self.vector, self.profile.operations + len(self.profile.streams)
+        vector, work = self.vector, self.profile.operations + len(self.profile.patterns)
         if vector is None or not self.is_static[vector]:
             return {}
-        for stream in self.profile.streams:
-            stride, rows = stream.strides[vector], row_axis(self.profile, stream)
+        for pattern in self.profile.patterns:
+            stride, rows = pattern.strides[vector], row_axis(self.profile, pattern)
             if stride is not None and abs(stride) > NEAR_STRIDE and rows is not None:
                 return {rows: min(self.counts[rows], self.lanes, 16 if work <= 6 else 8)}
         count = self.counts[vector]
@@ -155,11 +155,11 @@ class _Search:
         """For each operand: how many registers a step loads, and whether they are vectors."""
         return [
             (
-                math.prod(n for axis, n in tile.items() if stream.strides[axis] != 0),
-                self.vector is not None and stream.strides[self.vector] != 0,
+                math.prod(n for axis, n in tile.items() if pattern.strides[axis] != 0),
+                self.vector is not None and pattern.strides[self.vector] != 0,
             )
-            for stream in self.profile.streams
-            if stream.group == group
+            for pattern in self.profile.patterns
+            if pattern.group == group
         ]
 
     def _fits(self, tile: Tile) -> bool:
@@ -169,9 +169,9 @@ class _Search:
         rows = [axis for axis in tile if axis != self.vector]
         for index, group in enumerate(self.profile.groups):
             kept = sum(
-                math.prod(n for axis, n in tile.items() if stream.strides[axis] != 0)
-                for stream in self.profile.streams
-                if stream.group == index and any(stream.strides[axis] == 0 for axis in rows)
+                math.prod(n for axis, n in tile.items() if pattern.strides[axis] != 0)
+                for pattern in self.profile.patterns
+                if pattern.group == index and any(pattern.strides[axis] == 0 for axis in rows)
             )
             spare = min(group.accumulators, 2) if group.operations == group.accumulators else 6
             if size * group.accumulators + kept + spare > self.registers:
@@ -180,14 +180,14 @@ class _Search:
 
     def _tile_cost(self, tile: Tile) -> float:
         size, cost = math.prod(tile.values()), 10.0
-        for stream in self.profile.streams:
-            if stream.group < 0:
+        for pattern in self.profile.patterns:
+            if pattern.group < 0:
                 # Accesses across the lanes are cheap only if the tile has rows to transpose.
-                rows = row_axis(self.profile, stream)
+                rows = row_axis(self.profile, pattern)
                 has_rows = rows is not None and tile.get(rows, 1) >= 4
-                cost += size * access_cost(stream, self.vector, self.lanes, has_rows)
-                jump = abs(stream.strides[self.vector or 0] or 0)
-                if rows is not None and has_rows and stream.is_store and jump >= 64:
+                cost += size * access_cost(pattern, self.vector, self.lanes, has_rows)
+                jump = abs(pattern.strides[self.vector or 0] or 0)
+                if rows is not None and has_rows and pattern.is_store and jump >= 64:
                     cost += size * self.lanes / tile[rows] * _FAR_STORE
         for index, group in enumerate(self.profile.groups):
             loads = self._loads(tile, index)
@@ -215,10 +215,10 @@ class _Search:
         return total
 
     def sliding_tile(self) -> Tile | None:
-        """For a filter on each channel alone, whose only reuse is from one tap to the next."""
+        """A tile for a depthwise filter, whose only reuse is from one tap to the next."""
         profile, vector, loops = self.profile, self.vector, self.profile.loops
-        operands = [stream for stream in profile.streams if stream.group == 0]
-        data = [stream.strides for stream in operands if not stream.is_packed]
+        operands = [pattern for pattern in profile.patterns if pattern.group == 0]
+        data = [pattern.strides for pattern in operands if not pattern.is_packed]
         if len(profile.groups) != 1 or (len(operands), len(data)) != (2, 1):
             return None
         (strides,), taps = data, profile.groups[0].axes
@@ -245,7 +245,7 @@ class _Search:
         return tile if tile[row] >= 4 else None
 
     def cached_tile(self, tile: Tile, caches: Caches) -> Tile | None:
-        """For a matrix-vector product whose weights overflow the L1 cache: a tile that fits."""
+        """A tile that fits the L1 cache, for a matrix-vector product whose weights do not."""
         vector, profile = self.vector, self.profile
         if vector is None or profile.loops != 1 or vector != 0:
             return None
@@ -253,9 +253,9 @@ class _Search:
             4
             * self.lanes
             * sum(
-                math.prod(profile.extents[axis] for axis in profile.groups[stream.group].axes)
-                for stream in profile.streams
-                if stream.is_packed and stream.group >= 0
+                math.prod(profile.extents[axis] for axis in profile.groups[pattern.group].axes)
+                for pattern in profile.patterns
+                if pattern.is_packed and pattern.group >= 0
             )
         )
         l1, l2 = _operand_room(caches)
@@ -294,7 +294,7 @@ def _even_part(count: int, most: int) -> int:
 
 def _loop_order(profile: Profile, vector: int | None, caches: Caches) -> list[int]:
     """Stores run in order, unless it is cheaper to keep a panel of one operand in cache."""
-    store = profile.streams[0].strides
+    store = profile.patterns[0].strides
     order = sorted(
         range(profile.loops),
         key=lambda axis: (axis == vector, -abs(store[axis] or 0)),
@@ -302,13 +302,13 @@ def _loop_order(profile: Profile, vector: int | None, caches: Caches) -> list[in
     if vector is None or vector >= profile.loops:
         return order
     panels = [
-        stream
-        for stream in profile.streams
-        if stream.group >= 0
-        and stream.strides[vector] != 0
-        and 0 in stream.strides[: profile.loops]
+        pattern
+        for pattern in profile.patterns
+        if pattern.group >= 0
+        and pattern.strides[vector] != 0
+        and 0 in pattern.strides[: profile.loops]
     ]
-    others = [s for s in profile.streams if s.group >= 0 and s.strides[vector] == 0]
+    others = [s for s in profile.patterns if s.group >= 0 and s.strides[vector] == 0]
 
     def nbytes(strides: tuple[int | None, ...], axes: range | list[int]) -> int:
         return 4 * math.prod(profile.extents[axis] for axis in axes if strides[axis] != 0)
@@ -316,8 +316,8 @@ def _loop_order(profile: Profile, vector: int | None, caches: Caches) -> list[in
     if not panels or not others:
         return order
     everything = range(len(profile.extents))
-    whole = sum(nbytes(stream.strides, everything) for stream in panels)
-    shared = sum(nbytes(stream.strides, range(profile.loops)) for stream in others) * max(
+    whole = sum(nbytes(pattern.strides, everything) for pattern in panels)
+    shared = sum(nbytes(pattern.strides, range(profile.loops)) for pattern in others) * max(
         profile.extents[profile.loops :]
     )
     l1, l2 = _operand_room(caches)

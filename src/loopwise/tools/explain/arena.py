@@ -8,7 +8,7 @@ from loopwise.graph import Symbol
 from loopwise.kernel.program import Command, Kernel, Loop, Program, flatten
 from loopwise.kernel.tensors import Buffer, Role
 from loopwise.schedule.memory.arena import buffers_of, padded_bytes
-from loopwise.tools.explain.data import Allocation
+from loopwise.tools.explain.records import Allocation
 from loopwise.tools.explain.work import size_at
 
 

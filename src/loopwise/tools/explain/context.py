@@ -6,7 +6,7 @@ from fractions import Fraction
 from loopwise.graph import Graph, Node, Value
 from loopwise.streaming import ChunkModel
 from loopwise.streaming.emitter import sizes
-from loopwise.tools.explain.data import OutputTiming, Streaming
+from loopwise.tools.explain.records import OutputTiming, Streaming
 
 _COUNTERS = 2  # The first states count chunks and frames, and remember no input.
 

@@ -25,10 +25,11 @@ from loopwise.runtime.stream import Stream
 from loopwise.streaming import ChunkModel, Request, to_chunks
 from loopwise.targets.catalog import native_target
 from loopwise.tools.explain.context import streaming_of
-from loopwise.tools.explain.data import Explanation, Feed, Streaming
+from loopwise.tools.explain.data import Explanation
 from loopwise.tools.explain.findings import findings
 from loopwise.tools.explain.measuring import measure
 from loopwise.tools.explain.recorder import Recorder
+from loopwise.tools.explain.records import FeedSummary, Streaming
 from loopwise.tools.made_up import complete, first_that_runs
 
 Feeds = dict[str, Any]
@@ -90,7 +91,9 @@ def explain(
     machine, stages, kernels = findings(timing.tallies, native_target())
     return Explanation(
         model=_name(model),
-        feeds=tuple(Feed(name, _type(feed), name not in given) for name, feed in fed.items()),
+        feeds=tuple(
+            FeedSummary(name, _type(feed), name not in given) for name, feed in fed.items()
+        ),
         is_stream=is_stream,
         seconds=timing.seconds,
         machine=machine,

@@ -3,25 +3,24 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from loopwise.codegen.probes import AMOUNTS, CALLS, TICKS, Site
+from loopwise.codegen.probes import AMOUNTS, CALLS, TICKS, CallSite
 from loopwise.graph import Array, dims
 from loopwise.graph.types import FLOAT32
-from loopwise.kernel import program as programs
-from loopwise.kernel.program import Command, Loop, flatten, kernels
+from loopwise.kernel.program import Command, Kernel, Loop, flatten, kernels
 from loopwise.kernel.tensors import Buffer
 from loopwise.schedule.listing import is_in_place
 from loopwise.schedule.memory.arena import buffers_of
 from loopwise.targets.target import Target
 from loopwise.tools.explain import arena, work
 from loopwise.tools.explain import peaks as limits
-from loopwise.tools.explain.data import Axis, Kernel, Machine, Stage
 from loopwise.tools.explain.recorder import Build
+from loopwise.tools.explain.records import KernelTiming, Machine, NestAxis, Stage
 
 
 def findings(
     tallies: Mapping[Build, Array], target: Target
-) -> tuple[Machine, tuple[Stage, ...], tuple[Kernel, ...]]:
-    paths = [_Path(build, rows) for build, rows in tallies.items()]
+) -> tuple[Machine, tuple[Stage, ...], tuple[KernelTiming, ...]]:
+    paths = [_SteadyCommands(build, rows) for build, rows in tallies.items()]
     tick = 1 / limits.ticks_per_second(target)
     empty = [rows[-1, TICKS] / rows[-1, CALLS] for rows in tallies.values()]
     working_set = sum(path.working_set() for path in paths)
@@ -38,7 +37,7 @@ def findings(
     return machine, tuple(path.stage() for path in paths), tuple(timed)
 
 
-class _Path:
+class _SteadyCommands:
     """The commands of a build. Of a stream's, it leaves out those for the start and the end."""
 
     def __init__(self, build: Build, tallies: Array) -> None:
@@ -89,22 +88,24 @@ class _Path:
         offset = self.program.offsets.get(buffer)
         return buffer if offset is None else (buffer.role, offset)
 
-    def _trip_bytes(self) -> dict[programs.Kernel, float]:
+    def _trip_bytes(self) -> dict[Kernel, float]:
         """For each kernel in a loop that repeats, what one trip of the innermost such touches."""
-        found: dict[programs.Kernel, float] = {}
+        found: dict[Kernel, float] = {}
         for loop in flatten(self.commands):
             if isinstance(loop, Loop):
                 found |= self._trip_of(loop.body)
         return found
 
-    def _trip_of(self, body: Sequence[Command]) -> dict[programs.Kernel, float]:
+    def _trip_of(self, body: Sequence[Command]) -> dict[Kernel, float]:
         inside = kernels(body)
         rows = [self.rows[at][1] for at in {self.positions[kernel] for kernel in inside}]
         trips = min((row[AMOUNTS] for row in rows if row[AMOUNTS]), default=0)
         touched = sum(row[AMOUNTS + 2] for row in rows)
         return dict.fromkeys(inside, touched / trips) if trips > 1 else {}
 
-    def timed(self, stage: int, target: Target, machine: Machine, tick: float) -> Iterator[Kernel]:
+    def timed(
+        self, stage: int, target: Target, machine: Machine, tick: float
+    ) -> Iterator[KernelTiming]:
         trip_bytes = self._trip_bytes()
         for position, (site, row) in enumerate(self.rows):
             trips, products, touched = map(float, row[AMOUNTS : AMOUNTS + 3])
@@ -114,7 +115,7 @@ class _Path:
             moving = touched / limits.bytes_per_second(target, near)
             computing = products / _peak(site, target)
             nests = tuple(work.nest(kernel, self.build.sizes) for kernel in site.kernels)
-            yield Kernel(
+            yield KernelTiming(
                 nodes=tuple(dict.fromkeys(o for k in site.kernels for o in k.origins if o)),
                 stage=stage,
                 position=position,
@@ -129,11 +130,11 @@ class _Path:
             )
 
 
-def _peak(site: Site, target: Target) -> float:
+def _peak(site: CallSite, target: Target) -> float:
     folds = (fold for kernel in site.kernels for fold in work.contractions(kernel))
     types = {tuple(factor.dtype for factor in fold.args) for fold in folds}
     return max((limits.multiply_adds_per_second(target, *each) for each in types), default=math.inf)
 
 
-def _is_scalar(nest: Sequence[Axis]) -> bool:
+def _is_scalar(nest: Sequence[NestAxis]) -> bool:
     return all(axis.lanes == 1 for axis in nest) and any(axis.extent > 1 for axis in nest)

@@ -4,10 +4,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from loopwise.errors import printable
 from loopwise.tools.explain import wording
-from loopwise.tools.explain.data import Explanation, Stage
+from loopwise.tools.explain.records import Stage
 
 
-def render(found: Explanation) -> str:
+def render(found: object) -> str:
+    """The page of an `Explanation`."""
     environment = Environment(
         loader=PackageLoader("loopwise.tools.explain", "."),
         autoescape=True,

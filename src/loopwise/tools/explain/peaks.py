@@ -26,7 +26,7 @@ _SMALLEST_SET, _LARGEST_SET = 8 << 10, 256 << 20
 
 
 def _compiled(function: Function, target: Target) -> Callable[..., float]:
-    """It takes a block of memory and the sizes, and gives the seconds that the call took."""
+    """A callable that runs `function` on a block of memory and sizes, and gives its seconds."""
     module = Module(target)
     module.add_entry("trial", function)
     library = Library(assemble(module.text(), target), ["trial"])
@@ -69,7 +69,7 @@ def _summing(sums: list[Local], work: For, out: Buffer) -> list[Statement]:
 
 @cache
 def multiply_adds_per_second(target: Target, left: DType, right: DType) -> float:
-    """In a tile of a matrix product that fills the registers."""
+    """The peak rate, in a tile of a matrix product that fills the registers."""
     rows, columns = (6, 4) if target.registers >= 32 else (4, 3)
     lanes, repeats = target.vector_bytes // right.itemsize, 4000
     a, b = (Buffer(dtype, (_DEPTH * columns * lanes,), Role.SCRATCH) for dtype in (left, right))
@@ -86,7 +86,7 @@ def multiply_adds_per_second(target: Target, left: DType, right: DType) -> float
 
 
 def bytes_per_second(target: Target, working_set: float) -> float:
-    """When reading over and over as much as that, rounded down to a power of two."""
+    """The rate of rereading `working_set` bytes, rounded down to a power of two."""
     size = min(max(int(working_set), _SMALLEST_SET), _LARGEST_SET)
     return _bandwidth(target, 1 << size.bit_length() - 1)
 

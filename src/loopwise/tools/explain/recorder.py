@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from loopwise.codegen.probes import ProbedGenerator, Site
+from loopwise.codegen.probes import CallSite, ProbedGenerator
 from loopwise.codegen.program import executable_of
 from loopwise.graph import Array, Dim, Graph, Node, Symbol, dims
 from loopwise.kernel.program import Program
@@ -16,7 +16,7 @@ from loopwise.recurrence import LoopChange
 from loopwise.runtime.executable import Executable
 from loopwise.targets.target import Target
 from loopwise.tools.explain import work
-from loopwise.tools.explain.data import Loop, Pass
+from loopwise.tools.explain.records import LoopWork, Pass
 
 # Passes are reported in groups: by the name of its last pass, the title of each.
 _GROUPS = {
@@ -30,11 +30,11 @@ _GROUPS = {
 @dataclass(eq=False, slots=True)
 class Build:
     passes: list[Pass]
-    loops: list[Loop]
+    loops: list[LoopWork]
     program: Program
     sizes: Mapping[Symbol, int]  # The run-time sizes of the run that it was compiled in.
     weight_bytes: int  # Without the tallies.
-    sites: list[Site]
+    sites: list[CallSite]
     switch: Array
     tallies: Array
 
@@ -72,8 +72,8 @@ class Recorder(Observer):
         self.front, self._log = _Log(), _Log()
         self._source: Graph | None = None
         self._graph: Graph | None = None
-        self._loops: list[Loop] = []
-        self._layers: list[Loop] = []
+        self._loops: list[LoopWork] = []
+        self._layers: list[LoopWork] = []
 
     def began(self, graph: Graph) -> None:
         self._graph, self._log = graph, _Log(counts=_counts(graph))
@@ -99,14 +99,14 @@ class Recorder(Observer):
             self._log.add(name, form)
             self._loops = self._layers + list(map(self._loop, result))
 
-    def _loop(self, change: LoopChange) -> Loop:
+    def _loop(self, change: LoopChange) -> LoopWork:
         nodes = change.invariant, change.batched, change.sequential
-        return Loop(change.loop, self._size(change.steps), *map(tuple, nodes))
+        return LoopWork(change.loop, self._size(change.steps), *map(tuple, nodes))
 
-    def _layer(self, node: Node) -> Loop:
+    def _layer(self, node: Node) -> LoopWork:
         shape = node.input(0).shape
         steps = self._size(shape[node.get("layout", 0)]) if shape else None
-        return Loop(str(node), steps, (), ("the input's projection",), ("the recurrent cell",))
+        return LoopWork(str(node), steps, (), ("the input's projection",), ("the recurrent cell",))
 
     @property
     def _sizes(self) -> Mapping[Symbol, int]:

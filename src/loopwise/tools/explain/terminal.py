@@ -8,14 +8,15 @@ from rich.text import Text
 
 from loopwise.errors import printable
 from loopwise.tools.explain import wording
-from loopwise.tools.explain.data import Explanation, Pass
+from loopwise.tools.explain.data import Explanation
+from loopwise.tools.explain.records import Pass
 from loopwise.tools.explain.wording import counted, duration, listed, size
 
 _MOST_LOOPS = 8
 
 
 def summary(found: Explanation, top: int) -> Group:
-    """It lists the `top` kernels that lose the most time."""
+    """The report for a terminal, with the `top` kernels that lose the most time."""
     parts: list[RenderableType] = [_text(found.model, "bold"), _overview(found)]
     for title, section in (
         ("Passes", _passes(found)),
@@ -55,9 +56,9 @@ def _overview(found: Explanation) -> Table:
         f"their limit {duration(found.limit_seconds)}"
     )
     rows = [
-        ("feeds", ", ".join(wording.feeds(found)) or "none"),
+        ("feeds", ", ".join(wording.feeds(found.feeds)) or "none"),
         ("steady push" if found.is_stream else "run", times),
-        ("machine", wording.machine(found)),
+        ("machine", wording.machine(found.machine)),
     ]
     for number, stage in enumerate(found.stages):
         facts = (

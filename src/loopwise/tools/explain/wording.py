@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from rich.filesize import decimal
 
-from loopwise.tools.explain.data import Axis, Explanation, OutputTiming
+from loopwise.tools.explain.records import FeedSummary, Machine, NestAxis, OutputTiming
 
 
 def duration(seconds: float) -> str:
@@ -42,7 +42,7 @@ def firings(counts: Mapping[str, int]) -> list[str]:
     return [f"{name} ({count})" for name, count in counts.items()]
 
 
-def nest(axes: Sequence[Axis]) -> str:
+def nest(axes: Sequence[NestAxis]) -> str:
     """Such as `64t6 128v16t4 sum 256`."""
     kept, summed = (
         " ".join(_axis(axis) for axis in axes if axis.is_reduced == flag) for flag in (False, True)
@@ -50,7 +50,7 @@ def nest(axes: Sequence[Axis]) -> str:
     return (kept or "1") + (f" sum {summed}" if summed else "")
 
 
-def _axis(axis: Axis) -> str:
+def _axis(axis: NestAxis) -> str:
     return (
         f"{axis.extent}" + f"v{axis.lanes}" * (axis.lanes > 1) + f"t{axis.tile}" * (axis.tile > 1)
     )
@@ -60,12 +60,11 @@ def context(output: OutputTiming) -> str:
     return "unbounded" if output.context is None else f"{output.context:,}"
 
 
-def feeds(found: Explanation) -> list[str]:
-    return [f'"{f.name}" {f.type}{" (made up)" * f.is_made_up}' for f in found.feeds]
+def feeds(given: Sequence[FeedSummary]) -> list[str]:
+    return [f'"{f.name}" {f.type}{" (made up)" * f.is_made_up}' for f in given]
 
 
-def machine(found: Explanation) -> str:
-    m = found.machine
+def machine(m: Machine) -> str:
     return (
         f"one core of {m.processor} ({m.target}): {amount(m.multiply_adds_per_second)} "
         f"multiply-adds/s, and {size(m.bytes_per_second)}/s over a working set of "

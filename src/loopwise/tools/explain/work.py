@@ -3,15 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from loopwise.codegen.probes import Site
+from loopwise.codegen.probes import CallSite
 from loopwise.graph import Dim, DType, Symbol, dims
 from loopwise.kernel.program import Kernel
 from loopwise.kernel.scalar import Reduce
 from loopwise.kernel.tensors import Access, Buffer, dependencies, extent, reductions
-from loopwise.tools.explain.data import Axis
+from loopwise.tools.explain.records import NestAxis
 
 
-def amounts(site: Site) -> tuple[Dim, Dim, Dim]:
+def amounts(site: CallSite) -> tuple[Dim, Dim, Dim]:
     """The trips, multiply-adds and bytes of one call."""
     trips = extent(site.step) if site.step else 1
     busy = [kernel for kernel in site.kernels if kernel.guard is None]  # A repair mostly idles.
@@ -55,7 +55,7 @@ def products_per_step(left: DType, right: DType) -> int:
 
 
 def _bytes(kernel: Kernel) -> Dim:
-    """Each element counts once, however often it is read, and also if it is overwritten."""
+    """The bytes touched. An element counts once, however often it is read or overwritten."""
     axes = frozenset(_axes(kernel))
     reached: defaultdict[Buffer, dict[object, Dim]] = defaultdict(dict)
     for node, used in dependencies(kernel.roots).items():
@@ -67,14 +67,14 @@ def _bytes(kernel: Kernel) -> Dim:
 
 
 def size_at(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
-    """At the given run-time sizes, and on the first trip of each loop."""
+    """The value of `dim` at the given run-time sizes, and on the first trip of each loop."""
     return int(dims.evaluate(dim, defaultdict(int, sizes)))
 
 
-def nest(kernel: Kernel, sizes: Mapping[Symbol, int]) -> tuple[Axis, ...]:
+def nest(kernel: Kernel, sizes: Mapping[Symbol, int]) -> tuple[NestAxis, ...]:
     tiling = kernel.tiling
     return tuple(
-        Axis(
+        NestAxis(
             size_at(extent(axis), sizes),
             axis not in kernel.loops,
             tiling.lanes if axis is tiling.vector else 1,
