@@ -20,11 +20,11 @@ or a `Graph`."""
 # A name goes under the last heading that has the start of its module.
 SECTIONS = {
     "Compiling and running": ("",),
-    "Streams": ("api.stream", "api.batch"),
-    "Optimizing and transforms": ("api.optimize", "api.faster", "rewrite"),
-    "Building and loading graphs": ("api.builder", "api.kaldi", "graph"),
-    "Errors and warnings": ("errors", "streaming", "api.mixed"),
-    "ONNX Runtime's names": ("api.session",),
+    "Streams": ("jit.streaming", "runtime"),
+    "Optimizing and transforms": ("tools.optimize", "tools.faster", "rewrite"),
+    "Building and loading graphs": ("tools.builder", "tools.kaldi", "graph"),
+    "Errors and warnings": ("errors", "streaming", "jit.mixed"),
+    "ONNX Runtime's names": ("compat",),
 }
 OPAQUE = {"Graph"}  # Users pass one along. Its members belong to the compiler.
 MADE_BY_FUNCTIONS = {"Model", "Stream"}
@@ -33,13 +33,8 @@ WIDTH = 100
 
 def public_names():
     """Each name that the package exports, with its module."""
-    return {
-        alias.name: node.module
-        for node in ast.walk(ast.parse(inspect.getsource(loopwise)))
-        if isinstance(node, ast.ImportFrom)
-        for alias in node.names
-        if alias.asname == alias.name
-    }
+    stub = ast.parse(Path(loopwise.__file__).with_suffix(".pyi").read_text())
+    return {alias.name: f"loopwise.{node.module}" for node in stub.body for alias in node.names}
 
 
 def signature(function, indent=""):

@@ -16,7 +16,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def test_the_api_reference_is_current():
     script = runpy.run_path(str(DOCS / "api.py"))
-    assert set(script["public_names"]()) >= set(lw._HOMES)
+    assert set(script["public_names"]()) >= set(dir(lw))
     assert script["PAGE"].read_text("utf-8") == script["page"](), "run python docs/api.py"
 
 
