@@ -104,7 +104,7 @@ def test_large_weights_give_their_shapes_and_are_not_copied():
 def test_types_beyond_numbers_are_named_alike(kind):
     model = parse(f"g ({kind} x) => ({kind} y) {{y = Identity(x)}}")
     theirs = onnxruntime.InferenceSession(model.SerializeToString())
-    assert described(ModelInfo(load_graph(model)).outputs()) == described(theirs.get_outputs())
+    assert described(ModelInfo(load_graph(model), {}).outputs()) == described(theirs.get_outputs())
 
 
 @pytest.mark.parametrize("ir_version", [3, 10])

@@ -126,7 +126,7 @@ class GrowingArray:
         self._length += block.shape[self._axis]
 
     def save(self, file: IO[bytes]) -> None:
-        """As .npy in C order, where the frames of each row lie together."""
+        """Writes the array as .npy in C order, where the frames of each row lie together."""
         before, after = self._shape[: self._axis], self._shape[self._axis + 1 :]
         header = {
             "descr": np.lib.format.dtype_to_descr(self._dtype),
@@ -154,7 +154,7 @@ class GrowingArray:
 def growing_results(
     path: Path, axes: Mapping[str, int], like: Mapping[str, Array]
 ) -> Iterator[dict[str, GrowingArray]]:
-    """As `write_results`, for arrays that need not fit in memory."""
+    """Writes results as `write_results` does, where they need not fit in memory."""
     with drafted(path) as draft, ExitStack() as files:
 
         def scratch() -> IO[bytes]:

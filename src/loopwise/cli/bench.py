@@ -21,6 +21,8 @@ from loopwise.jit.model import Model
 from loopwise.runtime.drafts import scratch_folder
 from loopwise.runtime.feeds import Input
 from loopwise.runtime.memory import Array
+from loopwise.tools.check.comparison import relative_errors
+from loopwise.tools.made_up import complete
 
 
 def bench(
@@ -41,11 +43,10 @@ def bench(
         model, threads=threads, cycle_detection=cycle_detection, cache=False, **keywords
     )
     given = read_feeds(feeds or (), compiled.inputs)
-    given |= {
-        i.name: _random_feed(i)
-        for i in compiled.inputs
-        if i.name not in given and not i.is_optional
-    }
+    for each in compiled.inputs:
+        if each.name not in given and not each.is_optional:
+            _require_fixed_shape(each)
+    given = complete(compiled.inputs, given, {}, 1)
     compiled.run(given)
     console.print(f"Compiled and first run in {format_seconds(time.perf_counter() - start)}.")
     with scratch_folder() as folder:
@@ -56,23 +57,16 @@ def bench(
         console.print(comparison(compiled, model, given, seconds, threads or 1))
 
 
-def _random_feed(wanted: Input) -> Array:
-    from loopwise.tools.made_up import random_array
-
-    shape = [size for size in wanted.shape or () if isinstance(size, int)]
-    if wanted.shape is None or len(shape) != len(wanted.shape):
+def _require_fixed_shape(wanted: Input) -> None:
+    if wanted.shape is None or any(isinstance(size, str) for size in wanted.shape):
         example = ",".join(str(n) if isinstance(n, int) else "1" for n in wanted.shape or (1,))
         raise OptionError(
             f'Cannot make up a feed for "{wanted.name}" ({wanted}): its shape is not fixed.\n'
             f"  Give a file, or the sizes to time, like --shapes {wanted.name}={example}."
         )
-    # Integers are ones, since a 0 could be a length and leave nothing to time.
-    return random_array(np.random.default_rng(0), shape, wanted.dtype, integers=(1, 2))
 
 
 def largest_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
-    from loopwise.tools.check.comparison import relative_errors
-
     worst = 0.0
     for got, wanted in zip(actual, expected, strict=True):
         if np.shape(got) != np.shape(wanted):

@@ -9,7 +9,6 @@ import loopwise
 from loopwise.cli import options
 from loopwise.cli.arrays import feed_paths, read_feeds
 from loopwise.cli.options import console, error_console
-from loopwise.cli.stream import ChunkFlag, HopFlag, StateFlag, TimeFlag, stream_keywords
 from loopwise.errors import OptionError
 from loopwise.frontends.overwriting import require_inputs_kept
 from loopwise.options import Options
@@ -24,10 +23,10 @@ def explain(
     ] = None,
     top: Annotated[int, typer.Option(min=1, help="How many kernels the summary lists.")] = 10,
     seconds: Annotated[float, typer.Option(min=0, help="How long to time it.")] = 1.0,
-    time: TimeFlag = None,
-    chunk: ChunkFlag = None,
-    hop: HopFlag = None,
-    state: StateFlag = None,
+    time: options.TimeFlag = None,
+    chunk: options.ChunkFlag = None,
+    hop: options.HopFlag = None,
+    state: options.StateFlag = None,
     shapes: options.ShapesFlag = None,
     constants: options.ConstantsFlag = None,
     skip: options.SkipFlag = None,
@@ -39,7 +38,7 @@ def explain(
     from loopwise.tools.explain.terminal import summary
 
     keywords = options.keyword_options(shapes, constants, skip, preserve)
-    streaming = stream_keywords(time, chunk, hop, state)
+    streaming = options.stream_keywords(time, chunk, hop, state)
     states = streaming["state"] or ()
     if html is not None:
         _require_page_name(html)

@@ -9,7 +9,6 @@ from rich.filesize import decimal
 import loopwise
 from loopwise.cli import options
 from loopwise.cli.options import console
-from loopwise.cli.stream import ChunkFlag, HopFlag, StateFlag, TimeFlag, stream_keywords
 
 
 def export(
@@ -21,10 +20,10 @@ def export(
     target: Annotated[
         str | None, typer.Option(help="avx2, avx512 or neon. By default avx2, or neon on Arm.")
     ] = None,
-    time: TimeFlag = None,
-    chunk: ChunkFlag = None,
-    hop: HopFlag = None,
-    state: StateFlag = None,
+    time: options.TimeFlag = None,
+    chunk: options.ChunkFlag = None,
+    hop: options.HopFlag = None,
+    state: options.StateFlag = None,
     shapes: options.ShapesFlag = None,
     constants: options.ConstantsFlag = None,
     skip: options.SkipFlag = None,
@@ -40,7 +39,7 @@ def export(
         target=target,
         seed=seed,
         cycle_detection=cycle_detection,
-        **stream_keywords(time, chunk, hop, state),
+        **options.stream_keywords(time, chunk, hop, state),
         **options.keyword_options(shapes, constants, skip, preserve),
     )
     console.print(

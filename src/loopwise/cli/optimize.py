@@ -8,15 +8,8 @@ import typer
 from rich.filesize import decimal
 from rich.table import Table
 
-from loopwise.cli.options import (
-    ConstantsFlag,
-    PreserveFlag,
-    ShapesFlag,
-    SkipFlag,
-    console,
-    error_console,
-    keyword_options,
-)
+from loopwise.cli import options
+from loopwise.cli.options import console, error_console
 from loopwise.frontends.overwriting import require_inputs_kept
 from loopwise.options import Options
 
@@ -26,10 +19,10 @@ def optimize(
     target: Annotated[
         Path, typer.Argument(metavar="OUT", help="The file to write. May be IN, if that is ONNX.")
     ],
-    shapes: ShapesFlag = None,
-    constants: ConstantsFlag = None,
-    skip: SkipFlag = None,
-    preserve: PreserveFlag = None,
+    shapes: options.ShapesFlag = None,
+    constants: options.ConstantsFlag = None,
+    skip: options.SkipFlag = None,
+    preserve: options.PreserveFlag = None,
     transform: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Also run an installed transform.")
     ] = None,
@@ -43,19 +36,19 @@ def optimize(
     from loopwise.tools.optimize import operator_counts, optimize_graph, prepared_graph
 
     require_inputs_kept(target, source, may_replace_onnx=True)
-    options = Options.of(**keyword_options(shapes, constants, skip, preserve))
+    chosen = Options.of(**options.keyword_options(shapes, constants, skip, preserve))
     with error_console.status("Reading") as status:
-        graph = prepared_graph(source, options)
+        graph = prepared_graph(source, chosen)
         counts, size = operator_counts(graph), stored_bytes(graph)
         # A copy would keep the old weights alive beside the new ones.
         original = graph.clone() if check and size <= INLINE_LIMIT else None
-        optimize_graph(graph, options, transform or (), status.update)
+        optimize_graph(graph, chosen, transform or (), status.update)
         verdict = "Not checked: running both models would take several times their size."
         if original is not None:
             from loopwise.tools.check.rewrite_check import check_rewrite
 
             status.update("Checking")
-            verdict = check_rewrite(source, options.constants, original, graph)
+            verdict = check_rewrite(source, chosen.constants, original, graph)
         status.update("Writing")
         files = save_graph(graph, target, external=external_data)
     console.print(_table(counts, operator_counts(graph), size, stored_bytes(graph)))

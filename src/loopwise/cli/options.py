@@ -57,10 +57,23 @@ CacheFlag = Annotated[
 CycleDetectionFlag = Annotated[
     CycleDetection, typer.Option("--cycle-detection", help="How in-place choices are proved safe.")
 ]
+TimeFlag = Annotated[
+    list[str] | None, typer.Option("--time", metavar="NAME:AXIS", help="An input's time axis.")
+]
+ChunkFlag = Annotated[
+    int | None, typer.Option("--chunk", help="Frames per call. By default, the fewest that fit.")
+]
+HopFlag = Annotated[
+    int | None, typer.Option("--hop", help="Slide a fixed-window model by this many frames.")
+]
+StateFlag = Annotated[
+    list[str] | None,
+    typer.Option("--state", metavar="INPUT=OUTPUT", help="A state of a one-step model."),
+]
 
 
 def split_pair(text: str, flag: str, example: str) -> tuple[str, str]:
-    """Names may hold "=" or ":" themselves, so the last separator counts."""
+    """The name and the value in a flag. Names may hold "=" or ":" too, so the last one counts."""
     name, _, value = text.rpartition("=" if "=" in text else ":")
     if not name:
         raise OptionError(f'Cannot read {flag} "{text}".\n  Write it like {flag} {example}.')
@@ -79,6 +92,21 @@ def keyword_options(
         "skip": ",".join(skip or ()),
         "preserve": preserve or (),
     }
+
+
+def stream_keywords(
+    time: list[str] | None, chunk: int | None, hop: int | None, state: list[str] | None
+) -> dict[str, Any]:
+    axes = dict(map(_time_axis, time or ()))
+    pairs = dict(split_pair(text, "--state", "h=h_out") for text in state or ())
+    return {"time": axes or None, "chunk": chunk, "hop": hop, "state": pairs or None}
+
+
+def _time_axis(text: str) -> tuple[str, int]:
+    name, axis = split_pair(text, "--time", "x:2")
+    if not axis.removeprefix("-").isdecimal():
+        raise OptionError(f'Cannot read --time "{text}".\n  Write it like --time x:2.')
+    return name, int(axis)
 
 
 def _shape(text: str) -> tuple[str, list[int | str]]:

@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 from loopwise.runtime.memory import Array
 
 Feeds: TypeAlias = Mapping[str, Array]
-Runner: TypeAlias = Callable[[], Sequence[Array]]  # Gives the outputs in the model's order.
+PeerRun: TypeAlias = Callable[[], Sequence[Array]]  # Gives the outputs in the model's order.
 
 
-def _onnxruntime(path: Path, feeds: Feeds, threads: int) -> Runner:
+def _onnxruntime(path: Path, feeds: Feeds, threads: int) -> PeerRun:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
@@ -25,7 +25,7 @@ def _onnxruntime(path: Path, feeds: Feeds, threads: int) -> Runner:
     return partial(session.run, [output.name for output in session.get_outputs()], dict(feeds))
 
 
-def _openvino(path: Path, feeds: Feeds, threads: int) -> Runner:
+def _openvino(path: Path, feeds: Feeds, threads: int) -> PeerRun:
     # Importing its converter would send usage data, which a benchmark must not do unasked.
     sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
     import openvino
@@ -39,7 +39,7 @@ def _openvino(path: Path, feeds: Feeds, threads: int) -> Runner:
     return lambda: request.infer(used, share_inputs=True).to_tuple()
 
 
-def _tract(path: Path, feeds: Feeds, threads: int) -> Runner:
+def _tract(path: Path, feeds: Feeds, threads: int) -> PeerRun:
     import tract
 
     model = tract.onnx().load(str(path))
@@ -53,14 +53,14 @@ def _tract(path: Path, feeds: Feeds, threads: int) -> Runner:
     return lambda: [output.to_numpy() for output in runnable.run(arrays)]
 
 
-_PEERS: dict[str, tuple[str, Callable[[Path, Feeds, int], Runner]]] = {
+_PEERS: dict[str, tuple[str, Callable[[Path, Feeds, int], PeerRun]]] = {
     "ONNX Runtime": ("onnxruntime", _onnxruntime),
     "OpenVINO": ("openvino", _openvino),
     "tract": ("tract", _tract),
 }
 
 
-def load_peers(path: Path, feeds: Feeds, threads: int = 1) -> dict[str, Runner | str]:
+def load_peers(path: Path, feeds: Feeds, threads: int = 1) -> dict[str, PeerRun | str]:
     """For each peer that is installed: a runner that has worked once, or why there is none."""
     peers: dict[str, Any] = {}
     for name, (package, load) in _PEERS.items():

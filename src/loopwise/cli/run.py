@@ -9,8 +9,9 @@ import typer
 import loopwise
 from loopwise.cli import options
 from loopwise.cli.arrays import feed_paths, read_feeds, require_writable_form, write_results
+from loopwise.cli.audio.formats import is_audio
+from loopwise.cli.audio.recording import is_recording
 from loopwise.cli.options import console
-from loopwise.cli.stream import StateFlag, TimeFlag, stream_keywords
 from loopwise.cli.summary import Summary, selected
 from loopwise.errors import OptionError
 from loopwise.frontends.overwriting import require_inputs_kept
@@ -48,10 +49,10 @@ def run(
     feeds: FeedFiles = None,
     out: OutFlag = None,
     select: SelectFlag = None,
-    time: TimeFlag = None,
+    time: options.TimeFlag = None,
     chunk: ChunkFlag = None,
     hop: HopFlag = None,
-    state: StateFlag = None,
+    state: options.StateFlag = None,
     pad: PadFlag = False,
     encoding: EncodingFlag = None,
     shapes: options.ShapesFlag = None,
@@ -64,23 +65,15 @@ def run(
     cache: options.CacheFlag = True,
 ) -> None:
     """Run a model once on arrays, or stream a recording through it."""
-    from loopwise.cli.audio.formats import is_audio
-    from loopwise.cli.audio.recording import is_recording
-
     keywords = options.keyword_options(shapes, constants, skip, preserve)
-    keywords |= {
-        "threads": threads,
-        "seed": seed,
-        "cycle_detection": cycle_detection,
-        "cache": cache,
-    }
+    keywords.update(threads=threads, seed=seed, cycle_detection=cycle_detection, cache=cache)
     if out is not None:
         require_inputs_kept(out, model, feed_paths(feeds))
     if feeds and any(map(is_recording, feed_paths(feeds))):
         from loopwise.cli.audio.command import run_recordings
         from loopwise.cli.audio.job import Wishes
 
-        given = stream_keywords(time, chunk, hop, state)
+        given = options.stream_keywords(time, chunk, hop, state)
         axes, pairs = given["time"] or {}, given["state"] or {}
         wishes = Wishes(axes, chunk, hop, pairs, pad, out is not None and is_audio(out))
         summary = run_recordings(model, feeds, keywords, wishes, out, select or (), encoding)

@@ -4,43 +4,29 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.filesize import decimal
 from rich.table import Table
 
 from loopwise.cli import options
-from loopwise.cli.options import console, split_pair
-from loopwise.errors import OptionError, UnsupportedError
+from loopwise.cli.options import console
+from loopwise.errors import UnsupportedError
 from loopwise.frontends.overwriting import require_inputs_kept
 from loopwise.options import Options
 
 if TYPE_CHECKING:
     from loopwise.streaming import ChunkModel
 
-TimeFlag = Annotated[
-    list[str] | None, typer.Option("--time", metavar="NAME:AXIS", help="An input's time axis.")
-]
-ChunkFlag = Annotated[
-    int | None, typer.Option("--chunk", help="Frames per call. By default, the fewest that fit.")
-]
-HopFlag = Annotated[
-    int | None, typer.Option("--hop", help="Slide a fixed-window model by this many frames.")
-]
-StateFlag = Annotated[
-    list[str] | None,
-    typer.Option("--state", metavar="INPUT=OUTPUT", help="A state of a one-step model."),
-]
-
 
 def stream(
     model: options.ModelPath,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The streaming model to write.")],
-    time: TimeFlag = None,
-    chunk: ChunkFlag = None,
-    hop: HopFlag = None,
-    state: StateFlag = None,
+    time: options.TimeFlag = None,
+    chunk: options.ChunkFlag = None,
+    hop: options.HopFlag = None,
+    state: options.StateFlag = None,
     check: Annotated[bool, typer.Option(help="Compare it with the original first.")] = True,
     shapes: options.ShapesFlag = None,
     constants: options.ConstantsFlag = None,
@@ -54,7 +40,7 @@ def stream(
     from loopwise.tools.check.stream_check import check_stream
 
     require_inputs_kept(out, model)
-    request = Request(**stream_keywords(time, chunk, hop, state))
+    request = Request(**options.stream_keywords(time, chunk, hop, state))
     chosen = Options.of(**options.keyword_options(shapes, constants, skip, preserve))
     chunks = to_chunks(load_graph(model), request, chosen)
     graph, verdict = streaming_graph(chunks, chosen), "not checked"
@@ -67,21 +53,6 @@ def stream(
     save_graph(graph, out)
     console.print(_report(chunks, verdict))
     console.print(f'Wrote "{out}".')
-
-
-def stream_keywords(
-    time: list[str] | None, chunk: int | None, hop: int | None, state: list[str] | None
-) -> dict[str, Any]:
-    axes = dict(map(_time_axis, time or ()))
-    pairs = dict(split_pair(text, "--state", "h=h_out") for text in state or ())
-    return {"time": axes or None, "chunk": chunk, "hop": hop, "state": pairs or None}
-
-
-def _time_axis(text: str) -> tuple[str, int]:
-    name, axis = split_pair(text, "--time", "x:2")
-    if not axis.removeprefix("-").isdecimal():
-        raise OptionError(f'Cannot read --time "{text}".\n  Write it like --time x:2.')
-    return name, int(axis)
 
 
 def _report(chunks: ChunkModel, verdict: str) -> Table:

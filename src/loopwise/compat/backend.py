@@ -1,5 +1,6 @@
 """The `onnx.backend` interface over `compile`."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from loopwise.jit.model import Model, compile
 from loopwise.options import Options
 from loopwise.rewrite.expansion import NeedsReference
 
-_OPTIONS = ("shapes", "constants", "skip", "preserve", "threads", "seed", "cache")
+_OPTIONS = inspect.signature(compile).parameters
 
 
 def _named(inputs: Any, *choices: Sequence[str]) -> dict[str, Any]:
@@ -91,7 +92,7 @@ class Backend(base.Backend):
         outputs_info: Any = None,
         **options: Any,
     ) -> tuple[Any, ...]:
-        """At the newest opset, unless `opset_version` names another."""
+        """Runs one node at the newest opset, unless `opset_version` names another."""
         names = [name for name in node.input if name]
         feeds = {name: np.asarray(x) for name, x in _named(inputs, names).items()}
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]

@@ -27,7 +27,6 @@ from loopwise.options import CacheOption, Options, Shapes
 if TYPE_CHECKING:
     from loopwise.compat.session_info import ModelInfo
     from loopwise.frontends.sources import ModelSource
-    from loopwise.graph import Graph
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]] | None
 
@@ -56,7 +55,7 @@ class InferenceSession:
         options = Options.of(threads=threads, seed=session_seed(), cache=cache)
         recipe = Recipe.of(path_or_bytes, options)
         if sizes := self._options.dimension_overrides:
-            shapes = recipe.recall(("overrides", sizes), lambda: _overridden(recipe.read(), sizes))
+            shapes = recipe.recall(("overrides", sizes), lambda: _overridden(recipe, sizes))
             recipe = replace(recipe, options=replace(options, shapes=shapes))
         self._adopt(Model(recipe, recipe.options))
 
@@ -77,11 +76,9 @@ class InferenceSession:
     @cached_property
     def _info(self) -> ModelInfo:
         from loopwise.compat.session_info import ModelInfo
-        from loopwise.rewrite.specialize import fix_shapes
 
         recipe = self._model._recipe
-        fix_shapes(graph := recipe.read(), recipe.options.shapes)
-        return ModelInfo(graph)
+        return ModelInfo(recipe.read(), recipe.options.shapes)
 
     @cached_property
     def _declared(self) -> tuple[list[NodeArg], list[NodeArg], ModelMetadata]:
@@ -163,7 +160,7 @@ def _checked(options: object) -> SessionOptions:
     if options.enable_profiling:
         raise UnsupportedError(
             "`enable_profiling` is set, but compiled code has no operators left to time.\n  "
-            "Turn it off; `loopwise plan` lists the kernels and `loopwise bench` times a run."
+            "Turn it off; `loopwise explain` times each kernel, and `loopwise bench` a whole run."
         )
     if options.optimized_model_filepath:
         raise UnsupportedError(
@@ -184,14 +181,10 @@ def _warn_of_other_providers(providers: Providers) -> None:
         warnings.warn(f"loopwise runs on the CPU, and ignores {quoted(others)}.", stacklevel=3)
 
 
-def _overridden(graph: Graph, sizes: Mapping[str, int]) -> Shapes:
-    from loopwise.graph import Symbol
+def _overridden(recipe: Recipe, sizes: Mapping[str, int]) -> Shapes:
+    from loopwise.compat.session_info import overridden_shapes
 
-    return {
-        value.name: [sizes.get(d.name) if isinstance(d, Symbol) else None for d in value.shape]
-        for value in graph.inputs
-        if value.shape
-    }
+    return overridden_shapes(recipe.read(), sizes)
 
 
 def _bad_output_names(given: object, known: Sequence[str]) -> FeedError:

@@ -1,7 +1,7 @@
 """Describes a model in ONNX Runtime's terms."""
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 
@@ -12,7 +12,9 @@ from loopwise.compat.session_types import ModelMetadata, NodeArg
 from loopwise.errors import LoopwiseError
 from loopwise.frontends.onnx.tensors import describe_weights, write_weights
 from loopwise.frontends.onnx.writer import write_model
-from loopwise.graph import Graph, Weights
+from loopwise.graph import Graph, Symbol, Weights
+from loopwise.options import Shapes
+from loopwise.rewrite.specialize import fix_shapes
 from loopwise.tools.optimize import optimize
 
 # Shape inference reads the values of small constants only, so larger ones are not copied for it.
@@ -21,9 +23,10 @@ _NO_VERSION = 2**63 - 1
 
 
 class ModelInfo:
-    """It keeps an outline of the model, without the data of large initializers."""
+    """Answers a session's questions, from a copy of the model without its large weights."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, shapes: Shapes) -> None:
+        fix_shapes(graph, shapes)
         model = write_model(graph, _store_if_small)
         declared = (*model.graph.input, *model.graph.output, *model.graph.value_info)
         dims = [dim for info in declared for dim in _dims(info.type)]
@@ -68,6 +71,15 @@ class ModelInfo:
             model.model_version if model.HasField("model_version") else _NO_VERSION,
             {entry.key: entry.value for entry in model.metadata_props},
         )
+
+
+def overridden_shapes(graph: Graph, sizes: Mapping[str, int]) -> Shapes:
+    """The `shapes` option that gives named dimensions these sizes."""
+    return {
+        value.name: [sizes.get(d.name) if isinstance(d, Symbol) else None for d in value.shape]
+        for value in graph.inputs
+        if value.shape
+    }
 
 
 def _store_if_small(weights: Weights, proto: onnx.TensorProto) -> None:

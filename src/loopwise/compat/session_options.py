@@ -74,7 +74,7 @@ class SessionOptions:
 
     @staticmethod
     def of(settings: dict[str, Any]) -> "SessionOptions":
-        """From those of a pickle, in which each enumeration is a number."""
+        """The options for the settings of a pickle, in which each enumeration is a number."""
         options = SessionOptions()
         for name in settings.keys() & {each.name for each in fields(options)}:
             default, setting = getattr(options, name), settings[name]

@@ -9,7 +9,7 @@ from loopwise import pipeline
 from loopwise.graph import Dim, Editor, Graph, Symbol, Value, dims
 from loopwise.graph.core import CONTENT_LIMIT
 from loopwise.graph.inputs import declared_inputs
-from loopwise.jit.orders import Code, Order, Outline
+from loopwise.jit.orders import Code, ModelOutline, Order
 from loopwise.jit.recipe import Recipe
 from loopwise.jit.stages import Handover
 from loopwise.recurrence import end_stage
@@ -26,7 +26,7 @@ class OrderCompiler:
         self._recipe = recipe
         self._kept: Graph | None = None
 
-    def outline(self) -> Outline | NeedsReference:
+    def outline(self) -> ModelOutline | NeedsReference:
         """A refusal is returned, not raised, so that the cache keeps it too."""
         try:
             graph, key = self._prepared()
@@ -45,7 +45,7 @@ class OrderCompiler:
             for value in graph.inputs
             if value.known is not None
         }
-        return Outline(
+        return ModelOutline(
             tuple(each for each in declared_inputs(graph) if each.name != key),
             tuple(port.name for port in graph.ports),
             key,

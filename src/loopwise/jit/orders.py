@@ -12,7 +12,7 @@ from loopwise.runtime.memory import Array
 Labels: TypeAlias = Mapping[str, tuple[int | None, ...]]
 
 
-class Outline(NamedTuple):
+class ModelOutline(NamedTuple):
     """What is known of a model before any code is made."""
 
     inputs: tuple[Input, ...]
@@ -50,7 +50,7 @@ class Code(NamedTuple):
     identity: str  # Later stages may follow any first one of the same identity.
 
 
-def general_order(examples: Sequence[Order], outline: Outline | None) -> Order:
+def general_order(examples: Sequence[Order], outline: ModelOutline | None) -> Order:
     """Sizes that changed in step across `examples` become one run-time size.
 
     With `outline`, so do those that it leaves open, even if they have not changed yet.

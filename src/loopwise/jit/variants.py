@@ -14,7 +14,7 @@ from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
 from loopwise.errors import LoopwiseError, UnsupportedError
-from loopwise.jit.orders import Code, Order, Outline, general_order
+from loopwise.jit.orders import Code, ModelOutline, Order, general_order
 from loopwise.jit.recipe import Recipe
 from loopwise.jit.stages import Outdated, Run, Staged
 from loopwise.runtime.executable import Binding, Executable, element_sizes
@@ -84,7 +84,7 @@ class Variants:
         """Whether an earlier process began this later stage with other sizes, as is usual."""
         return self.recipe.is_later_stage and self.recipe.recall("first", lambda: sizes) != sizes
 
-    def _general(self, examples: list[Order], outline: Outline | None) -> Variant | None:
+    def _general(self, examples: list[Order], outline: ModelOutline | None) -> Variant | None:
         order, exact = general_order(examples, outline), examples[-1]
         # Code that was tuned for sizes within a factor of four will do, if it fits.
         scale = [] if self.recipe.is_later_stage else [n.bit_length() // 2 for n in order.example]

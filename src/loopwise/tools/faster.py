@@ -13,6 +13,7 @@ from loopwise.errors import OptionError
 from loopwise.frontends.onnx.writer import write_model
 from loopwise.frontends.sources import ModelSource
 from loopwise.graph import Array
+from loopwise.graph.inputs import declared_inputs
 from loopwise.jit.model import compile
 from loopwise.options import Options
 from loopwise.rewrite.registry import find_transform
@@ -22,7 +23,7 @@ from loopwise.tools.optimize import TransformSource, prepared_graph, transform_g
 
 Arrays: TypeAlias = Mapping[str, Array]
 # Prepares a model, and returns a function from its feeds to its outputs by name.
-Runner: TypeAlias = Callable[[onnx.ModelProto], Callable[[Arrays], Arrays]]
+Runtime: TypeAlias = Callable[[onnx.ModelProto], Callable[[Arrays], Arrays]]
 
 _OPEN_SIZE = 16
 
@@ -43,7 +44,7 @@ def apply_if_faster(
     threshold: float = 1.01,
     *,
     feeds: Arrays | None = None,
-    runner: Runner | None = None,
+    runner: Runtime | None = None,
 ) -> Trial:
     """Keep `transform` if the outputs agree and the old time exceeds `threshold` times the new."""
     if warmup < 0 or runs < 1 or not threshold > 0:
@@ -56,7 +57,7 @@ def apply_if_faster(
     if not transform_graph(graph, transform):
         return Trial(old, False, "the transform does not apply")
     new = write_model(graph)
-    feeds = random_feeds(graph, _OPEN_SIZE) if feeds is None else feeds
+    feeds = random_feeds(declared_inputs(graph), _OPEN_SIZE) if feeds is None else feeds
     # If the compiler ran the transform itself, both versions would be the same.
     skip = {find_transform(transform).name}.intersection(pipeline.PASSES)
     versions = [

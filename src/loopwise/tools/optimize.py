@@ -1,4 +1,4 @@
-"""From ONNX to smaller ONNX."""
+"""`optimize` and its relatives, which rewrite an ONNX model into a smaller one."""
 
 import os
 from collections import Counter
@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import onnx
 
-from loopwise import recurrence
+from loopwise import pipeline, recurrence
 from loopwise.errors import UnsupportedError
 from loopwise.frontends.onnx.declarations import confine_declarations
 from loopwise.frontends.onnx.saving import save_graph
@@ -20,7 +20,7 @@ from loopwise.limits import model_in_memory
 from loopwise.options import Names, Options, Shapes
 from loopwise.rewrite.registry import find_transform
 from loopwise.rewrite.rule import Rule
-from loopwise.rewrite.simplify import PASS_NAMES, simplify
+from loopwise.rewrite.simplify import simplify
 from loopwise.rewrite.specialize import apply_options, require_preserved_names, separate_dimensions
 from loopwise.rewrite.transform import Transform
 
@@ -100,16 +100,13 @@ def optimize_graph(
     graph: Graph,
     options: Options,
     transforms: Iterable[TransformSource] = (),
-    progress: Callable[[str], None] = lambda stage: None,
+    progress: Callable[[str], None] = lambda step: None,
 ) -> Counter[str]:
     """Returns how often each rule and transform applied."""
     sources = [transforms] if isinstance(transforms, str | Transform | type) else transforms
     extra = [find_transform(source) for source in sources]
-    known = [*PASS_NAMES, *recurrence.PASS_NAMES, *(each.name for each in extra)]
-    if not options.skip.issubset(known):
-        from loopwise.pipeline import PASSES  # LOOPWISE_SKIP may name those of the compiler too.
-
-        options.require_known_passes(list(dict.fromkeys([*known, *PASSES])))
+    # LOOPWISE_SKIP may name the passes of the native compiler too.
+    options.require_known_passes([*dict.fromkeys([*pipeline.PASSES, *(x.name for x in extra)])])
     rules = [each for each in extra if isinstance(each, Rule)]
     applied = simplify(graph, options, rules=rules, progress=progress)
     if recurrence.has_loops(graph) and any(map(options.runs, recurrence.PASS_NAMES)):

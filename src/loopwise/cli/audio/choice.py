@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from loopwise.cli.audio.job import Job, Wishes
-from loopwise.cli.audio.runs import Chunks, Run, Steps, Whole, Windows, multiple_near
+from loopwise.cli.audio.runs import AudioRun, Chunks, Steps, Whole, Windows, multiple_near
 from loopwise.errors import FeedError, ModelError, OptionError, UnsupportedError
 from loopwise.graph import dims
 from loopwise.options import Options
@@ -14,7 +14,7 @@ from loopwise.streaming.request import time_axes
 _CHUNK = 1 << 10  # Samples in a native call, unless the user says.
 
 
-def choose_run(job: Job, wishes: Wishes, say: Callable[[str], None]) -> Run:
+def choose_run(job: Job, wishes: Wishes, say: Callable[[str], None]) -> AudioRun:
     """A stream wherever that gives the offline result. Anything else is told through `say`."""
     if len(windows := {layout.window for layout in job.layouts.values()}) > 1:
         raise FeedError(
@@ -22,7 +22,7 @@ def choose_run(job: Job, wishes: Wishes, say: Callable[[str], None]) -> Run:
             "  Feed .npy files instead."
         )
     [window] = windows
-    run: Run
+    run: AudioRun
     if wishes.state:
         run = _steps(job, wishes, window)
     elif wishes.hop is not None:
@@ -41,7 +41,7 @@ def choose_run(job: Job, wishes: Wishes, say: Callable[[str], None]) -> Run:
     return run
 
 
-def _steps(job: Job, wishes: Wishes, window: int | None) -> Run:
+def _steps(job: Job, wishes: Wishes, window: int | None) -> AudioRun:
     request = Request(chunk=wishes.chunk, state=wishes.state)
     window = window or wishes.hop
     if window is None:
@@ -53,7 +53,7 @@ def _steps(job: Job, wishes: Wishes, window: int | None) -> Run:
     return Steps(job, window, hop, request)
 
 
-def _windows(job: Job, wishes: Wishes, window: int | None, say: Callable[[str], None]) -> Run:
+def _windows(job: Job, wishes: Wishes, window: int | None, say: Callable[[str], None]) -> AudioRun:
     hop = Request(chunk=wishes.chunk, hop=wishes.hop).hop
     if window is None or hop is None:
         raise OptionError(
@@ -66,8 +66,8 @@ def _windows(job: Job, wishes: Wishes, window: int | None, say: Callable[[str], 
     return run
 
 
-def _offline(job: Job, wishes: Wishes, say: Callable[[str], None]) -> Run:
-    def whole(reason: str) -> Run:
+def _offline(job: Job, wishes: Wishes, say: Callable[[str], None]) -> AudioRun:
+    def whole(reason: str) -> AudioRun:
         say(f"{reason}\nIt runs on the whole recording at once, in memory that grows with it.")
         return Whole(job)
 

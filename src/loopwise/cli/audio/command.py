@@ -15,7 +15,7 @@ from loopwise.cli.audio.formats import is_audio
 from loopwise.cli.audio.job import Job, Wishes, options_of, prepare_job
 from loopwise.cli.audio.outputs import writing
 from loopwise.cli.audio.recording import Recording, is_recording
-from loopwise.cli.audio.runs import Run
+from loopwise.cli.audio.runs import AudioRun
 from loopwise.cli.audio.writer import require_encoding
 from loopwise.cli.options import error_console
 from loopwise.cli.summary import Summary, selected
@@ -85,7 +85,7 @@ def _job(model: Path, files: Sequence[str], keywords: Mapping[str, Any], wishes:
     return job
 
 
-def _pump(run: Run, names: Sequence[str], out: Path | None, encoding: str | None) -> Summary:
+def _pump(run: AudioRun, names: Sequence[str], out: Path | None, encoding: str | None) -> Summary:
     summary, axes = Summary(), {name: run.axis(name) for name in names}
     blocks = ((done, {name: results[name] for name in names}) for done, results in run.results())
     with Progress(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwise import pipeline
-from loopwise.cli.audio.layout import Layout, layout_of
+from loopwise.cli.audio.layout import AudioLayout, layout_of
 from loopwise.cli.audio.recording import Recording
 from loopwise.errors import FeedError
 from loopwise.graph import Graph
@@ -27,7 +27,7 @@ class Job:
     graph: Graph  # With the options applied.
     recordings: Mapping[str, Recording]
     arrays: Arrays
-    layouts: Mapping[str, Layout]
+    layouts: Mapping[str, AudioLayout]
 
     @property
     def first(self) -> Recording:

@@ -14,13 +14,13 @@ _MOST_MICROPHONES = 32
 _SURELY_TIME = 1024  # No count of channels or features is this high.
 
 
-class Layout(NamedTuple):
+class AudioLayout(NamedTuple):
     shape: tuple[int | None, ...]  # None for time, if its size is open.
     time_axis: int
     channel_axis: int  # Any axis, for one channel.
 
     def arrange(self, samples: Array) -> Array:
-        """From [..., channels, time] to the input's shape. Axes in front are kept."""
+        """Rearranges [..., channels, time] to the input's shape. Axes in front are kept."""
         *front, _, length = samples.shape
         if self.time_axis < self.channel_axis:
             samples = samples.swapaxes(-1, -2)
@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 
 def layout_of(
     graph: Graph, value: Value, recording: Recording, time: Mapping[str, int], in_steps: bool
-) -> Layout:
+) -> AudioLayout:
     if value.dtype is None or value.dtype.kind != "f" or value.shape == ():
         raise FeedError(
             f'Cannot feed "{recording.path}" to {value}: samples are a series of floats.\n'
@@ -53,7 +53,9 @@ def layout_of(
         axis = _time_axis(graph, value, fixed, in_steps)
     channel_axis = _channel_axis(value, axis, fixed, recording)
     sizes = {channel_axis: recording.channels, axis: fixed.get(axis)}
-    return Layout(tuple(sizes.get(at, 1) for at in range(len(value.shape))), axis, channel_axis)
+    return AudioLayout(
+        tuple(sizes.get(at, 1) for at in range(len(value.shape))), axis, channel_axis
+    )
 
 
 def _time_axis(graph: Graph, value: Value, fixed: Mapping[int, int], in_steps: bool) -> int:

@@ -9,7 +9,7 @@ from loopwise.cli.arrays import growing_results, write_results
 from loopwise.cli.audio.formats import is_audio
 from loopwise.cli.audio.job import Arrays
 from loopwise.cli.audio.layout import MOST_CHANNELS
-from loopwise.cli.audio.runs import Run, Waveform, Whole
+from loopwise.cli.audio.runs import AudioRun, Waveform, Whole
 from loopwise.cli.audio.writer import AudioWriter
 from loopwise.errors import OptionError, quoted
 from loopwise.runtime.drafts import drafted
@@ -20,7 +20,11 @@ _LOWEST_RATE = 1000  # Slower series are features.
 
 @contextmanager
 def writing(
-    path: Path | None, run: Run, first: Arrays, encoding: str | None, say: Callable[[str], None]
+    path: Path | None,
+    run: AudioRun,
+    first: Arrays,
+    encoding: str | None,
+    say: Callable[[str], None],
 ) -> Iterator[Callable[[Arrays], None]]:
     """Gives a function that takes each block of results, `first` too."""
     if path is None:
@@ -42,7 +46,7 @@ def writing(
 
 @contextmanager
 def _writing_audio(
-    path: Path, run: Run, first: Arrays, encoding: str | None, say: Callable[[str], None]
+    path: Path, run: AudioRun, first: Arrays, encoding: str | None, say: Callable[[str], None]
 ) -> Iterator[Callable[[Arrays], None]]:
     name, like = _audible_output(path, run, first)
     recording = run.job.first
@@ -69,7 +73,7 @@ def _in_channels(samples: Array) -> Array:
     return samples.reshape(len(samples), math.prod(samples.shape[1:]))
 
 
-def _audible_output(path: Path, run: Run, first: Arrays) -> tuple[str, Waveform]:
+def _audible_output(path: Path, run: AudioRun, first: Arrays) -> tuple[str, Waveform]:
     audible, reasons = {}, []
     for name, frames in first.items():
         is_float = hasattr(frames, "dtype") and frames.dtype.kind == "f"

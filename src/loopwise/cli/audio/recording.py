@@ -13,8 +13,8 @@ from loopwise.cli.audio.containers import find_parts, holds_audio
 from loopwise.cli.audio.containers.content import (
     CONVERT,
     CUT_SHORT,
+    AudioPart,
     Content,
-    Part,
     Splice,
     UnreadableError,
 )
@@ -56,7 +56,7 @@ def _off_main_thread(call: Callable[[], T]) -> T:
         return worker.submit(call).result()
 
 
-def _opened(content: Content, part: Part) -> Sequential:
+def _opened(content: Content, part: AudioPart) -> Sequential:
     try:
         return _off_main_thread(lambda: Sequential(Splice(content, part)))
     except soundfile.LibsndfileError as error:
@@ -74,7 +74,7 @@ def _read(file: Sequential, most: int, dtype: str) -> Array:
         raise UnreadableError(*_LOST) from error
 
 
-def _length(file: Sequential, part: Part) -> int:
+def _length(file: Sequential, part: AudioPart) -> int:
     length: int = file.frames
     if part.most is not None or length > _UNKNOWN_LENGTH:
         length, most = 0, _UNKNOWN_LENGTH if part.most is None else part.most
@@ -88,7 +88,7 @@ def _length(file: Sequential, part: Part) -> int:
 class Recording:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._parts: list[tuple[Part, int]] = []  # Each with its number of samples.
+        self._parts: list[tuple[AudioPart, int]] = []  # Each with its number of samples.
         kinds: dict[tuple[int, int], None] = {}
         with _content(path) as content:
             for part in find_parts(content, path.suffix.lower()):

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import loopwise
 from loopwise.cli.audio.job import Arrays, Job
-from loopwise.cli.audio.layout import Layout
+from loopwise.cli.audio.layout import AudioLayout
 from loopwise.errors import FeedError, LoopwiseError
 from loopwise.options import Options
 from loopwise.runtime.memory import Array
@@ -28,7 +28,7 @@ class Waveform(NamedTuple):
     ratio: Fraction  # To the input's sample rate.
 
 
-class Run(ABC):
+class AudioRun(ABC):
     job: Job
     padding = 0  # Samples of silence after the end.
 
@@ -45,7 +45,7 @@ class Run(ABC):
         """The frames as a signal, if they follow the input's time at a steady rate."""
 
 
-class Chunks(Run):
+class Chunks(AudioRun):
     """An offline model, streamed."""
 
     def __init__(self, job: Job, model: ChunkModel, chunk: int, padding: int) -> None:
@@ -80,7 +80,7 @@ class Chunks(Run):
         return Waveform(np.moveaxis(frames, self.axis(name), 0), self._ratio(name))
 
 
-class _Stepwise(Run):
+class _Stepwise(AudioRun):
     """Each `hop` samples give one result, made from the latest `window`."""
 
     window: int
@@ -88,7 +88,7 @@ class _Stepwise(Run):
 
     @abstractmethod
     def _stacked(self, name: str, frames: Array) -> Array:
-        """With one result in each row."""
+        """The results, with one in each row."""
 
     def waveform(self, name: str, frames: Array) -> Waveform | None:
         steps = self._stacked(name, frames)
@@ -123,7 +123,7 @@ class Windows(_Stepwise):
         return frames.reshape(len(frames) // rows, rows, *frames.shape[1:])
 
 
-def _opened(layout: Layout) -> Layout:
+def _opened(layout: AudioLayout) -> AudioLayout:
     sizes = (None if at == layout.time_axis else n for at, n in enumerate(layout.shape))
     return layout._replace(shape=tuple(sizes))
 
@@ -153,7 +153,7 @@ class Steps(_Stepwise):
         return frames
 
 
-class Whole(Run):
+class Whole(AudioRun):
     """One run on all the samples."""
 
     def __init__(self, job: Job) -> None:

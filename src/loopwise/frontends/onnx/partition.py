@@ -41,7 +41,7 @@ class Section:
     compiles: Compiles = field(repr=False)
 
     def __str__(self) -> str:
-        """Its operators, each with the first node that uses it."""
+        """The section's operators, each with the first node that uses it."""
         firsts: dict[str, str] = {}
         for node in self.model.graph.node:
             firsts.setdefault(node.op_type, label_of(node))
@@ -124,7 +124,7 @@ def _stored(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
 
 
 def _reads(node: onnx.NodeProto) -> list[str]:
-    """Its inputs, and what its subgraphs take from outside."""
+    """The names that a node reads: its inputs, and what its subgraphs take from outside."""
     names = [*node.input, *(name for body in _bodies(node) for name in _free_names(body))]
     return [name for name in dict.fromkeys(names) if name]
 
@@ -205,7 +205,7 @@ class _Cutter:
             self.nodes = rest
 
     def sections(self) -> list[Section]:
-        """Each node goes as early as it can. Even levels are native."""
+        """The sections, with each node in the earliest that it can be in. Even levels are native."""
         levels: dict[str, int] = {}
         members: defaultdict[int, list[onnx.NodeProto]] = defaultdict(list)
         handed_on = set(self.outputs)
@@ -230,7 +230,7 @@ class _Cutter:
         ]
 
     def arrays(self, names: Iterable[str]) -> dict[str, Array]:
-        """Those of `names` that are constants or have defaults."""
+        """The arrays of those `names` that are constants or have defaults."""
         names = list(dict.fromkeys(names))
         found = {t.name: read_weights(t, None).array for t in _among(self.weights, names)}
         for sparse in _among(self.sparse, names):

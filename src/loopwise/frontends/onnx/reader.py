@@ -1,4 +1,4 @@
-"""From ONNX's messages to graphs."""
+"""Reads ONNX's messages into graphs."""
 
 from collections.abc import Iterable, Sequence
 from graphlib import CycleError, TopologicalSorter
@@ -55,12 +55,12 @@ def read_model(model: onnx.ModelProto, outside: Outside = None) -> Graph:
 class _Captures:
     """The outer values that the subgraphs of one node read."""
 
-    def __init__(self, outer: "_Scope") -> None:
+    def __init__(self, outer: "_ValueScope") -> None:
         self.outer = outer
         self.values: dict[str, Value] = {}
 
 
-class _Scope:
+class _ValueScope:
     def __init__(self, captures: _Captures | None) -> None:
         self.values: dict[str, Value] = {}
         self.captured: dict[str, Value] = {}
@@ -94,9 +94,9 @@ class Reader:
         self.overridable = overridable
         self.symbols: dict[str, Symbol] = {}
 
-    def graph(self, proto: onnx.GraphProto, scope: _Scope | None = None) -> Graph:
+    def graph(self, proto: onnx.GraphProto, scope: _ValueScope | None = None) -> Graph:
         is_root = scope is None
-        scope = scope or _Scope(None)
+        scope = scope or _ValueScope(None)
         graph = Graph(self.context, as_text(proto.name))
         graph.origin = proto
         stored = {t.name: read_weights(t, self.outside) for t in proto.initializer}
@@ -143,7 +143,7 @@ class Reader:
         return self.symbols.setdefault(proto.dim_param, Symbol(as_text(proto.dim_param)))
 
     def _node(
-        self, graph: Graph, scope: _Scope, proto: onnx.NodeProto, results: list[Value]
+        self, graph: Graph, scope: _ValueScope, proto: onnx.NodeProto, results: list[Value]
     ) -> Node:
         if not isinstance(proto.op_type, str):
             raise ModelError(f"The operator name {proto.op_type!r} is not UTF-8 text.{_REEXPORT}")
@@ -168,10 +168,10 @@ class Reader:
     def _read_attributes(
         self, node: Node, protos: Sequence[AttributeProto], captures: _Captures
     ) -> None:
-        scopes: dict[Graph, _Scope] = {}
+        scopes: dict[Graph, _ValueScope] = {}
 
         def subgraph(proto: onnx.GraphProto) -> Graph:
-            scope = _Scope(captures)
+            scope = _ValueScope(captures)
             graph = self.graph(proto, scope)
             scopes[graph] = scope
             return graph

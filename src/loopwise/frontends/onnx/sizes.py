@@ -23,7 +23,7 @@ class _Depth(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Body:
+class _Census:
     nodes: int = 0
     deepest: _Depth = field(default_factory=_Depth)
     calls: Counter[tuple[_Key, _Depth]] = field(default_factory=Counter)
@@ -38,8 +38,8 @@ class _Body:
                 raise limit.error(subject)
 
 
-def _measure(nodes: Sequence[onnx.NodeProto], functions: Collection[_Key]) -> _Body:
-    body, pending = _Body(), [(nodes, _Depth())]
+def _measure(nodes: Sequence[onnx.NodeProto], functions: Collection[_Key]) -> _Census:
+    body, pending = _Census(), [(nodes, _Depth())]
     while pending:
         nodes, depth = pending.pop()
         body.add("The model", len(nodes), depth)

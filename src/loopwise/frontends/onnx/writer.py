@@ -1,4 +1,4 @@
-"""From graphs to ONNX's messages. What graphs do not model is copied from the source model."""
+"""Writes graphs as ONNX's messages. What graphs do not model is copied from the source model."""
 
 from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
@@ -32,13 +32,13 @@ def write_model(graph: Graph, store: Store = write_weights) -> onnx.ModelProto:
     for entry in model.opset_import:
         entry.version = missing.pop(standard_domain(entry.domain), entry.version)
     model.opset_import.extend(helper.make_opsetid(*item) for item in missing.items())
-    _Writer(graph, store).graph(graph, model.graph, _Scope())
+    _Writer(graph, store).graph(graph, model.graph, _NameScope())
     return model
 
 
 def count_copies(graph: Graph, *, is_root: bool) -> int:
     """How many Identity nodes it takes to give each output of `graph` a name of its own."""
-    writer, scope = _Writer(Graph(graph.context), write_weights), _Scope()
+    writer, scope = _Writer(Graph(graph.context), write_weights), _NameScope()
     writer.root = graph if is_root else writer.root
     writer.names = {value: value.name for value in graph.inputs + graph.captures}
     return len(writer.name_outputs(graph, onnx.GraphProto(), scope))
@@ -101,10 +101,10 @@ def _narrow(value: Value, info: onnx.ValueInfoProto, *, rename: bool) -> bool:
     return info.SerializeToString() != before
 
 
-class _Scope:
+class _NameScope:
     """The names in use in one graph and in those around it."""
 
-    def __init__(self, outer: "_Scope | None" = None) -> None:
+    def __init__(self, outer: "_NameScope | None" = None) -> None:
         self.own: set[str] = set()
         self.outer = outer
 
@@ -129,7 +129,7 @@ class _Writer:
                 self.reserved.update(value.name for value in node.outputs)
                 self.reserved.update(value.name for value in node.inputs if value)
 
-    def _claim(self, wish: str, taken: _Scope) -> str:
+    def _claim(self, wish: str, taken: _NameScope) -> str:
         """`wish` if it is free in this scope, else a name that the whole model lacks."""
         name = wish
         while not name or name in taken or (name != wish and name in self.reserved):
@@ -138,11 +138,11 @@ class _Writer:
         taken.own.add(name)
         return name
 
-    def graph(self, graph: Graph, proto: onnx.GraphProto, outer: _Scope) -> None:
+    def graph(self, graph: Graph, proto: onnx.GraphProto, outer: _NameScope) -> None:
         if graph.origin is not None:
             _copy_fields(graph.origin, proto, _MODELLED_IN_GRAPH)
         proto.name = graph.name or "graph"
-        nodes, taken = graph.nodes(), _Scope(outer)
+        nodes, taken = graph.nodes(), _NameScope(outer)
         for value in graph.inputs:
             self.names[value] = self._claim(value.name, taken)
             self._describe(value, value.origin, self.names[value], proto.input.add())
@@ -165,7 +165,7 @@ class _Writer:
             if value.origin is not None and value not in sources and value in self.names:
                 self._describe(value, value.origin, self.names[value], proto.value_info.add())
 
-        node_names = _Scope()
+        node_names = _NameScope()
         for node in nodes:
             written = proto.node.add()
             self._node(node, written, taken)
@@ -174,7 +174,7 @@ class _Writer:
         proto.node.extend(helper.make_node("Identity", [self.names[v]], [n]) for v, n in copies)
 
     def name_outputs(
-        self, graph: Graph, proto: onnx.GraphProto, taken: _Scope
+        self, graph: Graph, proto: onnx.GraphProto, taken: _NameScope
     ) -> list[tuple[Value, str]]:
         """Give each output its port's name. Returns those that need an Identity to get it."""
         copies = []
@@ -205,7 +205,7 @@ class _Writer:
             info.CopyFrom(origin)
         info.name = name
 
-    def _node(self, node: Node, proto: onnx.NodeProto, taken: _Scope) -> None:
+    def _node(self, node: Node, proto: onnx.NodeProto, taken: _NameScope) -> None:
         if node.origin is not None and not node.attributes:
             proto.CopyFrom(node.origin)
             del proto.input[:], proto.output[:]
@@ -226,7 +226,7 @@ class _Writer:
             self._attribute(node, name, origins.get(name), proto.attribute.add(), taken)
 
     def _attribute(
-        self, node: Node, name: str, origin: Any, proto: AttributeProto, taken: _Scope
+        self, node: Node, name: str, origin: Any, proto: AttributeProto, taken: _NameScope
     ) -> None:
         content = node.attributes[name]
         items = content if isinstance(content, tuple) else (content,)

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from loopwise.graph import Array
+from loopwise.runtime.memory import Array
 
 _BOUND = 1e-4
 
 
 def relative_errors(actual: Array, expected: Array) -> Array:
-    """Relative to the largest magnitude, or to 1 if that is more. A wrong NaN is infinitely off."""
+    """Errors over the largest magnitude, or over 1 if that is more. A wrong NaN is infinite."""
     got, wanted = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     with np.errstate(all="ignore"):
         errors = abs(got - wanted) / abs(wanted[np.isfinite(wanted)]).max(initial=1)

@@ -35,7 +35,7 @@ class Judge(Protocol):
     name: str
 
     def load(self, model: str | bytes) -> Run:
-        """From a path or from bytes. This and the result raise `Declined`."""
+        """Loads a model from a path or from bytes. This and the result raise `Declined`."""
 
 
 class OnnxRuntime:

@@ -17,7 +17,8 @@ import numpy as np
 from loopwise.errors import FeedError
 from loopwise.graph import Array, Graph, Value, Weights
 from loopwise.graph.inputs import declared_inputs
-from loopwise.tools.made_up import is_long, random_array
+from loopwise.runtime.feeds import Input
+from loopwise.tools.made_up import can_make_up, choose_shapes, draw_feeds, is_long
 
 Axis: TypeAlias = tuple[str, int]  # An input's name, and a position in its shape.
 Sizes: TypeAlias = Mapping[Axis, int]
@@ -25,7 +26,7 @@ Feeds: TypeAlias = dict[str, Array]
 
 _LENGTHS = (37, 64, 256, 512, 1024, 3840, 16_000, 16, 80, 224, 400, 576, 7, 2, 1)
 _SHORT = 3  # For what looks like a batch.
-_INTEGERS = ((0, 3), (1, 2), (0, 1), None)  # Ranges. None: the longest size, for fed lengths.
+_INTEGERS = (range(3), range(1, 2), range(1), None)  # None: the longest size, for fed lengths.
 _MOST_ELEMENTS = 1 << 22
 _MOST_CHOICES = 4  # Of the numbers that one input is compared with.
 _MOST_PAIRED = 8  # With more tied axes than this, pairs of them are too many to try.
@@ -39,19 +40,19 @@ _COMPARING = frozenset({"Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqu
 @dataclass(frozen=True, slots=True)
 class Guess:
     sizes: Sizes
-    integers: tuple[int, int] | None = _INTEGERS[0]
+    integers: range | None = _INTEGERS[0]
     is_positive: bool = False
     fixed: Mapping[str, int] = field(default_factory=dict)
     feeds_defaults: bool = False
 
 
-class Search:
+class FeedSearch:
     def __init__(self, graph: Graph, accepts: Callable[[Feeds], bool]) -> None:
         """`accepts` runs the model, and says whether that gave results worth comparing."""
         self.accepts = accepts
         self.inputs = []
         for each in declared_inputs(graph):
-            if each.shape is not None and each.dtype.kind in "biuf":
+            if can_make_up(each):
                 self.inputs.append(each)
             elif not each.is_optional:
                 raise FeedError(
@@ -166,28 +167,27 @@ class Search:
         return list(dict.fromkeys(groups))
 
     def _feeds(self, guess: Guess) -> Feeds | None:
-        """None if the open sizes would make them too large."""
-        shapes = {}
-        for each in self.inputs:
-            if not each.is_optional:
-                sizes = enumerate(each.shape or ())
-                shapes[each] = [
-                    n if isinstance(n, int) else guess.sizes[each.name, at] for at, n in sizes
-                ]
-            elif each.name in guess.fixed or (guess.feeds_defaults and each.dtype.kind == "f"):
+        """The feeds for `guess`, or None if its open sizes would make them too large."""
+        shapes = choose_shapes(self.inputs, lambda each, at: guess.sizes[each.name, at])
+        for each in (each for each in self.inputs if each.is_optional):
+            if each.name in guess.fixed or (guess.feeds_defaults and each.dtype.kind == "f"):
                 shapes[each] = list(self.defaults[each.name].shape)
         opened = {name for name, _ in self.names}
         count = sum(math.prod(shape) for each, shape in shapes.items() if each.name in opened)
         if count > _MOST_ELEMENTS and max(guess.sizes.values()) > 1:
             return None
         longest = max(guess.sizes.values(), default=_SHORT)
-        random, feeds = np.random.default_rng(0), {}
-        for each, shape in shapes.items():
-            number = guess.fixed.get(each.name)
-            integers = guess.integers if number is None else (number, number + 1)
-            array = random_array(random, shape, each.dtype, integers or (longest, longest + 1))
-            is_lifted = guess.is_positive and each.dtype.kind == "f"
-            feeds[each.name] = np.asarray(abs(array) + 0.5, each.dtype) if is_lifted else array
+
+        def integers(each: Input) -> range:
+            if each.name not in guess.fixed and guess.integers:
+                return guess.integers
+            number = guess.fixed.get(each.name, longest)
+            return range(number, number + 1)
+
+        feeds = draw_feeds(shapes, integers)
+        for name, array in feeds.items():
+            if guess.is_positive and array.dtype.kind == "f":
+                feeds[name] = np.asarray(abs(array) + 0.5, array.dtype)
         return feeds
 
 

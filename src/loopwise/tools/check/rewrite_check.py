@@ -19,7 +19,7 @@ from loopwise.rewrite.cse import is_pure
 from loopwise.tools.check.amplification import Shaken
 from loopwise.tools.check.comparison import disagreement, relative_errors
 from loopwise.tools.check.judges import Crashed, Declined, Judge, OnnxRuntime, Run, Unrewritten
-from loopwise.tools.check.probing import Feeds, Search
+from loopwise.tools.check.probing import Feeds, FeedSearch
 
 _MOST_NODES = 20_000  # For our own compiler.
 _MOST_CRASHES = 3
@@ -99,7 +99,7 @@ class _Comparison:
 
     def run(self) -> bool:
         """Whether any feeds could be compared."""
-        search = Search(self.original, self._compare)
+        search = FeedSearch(self.original, self._compare)
         try:
             self.before = self.judge.load(self.model)
             search.run()
@@ -189,7 +189,7 @@ def _flattened(results: Mapping[Any, Any], prefix: str = "") -> dict[str, Array]
 
 
 def _errors(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> dict[str, Array]:
-    """For each element. It is empty if the outputs differ in their names, types or shapes."""
+    """The error of each element. Empty if the outputs differ in their names, types or shapes."""
     forms = [[(y, a.dtype, a.shape) for y, a in each.items()] for each in (actual, expected)]
     if forms[0] != forms[1]:
         return {}

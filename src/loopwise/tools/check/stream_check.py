@@ -6,6 +6,7 @@ import numpy as np
 
 from loopwise.frontends.sources import ModelSource, load_graph
 from loopwise.graph import Array, Graph, dims
+from loopwise.graph.inputs import declared_inputs
 from loopwise.jit.model import Model
 from loopwise.options import Options
 from loopwise.rewrite.specialize import apply_options
@@ -50,7 +51,7 @@ def check_stream(
 
 
 def _length(chunks: ChunkModel) -> int:
-    """Reaches the steady state, and ends inside a chunk if the model allows it."""
+    """A length that reaches the steady state, and ends inside a chunk if the model allows it."""
     lengths, full = chunks.lengths, min(chunks.warmup, _LONGEST_WARMUP) + 2
     wanted = lengths.minimum + int(chunks.lookahead) + full * chunks.chunk + chunks.chunk // 2
     candidates = np.arange(lengths.minimum, wanted + lengths.multiple)
@@ -58,21 +59,14 @@ def _length(chunks: ChunkModel) -> int:
 
 
 def _feeds(graph: Graph, chunks: ChunkModel, length: int) -> dict[str, Array]:
-    whole = Graph(graph.context)
-    for value in graph.inputs:
-        if not value.name.startswith("stream.") and value not in graph.defaults:
-            axis, twin = chunks.inputs.get(value.name), value.copy()
-            twin.shape = tuple(
-                length if at == axis else n for at, n in enumerate(value.shape or ())
-            )
-            whole.inputs.append(twin)
-    return random_feeds(whole, length)
+    own = (each for each in declared_inputs(graph) if not each.name.startswith("stream."))
+    return random_feeds([each.with_time(chunks.inputs.get(each.name)) for each in own], length)
 
 
 def _frames(
     feeds: Mapping[str, Array], chunks: ChunkModel, start: int, count: int
 ) -> dict[str, Array]:
-    """Past the end, the last frame repeats."""
+    """The `count` frames from `start` on. Past the end, the last frame repeats."""
     places = range(start, start + count)
     return {x: feeds[x].take(places, axis, mode="clip") for x, axis in chunks.inputs.items()}
 

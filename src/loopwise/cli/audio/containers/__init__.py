@@ -12,8 +12,8 @@ from loopwise.cli.audio.containers import mpeg, ogg, sized
 from loopwise.cli.audio.containers.content import (
     CONVERT,
     JOINED,
+    AudioPart,
     Content,
-    Part,
     UnreadableError,
     after_id3,
 )
@@ -22,19 +22,19 @@ _HEAD_BYTES = 1024
 _FLAC = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 
 
-def _flac_parts(content: Content, start: int) -> list[Part]:
+def _flac_parts(content: Content, start: int) -> list[AudioPart]:
     if content.find(_FLAC, start + 1) < content.size:
         raise UnreadableError(*JOINED)
-    return [Part([range(start, content.size)])]
+    return [AudioPart([range(start, content.size)])]
 
 
-def _sphere_parts(content: Content, start: int) -> list[Part]:
+def _sphere_parts(content: Content, start: int) -> list[AudioPart]:
     """NIST's format, in which speech corpora come, often named .wav."""
     count = re.search(rb"sample_count -i (\d+)", content.read(start, _HEAD_BYTES))
-    return [Part([range(start, content.size)], least=int(count[1]) if count else 0)]
+    return [AudioPart([range(start, content.size)], least=int(count[1]) if count else 0)]
 
 
-_READERS: dict[bytes, Callable[[Content, int], list[Part]]] = {
+_READERS: dict[bytes, Callable[[Content, int], list[AudioPart]]] = {
     **{form.start: partial(sized.parts, form) for form in sized.FORMS},
     b"OggS": ogg.parts,
     b"fLaC": _flac_parts,
@@ -70,7 +70,7 @@ def holds_audio(content: Content) -> bool:
     return any(_begins(content, 0, each) for each in (b"ID3", *_READERS, *_FOREIGN_AUDIO))
 
 
-def find_parts(content: Content, suffix: str) -> list[Part]:
+def find_parts(content: Content, suffix: str) -> list[AudioPart]:
     """The first bytes tell the format. Only an MP3 file may begin anywhere, so its name counts."""
     if not content.size:
         raise UnreadableError("it is empty", "Record, copy or export it again.")
@@ -86,4 +86,4 @@ def find_parts(content: Content, suffix: str) -> list[Part]:
             raise UnreadableError(*explanation)
     if start or suffix == ".mp3":
         return mpeg.parts(content, start)
-    return [Part([range(content.size)])]
+    return [AudioPart([range(content.size)])]

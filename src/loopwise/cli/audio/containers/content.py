@@ -13,7 +13,7 @@ CUT_SHORT = "it is cut short", "Copy it again, or save what is left of it from a
 DAMAGED = "it is damaged", CUT_SHORT[1]
 JOINED = (
     "it is several files joined end to end, of which only the first would be read",
-    "Run them one by one, or join their samples in an audio editor.",
+    "AudioRun them one by one, or join their samples in an audio editor.",
 )
 
 _SEARCHED_BYTES = 1 << 16
@@ -69,7 +69,7 @@ def after_tags(content: Content, at: int) -> int:
             return min(at, content.size)
 
 
-class Part(NamedTuple):
+class AudioPart(NamedTuple):
     """A file for libsndfile, made of ranges of the real one and of corrections."""
 
     pieces: Sequence[range | bytes | int]  # An integer stands for that many zeros.
@@ -81,7 +81,7 @@ class Part(NamedTuple):
 class Splice(io.RawIOBase):
     """A part, as a file object."""
 
-    def __init__(self, content: Content, part: Part) -> None:
+    def __init__(self, content: Content, part: AudioPart) -> None:
         self._content, self._pieces, self._at = content, part.pieces, 0
         sizes = (piece if isinstance(piece, int) else len(piece) for piece in part.pieces)
         self._starts = [0, *accumulate(sizes)]

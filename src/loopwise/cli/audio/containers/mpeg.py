@@ -14,8 +14,8 @@ from loopwise.cli.audio.containers.content import (
     CONVERT,
     CUT_SHORT,
     DAMAGED,
+    AudioPart,
     Content,
-    Part,
     UnreadableError,
     after_tags,
 )
@@ -63,7 +63,7 @@ def _header(head: bytes) -> _Header | None:
 
 
 @dataclass
-class _Stream:
+class _FrameSeries:
     """Frames that one decoder reads in turn."""
 
     first: _Header
@@ -82,18 +82,18 @@ class _Stream:
         """Encoders differ on whether the length header counts as a frame."""
         return bool(self.declared) and abs(self.count - self.declared) <= 1
 
-    def part(self) -> Part:
+    def part(self) -> AudioPart:
         samples = self.count * self.first.samples
         if self.length_header and self.is_complete:
-            return Part([self.length_header, *self.ranges], most=samples)
+            return AudioPart([self.length_header, *self.ranges], most=samples)
         if self.count < self.declared:
             raise UnreadableError(*CUT_SHORT)
         # Zeros raise libsndfile's guess above the true length. It is never asked to read them.
-        return Part([*self.ranges, self.count * _LONGEST_FRAME], least=samples, most=samples)
+        return AudioPart([*self.ranges, self.count * _LONGEST_FRAME], least=samples, most=samples)
 
 
-def parts(content: Content, start: int, stop: int | None = None) -> list[Part]:
-    streams: list[_Stream] = []
+def parts(content: Content, start: int, stop: int | None = None) -> list[AudioPart]:
+    streams: list[_FrameSeries] = []
     stop = content.size if stop is None else stop
     end = start
     for at, header in _frames(content, start, stop):
@@ -102,10 +102,10 @@ def parts(content: Content, start: int, stop: int | None = None) -> list[Part]:
             _require_no_audio(content, end, at, is_inside=bool(last and not last.is_complete))
         head, end = content.read(at, _HEAD_BYTES), at + header.size
         if (declared := _declared_frames(head, header)) is not None:
-            streams.append(_Stream(header, range(at, end), declared))
+            streams.append(_FrameSeries(header, range(at, end), declared))
             continue
         if not last or last.first.form != header.form or _begins_anew(last, head):
-            streams.append(_Stream(header))
+            streams.append(_FrameSeries(header))
         streams[-1].add(at, header.size)
     if not streams:
         raise UnreadableError("it holds no MP3 frames of a standard bit rate", CONVERT)
@@ -123,7 +123,7 @@ def _declared_frames(head: bytes, header: _Header) -> int | None:
     return int.from_bytes(body[8:12]) if body[7] & 1 else 0
 
 
-def _begins_anew(last: _Stream, head: bytes) -> bool:
+def _begins_anew(last: _FrameSeries, head: bytes) -> bool:
     """Whether a frame past the declared length stands alone. If not, that length is wrong."""
     borrowed_bytes = head[4 if head[1] & 1 else 6]  # From earlier frames. A checksum may be first.
     return 0 < last.declared == last.count and not borrowed_bytes

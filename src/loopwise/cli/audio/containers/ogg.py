@@ -7,8 +7,8 @@ from loopwise.cli.audio.containers.content import (
     CUT_SHORT,
     DAMAGED,
     JOINED,
+    AudioPart,
     Content,
-    Part,
     UnreadableError,
     after_tags,
 )
@@ -20,7 +20,7 @@ _CHAINED = "it is a chained Ogg file, and only the first of its streams would be
 _INTERLEAVED = "it is an Ogg file with several tracks, and only the first would be read"
 
 
-def parts(content: Content, start: int) -> list[Part]:
+def parts(content: Content, start: int) -> list[AudioPart]:
     at, count, is_ended = start, 0, False
     while len(head := content.read(at, _PAGE.size)) == _PAGE.size:
         mark, flags, segments = _PAGE.unpack(head)
@@ -40,4 +40,4 @@ def parts(content: Content, start: int) -> list[Part]:
     if (rest := after_tags(content, at)) < content.size:
         is_chained = content.read(rest, 4) == b"OggS"
         raise UnreadableError(*((_CHAINED, CONVERT) if is_chained else JOINED))
-    return [Part([range(start, at)])]
+    return [AudioPart([range(start, at)])]

@@ -9,14 +9,14 @@ from loopwise.cli.audio.containers import mpeg
 from loopwise.cli.audio.containers.content import (
     CUT_SHORT,
     JOINED,
+    AudioPart,
     Content,
-    Part,
     UnreadableError,
     after_tags,
 )
 
 
-class Form(NamedTuple):
+class ChunkFormat(NamedTuple):
     """How a format lays out its chunks."""
 
     start: bytes  # A pattern for the first bytes.
@@ -33,15 +33,15 @@ class Form(NamedTuple):
         return struct.calcsize(self.size)
 
 
-_WAV = Form(rb"RIFF....WAVE", "<I", 12)
-_RF64 = Form(rb"RF64....WAVE", "<I", 12)
-_W64 = Form(rb"riff\x2e\x91\xcf\x11", "<Q", 40, name_bytes=16, alignment=8, counted=24)
-_CAF = Form(rb"caff\0\x01", ">Q", 8, lead=4, alignment=1)
-_AU = (Form(rb"\.snd", ">I", 0), Form(rb"dns\.", "<I", 0))  # These have no chunks.
+_WAV = ChunkFormat(rb"RIFF....WAVE", "<I", 12)
+_RF64 = ChunkFormat(rb"RF64....WAVE", "<I", 12)
+_W64 = ChunkFormat(rb"riff\x2e\x91\xcf\x11", "<Q", 40, name_bytes=16, alignment=8, counted=24)
+_CAF = ChunkFormat(rb"caff\0\x01", ">Q", 8, lead=4, alignment=1)
+_AU = (ChunkFormat(rb"\.snd", ">I", 0), ChunkFormat(rb"dns\.", "<I", 0))  # These have no chunks.
 FORMS = (
     *(_WAV, _RF64, _W64, _CAF, *_AU),
-    Form(rb"RIFX....WAVE", ">I", 12),
-    Form(rb"FORM....AIF[FC]", ">I", 12, b"SSND", lead=8),
+    ChunkFormat(rb"RIFX....WAVE", ">I", 12),
+    ChunkFormat(rb"FORM....AIF[FC]", ">I", 12, b"SSND", lead=8),
 )
 
 _ANY_START = re.compile(b"|".join([*(form.start for form in FORMS), b"OggS", b"fLaC"]), re.DOTALL)
@@ -72,7 +72,7 @@ class _Samples(NamedTuple):
         return self.size >= 1 << 62 or any(abs(self.size - n) <= 1 << 17 for n in _OPEN_SIZES)
 
 
-def parts(form: Form, content: Content, origin: int) -> list[Part]:
+def parts(form: ChunkFormat, content: Content, origin: int) -> list[AudioPart]:
     samples = _find_samples(form, content, origin)
     stop, note = samples.start + samples.size, ""
     is_unset = samples.size <= form.lead
@@ -88,7 +88,7 @@ def parts(form: Form, content: Content, origin: int) -> list[Part]:
         return mpeg.parts(content, samples.start, stop)
     # libsndfile takes all that follows the samples of a Wave64 file for more of them.
     end = content.size if is_right and form != _W64 else stop
-    return [Part(_corrected(form, origin, samples, stop - samples.start, end), note=note)]
+    return [AudioPart(_corrected(form, origin, samples, stop - samples.start, end), note=note)]
 
 
 def _number(content: Content, at: int, code: str) -> int:
@@ -98,7 +98,7 @@ def _number(content: Content, at: int, code: str) -> int:
     return int(struct.unpack(code, data)[0])
 
 
-def _chunks(form: Form, content: Content, at: int) -> Iterator[_Chunk]:
+def _chunks(form: ChunkFormat, content: Content, at: int) -> Iterator[_Chunk]:
     while (start := at + form.name_bytes + form.width) <= content.size:
         size = max(_number(content, start - form.width, form.size) - form.counted, 0)
         yield _Chunk(content.read(at, 4), start, size)
@@ -107,7 +107,7 @@ def _chunks(form: Form, content: Content, at: int) -> Iterator[_Chunk]:
             at += 0 if _NAME.match(content.read(at, 4)) else padding
 
 
-def _find_samples(form: Form, content: Content, origin: int) -> _Samples:
+def _find_samples(form: ChunkFormat, content: Content, origin: int) -> _Samples:
     if form in _AU:
         start, size = (_number(content, origin + at, form.size) for at in (4, 8))
         return _Samples(origin + start, size, origin + 8, form.size)
@@ -125,7 +125,7 @@ def _is_mpeg(content: Content, origin: int) -> bool:
     return content.read(start, 2) == _MPEG_IN_WAV
 
 
-def _ends_well(form: Form, content: Content, stop: int, size: int) -> bool:
+def _ends_well(form: ChunkFormat, content: Content, stop: int, size: int) -> bool:
     """Whether only chunks, tags and padding follow samples that end at `stop`."""
     if stop > content.size:
         return False
@@ -133,7 +133,7 @@ def _ends_well(form: Form, content: Content, stop: int, size: int) -> bool:
     return any(_is_metadata(form, content, at, loosely=True) for at in ends)
 
 
-def _is_metadata(form: Form, content: Content, at: int, *, loosely: bool) -> bool:
+def _is_metadata(form: ChunkFormat, content: Content, at: int, *, loosely: bool) -> bool:
     """Whether chunks and tags fill the file from `at` on. `loosely`, the last may be cut off."""
     end = at
     for name, start, size in _chunks(form, content, at):
@@ -151,7 +151,7 @@ def _is_metadata(form: Form, content: Content, at: int, *, loosely: bool) -> boo
     return content.size - rest < form.alignment
 
 
-def _start_of_metadata(form: Form, content: Content, start: int) -> int:
+def _start_of_metadata(form: ChunkFormat, content: Content, start: int) -> int:
     """Where samples of an unknown size end."""
     tail = max(start, content.size - _TAIL_BYTES)
     for found in _METADATA.finditer(content.read(tail, _TAIL_BYTES)):
@@ -160,7 +160,9 @@ def _start_of_metadata(form: Form, content: Content, start: int) -> int:
     return max(start, content.size)
 
 
-def _require_near(form: Form, content: Content, origin: int, samples: _Samples, stop: int) -> None:
+def _require_near(
+    form: ChunkFormat, content: Content, origin: int, samples: _Samples, stop: int
+) -> None:
     """A WAV recorder may count its header or one more buffer. A larger difference is lost audio."""
     missing = samples.start + samples.size - stop
     if missing < -_STRAY_BYTES:
@@ -176,7 +178,7 @@ def _require_near(form: Form, content: Content, origin: int, samples: _Samples, 
 
 
 def _corrected(
-    form: Form, origin: int, samples: _Samples, size: int, end: int
+    form: ChunkFormat, origin: int, samples: _Samples, size: int, end: int
 ) -> list[range | bytes]:
     """The file up to `end`, with `size` bytes of samples declared."""
     width = struct.calcsize(samples.code)

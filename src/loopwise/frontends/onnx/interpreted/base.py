@@ -21,7 +21,7 @@ _LIST_TYPES: dict[int, DType] = {
 
 
 class Attributes(dict[str, Any]):
-    """Those of one node, with the standard's defaults. Lists and tensors are arrays."""
+    """The attributes of one node, with the standard's defaults. Lists and tensors are arrays."""
 
     version = 0  # The opset in which this form of the operator first appeared.
     result_dtype: DType | None = None  # Of the first result, if the model's types show it.

@@ -67,7 +67,7 @@ def linear_classifier(attributes: Attributes) -> Function:
 
 
 def _kernel(attributes: Attributes, count: int) -> Function:
-    """From the samples to their kernel values, with a column for each support vector."""
+    """A function from samples to their kernel values, with a column for each support vector."""
     vectors = attributes["support_vectors"].reshape(count, -1).astype(FLOAT64)
     gamma, offset, degree = attributes.get("kernel_params", np.zeros(3)).tolist()
 
@@ -169,7 +169,7 @@ def _coupled(wins: Array) -> Array:
     p = np.full(wins.shape[:2], 1 / classes)
 
     def excess() -> Any:
-        """Of Qp over p'Qp, which is zero at the minimum."""
+        """The excess of Qp over p'Qp, which is zero at the minimum."""
         gradient = np.einsum("nij,nj->ni", q, p)
         return gradient - (p * gradient).sum(axis=1, keepdims=True)
 

@@ -29,7 +29,7 @@ def _softmax_zero(x: Array) -> Any:
 
 
 def _probit(x: Array) -> Any:
-    """As ONNX Runtime approximates it. The exact function differs by more than our bound."""
+    """ONNX Runtime's approximation of probit. The exact one differs by more than our bound."""
     centred = 2 * x - 1
     log = np.log((1 - centred) * (1 + centred))
     middle = 2 / (np.pi * _WINITZKI) + log / 2
@@ -46,14 +46,14 @@ TRANSFORMS: dict[str, Callable[[Array], Array]] = {  # In the order of TreeEnsem
 
 
 def post_transform(name: str, count: int) -> Callable[[Array], Array]:
-    """For `count` scores a sample."""
+    """The transform of this name, for `count` scores a sample."""
     # The specification applies them, and ONNX Runtime does not.
     require(count > 1 or name in ("NONE", "PROBIT"), f"runtimes disagree on {name} for one score")
     return TRANSFORMS[choice(name, TRANSFORMS)]
 
 
 def for_two_classes(name: str, *, is_probability: bool) -> Callable[[Array], Array]:
-    """From the one score that a model gives the second class, to the scores of both."""
+    """A function from the one score that a model gives the second class to those of both."""
     require(name in ("NONE", "LOGISTIC"), f"runtimes disagree on {name} for one score")
     first = int(is_probability and name == "NONE")
     return lambda score: TRANSFORMS[name](np.hstack([first - score, score]))
