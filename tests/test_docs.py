@@ -7,7 +7,7 @@ import pytest
 
 import loopwise as lw
 from loopwise.ops import OPERATORS
-from loopwise.streaming.labels import LABELS
+from tests.recurrence.cells import bodies, cell, hoisted, scan
 from tests.rewrite.checks import checked, operators
 from tests.support import assert_close, noise, parse, reference
 
@@ -29,13 +29,12 @@ def test_the_chart_is_current():
 def extended(monkeypatch):
     """The names that the code in extending.md defines. What it registers lasts for one test."""
     monkeypatch.setenv("LOOPWISE_CACHE", "off")
-    before, names = [(table, dict(table)) for table in (OPERATORS, LABELS)], {}
+    before, names = dict(OPERATORS), {}
     for code in re.findall(r"```python\n(.*?)```", (DOCS / "extending.md").read_text(), re.S):
         exec(code, names)
     yield names
-    for table, entries in before:
-        table.clear()
-        table.update(entries)
+    OPERATORS.clear()
+    OPERATORS.update(before)
 
 
 def test_the_worked_operators(extended):
@@ -46,6 +45,20 @@ def test_the_worked_operators(extended):
     stream = lw.stream(model, chunk=2)
     y = np.concatenate([stream.push(feeds)["y"], stream.flush()["y"]])
     assert_close({"y": y}, reference(model, feeds))
+
+
+def test_the_worked_labels_let_it_stream_and_leave_a_loop(extended):
+    text = "g (float[T, 8] x) => (float[T, 8] y) { y = RMSNormalization(x, scale) }"
+    model = parse(text, 23, scale=noise(8))
+    loop = cell(scan("r = RMSNormalization(xt, bias)  next = Add(h, r)  out = Neg(next)"), 23)
+    assert bodies(hoisted(loop)) == [{"Add": 1}]
+    feeds = {"x": noise(5, 2, 8)}
+    assert_close(lw.compile(loop).run(feeds), reference(loop, feeds))
+
+    OPERATORS["RMSNormalization"] = extended["RMSNormalization"]()  # Without the labels.
+    assert bodies(hoisted(loop)) == [{"RMSNormalization": 1, "Add": 1}]
+    with pytest.raises(lw.LoopwiseError, match="does not know which frames"):
+        lw.stream(model, chunk=2)
 
 
 def test_the_worked_rule(extended):

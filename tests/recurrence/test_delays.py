@@ -200,3 +200,18 @@ def test_components_are_the_classes_of_mutual_reach(seed):
     place = np.array([next(k for k, c in enumerate(found) if v in c) for v in range(14)])
     assert ((place[:, None] == place) == (reach & reach.T)).all()
     assert (place[:, None] >= place)[edges].all()
+
+
+@pytest.mark.parametrize("equation", ["ti,ij->tj", "ti,ij->jt"])
+def test_an_operator_may_lie_on_a_cycle_if_its_labels_keep_time_on_axis_0(equation):
+    b, weights, x = lw.Builder(), noise(4, 4) / 4, noise(4, 4, seed=1)
+    h = b.forward("h", [4, 4])
+    b.define(h, b.input("x", [4, 4]) + b.op("Einsum", b.past(h), weights, equation=equation))
+    if equation.endswith("jt"):
+        with pytest.raises(lw.ModelError, match="one frame at a time"):
+            b.build(y=h)
+        return
+    expected = x.copy()
+    for step in range(1, 4):
+        expected[step] += expected[step - 1] @ weights
+    assert_close(lw.compile(b.build(y=h)).run({"x": x}), {"y": expected})

@@ -107,6 +107,14 @@ def test_an_invariant_that_can_fail_is_not_run_for_zero_steps():
     check(model, lengths=[0, 3])
 
 
+def test_a_recurrent_layer_is_not_run_on_the_empty_batch_of_zero_steps():
+    layer = (
+        "frame = Gather(x, i)  rows = Unsqueeze(frame, first)  w = Unsqueeze(V, first)"
+        "  all, last = RNN<hidden_size = 8>(rows, w, w)  xt = Squeeze(last, first) "
+    )
+    assert bodies(check(cell(counted(layer + ELMAN)), lengths=[0, 3]))[0]["RNN"] == 1
+
+
 def test_random_draws_stay_in_the_loop():
     model = cell(scan("r = RandomNormal<shape = [2, 8]>()  next = Add(h, r)  out = Exp(xt)"))
     assert bodies(hoisted(model)) == [{"RandomNormal": 1, "Add": 1}]

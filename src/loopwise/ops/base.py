@@ -1,7 +1,7 @@
 """What an operator can say about itself, and the registry of operators."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from loopwise.graph import Array, Node, TensorType, Value
 from loopwise.kernel.tensors import Tensor
@@ -10,6 +10,8 @@ Types: TypeAlias = TensorType | list[TensorType]
 Arrays: TypeAlias = Array | list[Array] | None
 Tensors: TypeAlias = Tensor | Sequence[Tensor]
 
+USE_BOUNDED = "Use an operator that looks a bounded number of frames ahead"
+
 
 class Invalid(Exception):
     """The node breaks the specification. The message continues "..., because"."""
@@ -17,6 +19,31 @@ class Invalid(Exception):
 
 class Undetermined(Exception):
     """The answer needs a rank, or the elements of an operand, that is not known."""
+
+
+class AxisLabels(NamedTuple):
+    """Which axes an operator passes through unmixed, in the manner of Einsum.
+
+    An operand's axis is unmixed if the first result has its label. Each place on it then gives
+    the same place of the result, by the same function. An axis with None or no label is mixed.
+    """
+
+    operands: Sequence[Sequence[Hashable]]
+    results: Sequence[Sequence[Hashable]]  # The last also stands for any further results.
+    action: str = "mixes"  # For a stream's refusal: what the operator does along a mixed axis.
+    remedy: str = USE_BOUNDED
+    sized_by: int | None = None  # The operand that must change if an unmixed axis changes size.
+
+    def of_operand(self, slot: int, axis: int) -> Hashable:
+        labels = self.operands[slot] if slot < len(self.operands) else ()
+        return labels[axis] if axis < len(labels) else None
+
+    def of_result(self, index: int) -> Sequence[Hashable]:
+        return self.results[min(index, len(self.results) - 1)]
+
+    def axes_with(self, slot: int, label: Hashable) -> list[int]:
+        labels = self.operands[slot] if slot < len(self.operands) else ()
+        return [axis for axis, own in enumerate(labels) if own == label]
 
 
 class Op:
@@ -36,6 +63,10 @@ class Op:
     def result_dtypes(self, node: Node) -> Sequence[Any]:
         """The element types alone, for when `infer` is undetermined."""
         return [node.input(0).dtype] * len(node.outputs)
+
+    def axis_labels(self, node: Node) -> AxisLabels | None:
+        """With these the operator streams, leaves loops, and may lie on a cycle of delays."""
+        return None
 
     def evaluate(self, node: Node, /, *operands: Any, **_: Any) -> Arrays:
         """The results for constant operands, or None to leave them to run time."""

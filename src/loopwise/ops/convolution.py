@@ -10,8 +10,11 @@ from loopwise.kernel.reductions import contract, fold
 from loopwise.kernel.scalar import Const, Scalar
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import replaced
-from loopwise.ops.base import Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.base import AxisLabels, Op, Tensors, Types, Undetermined, operator
 from loopwise.ops.fourier_bases import analyse, find_basis, synthesise
+from loopwise.ops.labels import (
+    mixing_all_but_batch,
+)
 from loopwise.ops.matmul import operand
 from loopwise.ops.operands import agree, require, require_shape, shape_of, unknown_shape
 from loopwise.ops.windows import (
@@ -105,6 +108,9 @@ class Conv(Op):
         spatial = (window.outputs for window in self.windows(node))
         return TensorType(node.input(0).dtype, (shape[0], weights[0], *spatial))
 
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing_all_but_batch(node)
+
     def lower(
         self, node: Node, build: Builder, x: Tensor, weights: Tensor, bias: Tensor | None = None
     ) -> Tensors:
@@ -157,6 +163,9 @@ class ConvTranspose(Op):
         require_shape(node, node.optional(2), (channels,))
         spatial = (spread.outputs for spread in self.spreads(node))
         return TensorType(node.input(0).dtype, (shape[0], channels, *spatial))
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing_all_but_batch(node)
 
     def lower(
         self, node: Node, build: Builder, x: Tensor, weights: Tensor, bias: Tensor | None = None

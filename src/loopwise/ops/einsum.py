@@ -11,7 +11,7 @@ from loopwise.kernel.builder import Builder, view
 from loopwise.kernel.reductions import contract, fold
 from loopwise.kernel.scalar import Scalar
 from loopwise.kernel.tensors import Position, Tensor
-from loopwise.ops.base import Op, Tensors, Types, operator
+from loopwise.ops.base import AxisLabels, Op, Tensors, Types, operator
 from loopwise.ops.matmul import operand
 from loopwise.ops.operands import agree, broadcast, require, shape_of
 from loopwise.ops.reduction import converted
@@ -28,14 +28,19 @@ class Equation(NamedTuple):
     sizes: dict[Label, Dim]
 
     @staticmethod
-    def of(node: Node) -> "Equation":
+    def terms(node: Node) -> tuple[list[str], str]:
+        """The operands' terms, and the result's, which the equation may only imply."""
         given, arrow, wanted = node.get("equation").replace(" ", "").partition("->")
         terms = given.split(",")
         is_readable = all(_TERM.fullmatch(term) for term in (*terms, wanted))
         require(is_readable, f'"{node.get("equation")}" is no equation')
         require(len(terms) == len(node.inputs), "its equation needs one term for each input")
-        if not arrow:
-            wanted = "..." + "".join(sorted(c for c in given if given.count(c) == 1 and c != ","))
+        single = sorted(c for c in given if given.count(c) == 1 and c != ",")
+        return terms, wanted if arrow else "..." * ("..." in given) + "".join(single)
+
+    @staticmethod
+    def of(node: Node) -> "Equation":
+        terms, wanted = Equation.terms(node)
         operands, sizes = [], dict[Label, Dim]()
         for slot, term in enumerate(terms):
             shape = shape_of(node.input(slot))
@@ -121,6 +126,10 @@ class Einsum(Op):
     def infer(self, node: Node) -> Types:
         _, result, sizes = Equation.of(node)
         return TensorType(node.input(0).dtype, tuple(sizes[label] for label in result))
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        equation = Equation.of(node)
+        return AxisLabels(equation.operands, [equation.result], "sums")
 
     def lower(self, node: Node, build: Builder, *operands: Tensor) -> Tensors:
         equation = Equation.of(node)

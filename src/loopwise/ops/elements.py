@@ -6,12 +6,16 @@ from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, filled
 from loopwise.kernel.scalar import Scalar, as_scalar, maximum, select
 from loopwise.kernel.tensors import Load, Position, Tensor
-from loopwise.ops.base import Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.base import AxisLabels, Op, Tensors, Types, Undetermined, operator
 from loopwise.ops.indexing import checked_positions, require_reduction, scatter_updates
+from loopwise.ops.labels import (
+    mixing,
+)
 from loopwise.ops.operands import (
     agree,
     axis_index,
     dim_list,
+    rank_of,
     require,
     require_order,
     require_shape,
@@ -53,6 +57,10 @@ class GatherElements(Op):
             _element_axis(node)
         return TensorType(node.input(0).dtype, node.input(1).shape)
 
+    def axis_labels(self, node: Node) -> AxisLabels:
+        labels = mixing(node, [node.get("axis")], "picks frames from")
+        return labels._replace(operands=[*labels.operands, *labels.results])
+
     def lower(self, node: Node, build: Builder, x: Tensor, indices: Tensor) -> Tensors:
         axis, table = _element_axis(node), build.addressable(x)
         positions = checked_positions(node, build, indices, x.shape[axis], axis)
@@ -67,6 +75,12 @@ class ScatterElements(Op):
             _element_axis(node)
             require_shape(node, node.input(2), shape_of(node.input(1)))
         return node.input(0).type
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        """Indices do not broadcast: where they are short, only the first elements are written."""
+        pairs = enumerate(zip(shape_of(node.input(0)), shape_of(node.input(1)), strict=True))
+        short = [axis for axis, (whole, part) in pairs if isinstance(part, int) and part != whole]
+        return mixing(node, [node.get("axis"), *short], "indexes", operands=3)
 
     def lower(
         self, node: Node, build: Builder, x: Tensor, indices: Tensor, updates: Tensor
@@ -94,6 +108,12 @@ class GatherND(Op):
     def infer(self, node: Node) -> Types:
         rest = shape_of(node.input(0))[self.indexed_axes(node).stop :]
         return TensorType(node.input(0).dtype, (*shape_of(node.input(1))[:-1], *rest))
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        axes, outer = self.indexed_axes(node), rank_of(node.input(1)) - 1
+        result = range(rank_of(node.outputs[0]))
+        data = [*range(axes.start), *[None] * len(axes), *result[outer:]]
+        return AxisLabels([data, range(outer)], [result], "picks frames from")
 
     def lower(self, node: Node, build: Builder, x: Tensor, indices: Tensor) -> Tensors:
         axes, outer, table = self.indexed_axes(node), indices.rank - 1, build.addressable(x)

@@ -27,9 +27,12 @@ from loopwise.kernel.scalar import (
 )
 from loopwise.kernel.tensors import Tensor
 from loopwise.kernel.views import broadcast_at
-from loopwise.ops.base import OPERATORS, Arrays, Op, Tensors, Types, operator
+from loopwise.ops.base import OPERATORS, Arrays, AxisLabels, Op, Tensors, Types, operator
+from loopwise.ops.labels import (
+    broadcast_labels,
+)
 from loopwise.ops.open_results import must_stay_open
-from loopwise.ops.operands import broadcast, require, require_broadcast_to, shape_of
+from loopwise.ops.operands import broadcast, rank_of, require, require_broadcast_to, shape_of
 from loopwise.ops.tails import tail_may_show
 
 # Takes the node, for its attributes, and one scalar for each operand.
@@ -50,6 +53,10 @@ class Elementwise(Op):
     def infer(self, node: Node) -> Types:
         shape = broadcast(node, [shape_of(value) for value in node.inputs if value])
         return TensorType(self.result_dtypes(node)[0], shape)
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        rank = rank_of(node.outputs[0])
+        return AxisLabels([broadcast_labels(x, rank) for x in node.inputs], [range(rank)])
 
     def element(self, node: Node, operands: list[Scalar | None]) -> Scalar:
         """Half-precision operands are widened, and the result is rounded once."""

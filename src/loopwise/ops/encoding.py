@@ -11,9 +11,9 @@ from loopwise.kernel import views
 from loopwise.kernel.builder import Builder
 from loopwise.kernel.scalar import Scalar, as_scalar, select
 from loopwise.kernel.tensors import Position, Tensor
-from loopwise.ops.base import Arrays, Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.base import Arrays, AxisLabels, Op, Tensors, Types, Undetermined, operator
 from loopwise.ops.lowering import require_native_type
-from loopwise.ops.operands import axis_index, dim_list, require, require_shape, shape_of
+from loopwise.ops.operands import axis_index, dim_list, rank_of, require, require_shape, shape_of
 
 _NEGATIVE_ONE_HOT = 11
 
@@ -39,6 +39,10 @@ class OneHot(Op):
             require(math.isfinite(depth), "its depth must be finite")
             depth = int(depth)
         return TensorType(node.input(2).dtype, (*shape[:axis], depth, *shape[axis:]))
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        result = range(rank_of(node.outputs[0]))
+        return AxisLabels([[at for at in result if at != result[node.get("axis")]]], [result])
 
     def lower(self, node: Node, build: Builder, x: Tensor, _: Tensor, values: Tensor) -> Tensors:
         shape = shape_of(node.outputs[0])

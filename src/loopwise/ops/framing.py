@@ -9,8 +9,12 @@ from loopwise.kernel.builder import Builder
 from loopwise.kernel.scalar import Const, Scalar, as_scalar, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import reshape
-from loopwise.ops.base import Arrays, Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.base import Arrays, AxisLabels, Op, Tensors, Types, Undetermined, operator
 from loopwise.ops.fft import fourier
+from loopwise.ops.labels import (
+    mixing,
+    mixing_all_but_batch,
+)
 from loopwise.ops.matmul import operand
 from loopwise.ops.operands import int_list, require, require_order, require_shape, shape_of
 from loopwise.ops.reduction import converted
@@ -46,6 +50,9 @@ class ShortTimeFourier(Op):
         bins = length // 2 + 1 if node.get("onesided") else length
         return TensorType(node.input(0).dtype, (batch, (samples - length) // step + 1, bins, 2))
 
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing_all_but_batch(node)
+
     def lower(
         self, node: Node, build: Builder, x: Tensor, _: Tensor, window: Any = None, *__: Any
     ) -> Tensors:
@@ -72,6 +79,9 @@ class Trilu(Op):
         if (offset := node.optional(1)) and offset.shape is not None:
             require(dims.product(offset.shape) == 1, "its k must be one number")
         return TensorType(node.input(0).dtype, shape_of(node.input(0), at_least=2))
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing(node, [-2, -1])
 
     def evaluate(self, node: Node, x: Array, offset: Array | None = None) -> Arrays:
         above = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]

@@ -11,8 +11,17 @@ from loopwise.kernel.builder import Builder, filled
 from loopwise.kernel.casts import cast
 from loopwise.kernel.scalar import as_scalar
 from loopwise.kernel.tensors import Tensor
-from loopwise.ops.base import Arrays, Invalid, Op, Tensors, Types, Undetermined, operator
-from loopwise.ops.operands import dim_array, dim_list, require, shape_of, unknown_shape
+from loopwise.ops.base import (
+    Arrays,
+    AxisLabels,
+    Invalid,
+    Op,
+    Tensors,
+    Types,
+    Undetermined,
+    operator,
+)
+from loopwise.ops.operands import dim_array, dim_list, rank_of, require, shape_of, unknown_shape
 
 _LITERAL_TYPES: dict[str, Any] = {"float": FLOAT32, "int": INT64, "string": object}
 
@@ -77,6 +86,9 @@ class ConstantOfShape(Op):
         if node.input(0).content is None and isinstance(rank, int):
             return TensorType(self.fill(node).dtype, unknown_shape(rank))
         return TensorType(self.fill(node).dtype, dim_list(node, "shape", 0))
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return AxisLabels([], [range(rank_of(node.outputs[0]))], sized_by=0)
 
     def evaluate(self, node: Node, shape: Array) -> Arrays:
         return np.broadcast_to(self.fill(node), shape.tolist())

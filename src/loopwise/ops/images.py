@@ -8,8 +8,18 @@ from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, filled
 from loopwise.kernel.scalar import Const, Scalar, apply, as_scalar, maximum, minimum, select
 from loopwise.kernel.tensors import Load, Position, Tensor
-from loopwise.ops.base import Op, Tensors, Types, operator
-from loopwise.ops.operands import agree, dim_list, int_list, require, require_order, shape_of
+from loopwise.ops.base import AxisLabels, Op, Tensors, Types, operator
+from loopwise.ops.labels import (
+    mixing_all_but_batch,
+)
+from loopwise.ops.operands import (
+    agree,
+    dim_list,
+    int_list,
+    require,
+    require_order,
+    shape_of,
+)
 from loopwise.ops.reduction import converted, widened
 from loopwise.ops.windows import Window, sliding_windows
 
@@ -35,6 +45,9 @@ class BlockShuffle(Op):
             channels *= block * block
             plane = [_quotient(node, size, block, "its height or width") for size in plane]
         return TensorType(node.input(0).dtype, (batch, channels, *plane))
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing_all_but_batch(node)
 
     def lower(self, node: Node, build: Builder, x: Tensor) -> Tensors:
         shape, block = shape_of(node.outputs[0]), node.get("blocksize")
@@ -64,6 +77,9 @@ class Col2Im(Op):
         agree(node, columns, dims.product(w.outputs for w in windows), "its columns and blocks")
         channels = _quotient(node, rows, taps, "its rows")
         return TensorType(node.input(0).dtype, (batch, channels, *(w.size for w in windows)))
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing_all_but_batch(node)
 
     def lower(self, node: Node, build: Builder, x: Tensor, *_: Tensor) -> Tensors:
         windows, lead, wide = self.windows(node), shape_of(node.outputs[0])[:2], widened(x)

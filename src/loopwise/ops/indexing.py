@@ -11,8 +11,17 @@ from loopwise.kernel.builder import Builder, filled, view
 from loopwise.kernel.interpret import is_constant, tabulate
 from loopwise.kernel.scalar import Scalar, apply, as_scalar, select
 from loopwise.kernel.tensors import Load, Position, Tensor, fresh_axes, loop_symbols
-from loopwise.ops.base import Arrays, Invalid, Op, Tensors, Types, Undetermined, operator
-from loopwise.ops.operands import axis_index, require, require_shape, shape_of
+from loopwise.ops.base import (
+    Arrays,
+    AxisLabels,
+    Invalid,
+    Op,
+    Tensors,
+    Types,
+    Undetermined,
+    operator,
+)
+from loopwise.ops.operands import axis_index, rank_of, require, require_shape, shape_of
 
 
 def checked_positions(node: Node, build: Builder, indices: Tensor, size: Dim, axis: int) -> Tensor:
@@ -75,6 +84,13 @@ class Gather(Op):
         return TensorType(
             node.input(0).dtype, views.replaced(shape, axis, *shape_of(node.input(1)))
         )
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        rank, extra = rank_of(node.outputs[0]), rank_of(node.input(1))
+        axis = node.get("axis") % rank_of(node.input(0))
+        operands = [[*range(axis), None, *range(axis + extra, rank)], range(axis, axis + extra)]
+        remedy = "Take frames with Slice, at a fixed distance from each output"
+        return AxisLabels(operands, [range(rank)], "picks frames from", remedy)
 
     def evaluate(self, node: Node, x: Array, indices: Array) -> Arrays:
         size = x.shape[node.get("axis")]
@@ -156,6 +172,12 @@ class ScatterND(Op):
                 require(depth <= len(shape), "its indices have more entries than there are axes")
                 require_shape(node, node.input(2), indices[:-1] + shape[depth:])
         return node.input(0).type
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        (*outer, depth), rank = shape_of(node.input(1)), rank_of(node.input(0))
+        rest = range(depth, rank) if isinstance(depth, int) else ()
+        data, updates = ([*[None] * count, *rest] for count in (rank - len(rest), len(outer)))
+        return AxisLabels([data, (), updates], [range(rank)], "indexes")
 
     def evaluate(self, node: Node, x: Array, indices: Array, updates: Array) -> Arrays:
         if node.get("reduction", "none") != "none" or not indices.size:

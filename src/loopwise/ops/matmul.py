@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from loopwise.graph import Array, Node, TensorType
+from loopwise.graph import Array, Node, TensorType, Value
 from loopwise.graph.types import FLOAT64
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder
@@ -12,9 +12,19 @@ from loopwise.kernel.reductions import contract
 from loopwise.kernel.scalar import Apply, Scalar
 from loopwise.kernel.tensors import Computed, Load, Position, Tensor
 from loopwise.kernel.views import broadcast_at
-from loopwise.ops.base import Arrays, Op, Tensors, Types, operator
+from loopwise.ops.base import Arrays, AxisLabels, Op, Tensors, Types, operator
 from loopwise.ops.fourier_bases import analyse, find_basis, synthesise
-from loopwise.ops.operands import agree, broadcast, require_broadcast_to, shape_of, unknown_shape
+from loopwise.ops.labels import (
+    broadcast_labels,
+)
+from loopwise.ops.operands import (
+    agree,
+    broadcast,
+    rank_of,
+    require_broadcast_to,
+    shape_of,
+    unknown_shape,
+)
 from loopwise.ops.reduction import converted, if_stable, widened
 
 _GEMM_OF_ANY_RANK = 29
@@ -64,6 +74,14 @@ def _unnormalised(node: Node, left: Tensor) -> tuple[Tensor, Tensor | None]:
     return left, None
 
 
+def product_labels(left: Value, right: Value) -> AxisLabels:
+    """The labels of a matrix product, whose factors may be vectors or stacks of matrices."""
+    first, second = rank_of(left) - 2, rank_of(right) - 2
+    rows, columns = ["row"] * (first >= 0), ["column"] * (second >= 0)
+    factors = [[*range(-first, 0), *rows, "sum"], [*range(-second, 0), "sum", *columns]]
+    return AxisLabels(factors, [[*range(-max(first, second), 0), *rows, *columns]], "sums")
+
+
 @operator()
 class MatMul(Op):
     def infer(self, node: Node) -> Types:
@@ -72,6 +90,9 @@ class MatMul(Op):
         batch = broadcast(node, [left[:-2], right[:-2]])
         columns = right[-1:] if len(right) > 1 else ()
         return TensorType(node.input(0).dtype, (*batch, *left[-2:-1], *columns))
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return product_labels(node.input(0), node.input(1))
 
     def evaluate(self, node: Node, left: Array, right: Array) -> Arrays:
         return if_stable(np.matmul, left, right)
@@ -102,6 +123,13 @@ class Gemm(Op):
         agree(node, left[-1], right[0], "the sizes that it sums over")
         require_broadcast_to(node, node.optional(2), (*left[:-1], right[1]))
         return TensorType(first.dtype, (*left[:-1], right[1]))
+
+    def axis_labels(self, node: Node) -> AxisLabels | None:
+        if rank_of(node.input(0)) != 2:
+            return None
+        left = [0, "sum"][:: -1 if node.get("transA") else 1]
+        right = ["sum", 1][:: -1 if node.get("transB") else 1]
+        return AxisLabels([left, right, broadcast_labels(node.optional(2), 2)], [range(2)], "sums")
 
     def evaluate(self, node: Node, left: Array, right: Array, bias: Array | None = None) -> Arrays:
         if left.dtype.kind != "f":

@@ -10,13 +10,18 @@ from loopwise.kernel.builder import Builder, view
 from loopwise.kernel.scalar import Scalar, apply, maximum, select, with_tail
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import broadcast_at, reshape
-from loopwise.ops.base import Arrays, Op, Tensors, Types, operator
+from loopwise.ops.base import Arrays, AxisLabels, Op, Tensors, Types, operator
+from loopwise.ops.labels import (
+    USE_WINDOW,
+    mixing,
+)
 from loopwise.ops.moments import Moments, moments
 from loopwise.ops.open_results import must_stay_open
 from loopwise.ops.operands import (
     agree,
     axis_index,
     axis_indexes,
+    rank_of,
     require,
     require_broadcast_to,
     require_shape,
@@ -78,6 +83,12 @@ class BatchNormalization(Op):
                 require_shape(node, parameter, channels)
         return [x.type, *[node.input(3).type] * 4]
 
+    def axis_labels(self, node: Node) -> AxisLabels:
+        rank, parameters = rank_of(node.input(0)), rank_of(node.input(1))
+        is_training = node.get("training_mode", len(node.outputs) > 1)
+        axes = range(rank) if is_training else range(1, 1 + parameters)
+        return mixing(node, axes, "normalizes", "Export the model in evaluation mode")
+
     def lower(self, node: Node, build: Builder, x: Tensor, *parameters: Tensor) -> Tensors:
         scale, bias, mean, variance = (_per_channel(x, tensor) for tensor in parameters)
         statistics, excess = [], None
@@ -113,6 +124,9 @@ class InstanceNormalization(Op):
             require_shape(node, parameter, shape_of(node.input(0), at_least=2)[1:2])
         return node.input(0).type
 
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing(node, range(1, rank_of(node.input(0))), "normalizes", USE_WINDOW)
+
     def lower(self, node: Node, build: Builder, x: Tensor, scale: Tensor, bias: Tensor) -> Tensors:
         mean, excess, variance = moments(node, build, widened(x), range(2, x.rank))
         factors = [inverse_deviation(node, build, variance), _per_channel(x, scale)]
@@ -130,6 +144,9 @@ class GroupNormalization(Op):
         for parameter in node.inputs[1:]:
             require_broadcast_to(node, parameter, (self._parameters(node),))
         return node.input(0).type
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing(node, range(1, rank_of(node.input(0))), "normalizes", USE_WINDOW)
 
     @staticmethod
     def _parameters(node: Node) -> Dim:
@@ -167,6 +184,9 @@ class MeanVarianceNormalization(Op):
         self.axes(node)
         return node.input(0).type
 
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing(node, self.axes(node), "normalizes", USE_WINDOW)
+
     def lower(self, node: Node, build: Builder, x: Tensor) -> Tensors:
         mean, excess, variance = moments(node, build, widened(x), self.axes(node))
         epsilon = node.get("epsilon", _DEVIATION_FLOOR)
@@ -186,6 +206,12 @@ class LayerNormalization(Op):
             require_broadcast_to(node, parameter, shape)
         statistic = TensorType(self.result_dtypes(node)[1], reduced_shape(shape, axes))
         return [node.input(0).type, statistic, statistic]
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        rank = rank_of(node.input(0))
+        labels = mixing(node, range(node.get("axis") % rank, rank), "normalizes", USE_WINDOW)
+        own = [labels.operands[0][rank - rank_of(x) :] if x else () for x in node.inputs]
+        return labels._replace(operands=own)
 
     def lower(
         self, node: Node, build: Builder, x: Tensor, scale: Tensor, bias: Tensor | None = None
@@ -234,6 +260,9 @@ class Softmax(Op):
     def infer(self, node: Node) -> Types:
         self.axes(node)
         return node.input(0).type
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing(node, self.axes(node), "normalizes", "Normalize over another axis")
 
     def evaluate(self, node: Node, x: Array) -> Arrays:
         if must_stay_open(node, x):

@@ -12,7 +12,10 @@ from loopwise.kernel.reductions import fold
 from loopwise.kernel.scalar import Const, Scalar, apply, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import broadcast_at
-from loopwise.ops.base import Op, Tensors, Types, operator
+from loopwise.ops.base import AxisLabels, Op, Tensors, Types, operator
+from loopwise.ops.labels import (
+    mixing,
+)
 from loopwise.ops.operands import axis_index, require, shape_of
 from loopwise.ops.pooling import Pool, fold_window
 from loopwise.ops.reduction import Reduction, reduce_axes, widened
@@ -72,6 +75,9 @@ class LpNormalization(Op):
             axis_index(node.get("axis"), len(shape_of(node.input(0))))
         return node.input(0).type
 
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing(node, [node.get("axis")], "works on")
+
     def lower(self, node: Node, build: Builder, x: Tensor) -> Tensors:
         p, axes, wide = _order(node), (node.get("axis") % x.rank,), widened(x)
         peak = reduce_axes(build, "max", x.shape, axes, lambda at: abs(wide[at]))
@@ -94,6 +100,9 @@ class LocalResponse(Op):
         limits.WINDOW.check(node, node.get("size"))
         shape_of(node.input(0), at_least=2)
         return node.input(0).type
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing(node, [1], "normalizes")
 
     def lower(self, node: Node, build: Builder, x: Tensor) -> Tensors:
         size, wide = node.get("size"), widened(x)

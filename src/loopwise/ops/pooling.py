@@ -6,7 +6,10 @@ from loopwise.kernel.builder import Builder
 from loopwise.kernel.reductions import fold
 from loopwise.kernel.scalar import Const, Scalar, as_scalar, identity, select
 from loopwise.kernel.tensors import Position, Tensor
-from loopwise.ops.base import Op, Tensors, Types, operator
+from loopwise.ops.base import AxisLabels, Op, Tensors, Types, operator
+from loopwise.ops.labels import (
+    mixing_all_but_batch,
+)
 from loopwise.ops.operands import shape_of
 from loopwise.ops.reduction import widened
 from loopwise.ops.windows import Window, WindowReader, sliding_windows
@@ -24,6 +27,10 @@ class Pool(Op):
     def infer(self, node: Node) -> Types:
         shape = (*shape_of(node.input(0))[:2], *(window.outputs for window in self.windows(node)))
         return [TensorType(dtype, shape) for dtype in self.result_dtypes(node)]
+
+    def axis_labels(self, node: Node) -> AxisLabels | None:
+        """MaxPool's indices count through the batch too."""
+        return None if any(y.uses for y in node.outputs[1:]) else mixing_all_but_batch(node)
 
 
 def fold_window(reader: WindowReader, op: str, at: Position) -> Scalar:

@@ -1,5 +1,6 @@
 """Linear quantization, and the products of quantized tensors. Their sums are exact, in int32."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,20 @@ from loopwise.kernel.reductions import fold
 from loopwise.kernel.scalar import Scalar, apply, maximum, minimum, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import broadcast_at
-from loopwise.ops.base import Op, Tensors, Types, operator
+from loopwise.ops.base import AxisLabels, Op, Tensors, Types, operator
 from loopwise.ops.byte_products import byte_convolution, byte_matrix_product
 from loopwise.ops.convolution import convolution_shapes, convolve
+from loopwise.ops.labels import (
+    mixing,
+    mixing_all_but_batch,
+)
 from loopwise.ops.lowering import require_native_type
+from loopwise.ops.matmul import product_labels
 from loopwise.ops.operands import (
     agree,
     axis_index,
     broadcast,
+    rank_of,
     require,
     require_broadcast_to,
     require_shape,
@@ -60,6 +67,10 @@ class Scaling(Op):
                 if dims.static(value.shape) is not None or node.context.assumptions:
                     require_shape(node, value, blocks if block else (shape[axis],))
         return TensorType(self.result_dtypes(node)[0], shape)
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        axes = range(rank_of(node.input(0))) if node.get("block_size") else [node.get("axis", 1)]
+        return mixing(node, [] if node.input(1).shape in ((), (1,)) else axes, "scales")
 
     @staticmethod
     def parameter(node: Node, tensor: Tensor, at: Position) -> Scalar:
@@ -211,6 +222,20 @@ class IntegerMatMul(IntegerProduct):
         batch = broadcast(node, [left[:-2], right[:-2]])
         return TensorType(self.result_dtypes(node)[0], (*batch, *left[-2:-1], *columns))
 
+    def axis_labels(self, node: Node) -> AxisLabels:
+        """An axis along which the scales or zero points differ counts as mixed."""
+        labels, mixed = product_labels(*self.factors(node)), set[Hashable]()
+        operands: list[Sequence[Hashable]] = [()] * len(node.inputs)
+        sides = zip(self.sides(node), labels.operands, ("row", "column"), strict=True)
+        for (factor, *slots), own, vector in sides:
+            operands[factor] = own
+            for value in filter(None, (node.optional(slot) for slot in slots if slot)):
+                axes = [vector] if value.rank == 1 else own[::-1]
+                pairs = zip(axes, shape_of(value)[::-1], strict=False)
+                mixed.update(label for label, size in pairs if size != 1)
+        operands = [[None if label in mixed else label for label in own] for own in operands]
+        return labels._replace(operands=operands)
+
     def lower(self, node: Node, build: Builder, *given: Any) -> Tensors:
         operands: list[Any] = [*given, None, None]
         matrices, zeros, scales = [], [], []
@@ -245,6 +270,9 @@ class IntegerConv(IntegerProduct):
             require_broadcast_to(node, None if slot is None else node.optional(slot), (filters,))
         require_shape(node, node.optional(8), (filters,))
         return TensorType(self.result_dtypes(node)[0], (batch, filters, *spatial))
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing_all_but_batch(node)
 
     def lower(self, node: Node, build: Builder, *given: Any) -> Tensors:
         operands: list[Any] = [*given, None, None]

@@ -17,7 +17,10 @@ from loopwise.kernel.builder import Builder, filled
 from loopwise.kernel.reductions import fold, running
 from loopwise.kernel.scalar import Const, Scalar, apply, as_scalar, minimum, select
 from loopwise.kernel.tensors import Position, Tensor
-from loopwise.ops.base import Op, Tensors, Types, Undetermined, definition, operator
+from loopwise.ops.base import AxisLabels, Op, Tensors, Types, Undetermined, definition, operator
+from loopwise.ops.labels import (
+    mixing,
+)
 from loopwise.ops.operands import require, require_order, shape_of
 from loopwise.ops.reduction import reduce_axes, widened
 
@@ -173,6 +176,9 @@ class Dropout(Op):
             shape = dims.static(value.shape) if value else None
             require(shape is None or math.prod(shape) == 1, f"{value} must be one number")
         return [TensorType(dtype, node.input(0).shape) for dtype in self.result_dtypes(node)]
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing(node, [])
 
     def lower(self, node: Node, build: Builder, x: Tensor, *operands: Tensor | None) -> Tensors:
         if not draws(node):

@@ -11,8 +11,11 @@ from loopwise.kernel.builder import Builder, constant, filled, view
 from loopwise.kernel.scalar import Scalar, as_scalar, identity, select
 from loopwise.kernel.tensors import Load, Position, Tensor
 from loopwise.kernel.views import broadcast_at
-from loopwise.ops.base import Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.base import AxisLabels, Op, Tensors, Types, Undetermined, operator
 from loopwise.ops.elements import along
+from loopwise.ops.labels import (
+    mixing,
+)
 from loopwise.ops.normalization import Softmax
 from loopwise.ops.operands import axis_index, dim_list, require, require_order, shape_of
 from loopwise.ops.reduction import reduce_axes, reduced_shape, widened
@@ -116,6 +119,9 @@ class TopK(Op):
         result = views.replaced(shape, axis, *counts)
         return [TensorType(dtype, result) for dtype in self.result_dtypes(node)]
 
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing(node, [node.get("axis")], "works on")
+
     def lower(self, node: Node, build: Builder, x: Tensor, *_: Tensor) -> Tensors:
         axis, shape, wide = node.get("axis") % x.rank, shape_of(node.outputs[0]), widened(x)
         if 0 in shape:
@@ -134,6 +140,9 @@ class Hardmax(Op):
         if node.input(0).shape is not None:
             Softmax.axes(node)
         return node.input(0).type
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing(node, Softmax.axes(node), "works on")
 
     def lower(self, node: Node, build: Builder, x: Tensor) -> Tensors:
         axes, wide, strides = Softmax.axes(node), widened(x), dims.row_major(x.shape)

@@ -13,7 +13,7 @@ from loopwise.kernel.reductions import contract
 from loopwise.kernel.scalar import Scalar, apply, as_scalar, maximum, minimum, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.ops.activations import ACTIVATIONS
-from loopwise.ops.base import Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.base import AxisLabels, Op, Tensors, Types, Undetermined, operator
 from loopwise.ops.matmul import operand
 from loopwise.ops.operands import require, require_shape, shape_of, unknown_shape
 from loopwise.ops.reduction import converted
@@ -137,6 +137,14 @@ class Recurrent(Op):
             require_shape(node, value, wanted)
         sequence = (batch, steps, count, units) if is_batch_first else (steps, *state)
         return [TensorType(x.dtype, each) for each in (sequence, state, state)]
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        pair = ["batch", None] if node.get("layout", 0) else [None, "batch"]
+        state = [*pair, None]
+        sequence = [*state, None] if node.get("layout", 0) else [None, *state]
+        operands = [state, (), (), (), ["batch"], state, state]
+        words = "runs backwards through", "Use a forward recurrence"
+        return AxisLabels(operands, [sequence, state], *words)
 
     def lower(self, node: Node, build: Builder, x: Tensor, *given: Tensor | None) -> Tensors:
         rest = [tensor and operand(build, tensor) for tensor in (*given, *[None] * 5)]

@@ -1,6 +1,6 @@
 """Operators that fold a tensor along axes."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,9 +15,13 @@ from loopwise.kernel.interpret import interpret
 from loopwise.kernel.reductions import fold, running
 from loopwise.kernel.scalar import Scalar, apply, as_scalar, identity, select
 from loopwise.kernel.tensors import Position, Tensor
-from loopwise.ops.base import OPERATORS, Arrays, Op, Tensors, Types, operator
+from loopwise.ops.base import OPERATORS, Arrays, AxisLabels, Op, Tensors, Types, operator
+from loopwise.ops.labels import (
+    USE_WINDOW,
+    mixing,
+)
 from loopwise.ops.open_results import must_stay_open, overflows_in_file
-from loopwise.ops.operands import axis_index, axis_indexes, int_list, require, shape_of
+from loopwise.ops.operands import axis_index, axis_indexes, int_list, rank_of, require, shape_of
 
 _NUMPY_FOLDS: dict[str, Any] = {"ReduceSum": np.sum, "ReduceProd": np.prod}
 _UFUNCS: dict[str, Any] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
@@ -104,6 +108,11 @@ def converted(build: Builder, x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype == dtype else build.compute(x.shape, lambda at: x[at].to(dtype))
 
 
+def _reducing(node: Node, axes: Sequence[int], action: str) -> AxisLabels:
+    kept = [at for at in range(rank_of(node.input(0))) if node.get("keepdims", 1) or at not in axes]
+    return mixing(node, axes, action, USE_WINDOW)._replace(results=[kept])
+
+
 class Reduction(Op):
     """A map, a fold, and a map after it."""
 
@@ -131,6 +140,9 @@ class Reduction(Op):
         x = node.input(0)
         shape = reduced_shape(shape_of(x), self.axes(node), node.get("keepdims", 1))
         return TensorType(x.dtype, shape)
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return _reducing(node, self.axes(node), "averages" if isinstance(self, Mean) else "reduces")
 
     def evaluate(self, node: Node, x: Array, *_: Any) -> Arrays:
         if not x.size or must_stay_open(node, x):
@@ -244,6 +256,9 @@ class ArgExtreme(Op):
         require(shape[axis] != 0, "its axis is empty")
         return TensorType(INT64, reduced_shape(shape, (axis,), node.get("keepdims")))
 
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return _reducing(node, [node.get("axis") % rank_of(node.input(0))], "reduces")
+
     def evaluate(self, node: Node, x: Array) -> Arrays:
         if must_stay_open(node, x):
             return None
@@ -273,6 +288,9 @@ class Cumulative(Op):
         if node.input(0).shape is not None and node.input(1).weights is not None:
             self.axis(node)
         return node.input(0).type
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing(node, [self.axis(node)], "runs backwards through", "Run it forwards")
 
     @staticmethod
     def axis(node: Node) -> int:

@@ -8,7 +8,11 @@ from loopwise.graph import Array, Dim, Node, Shape, Symbol, TensorType, dims
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, view
 from loopwise.kernel.tensors import Tensor
-from loopwise.ops.base import Arrays, Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.base import Arrays, AxisLabels, Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.labels import (
+    broadcast_labels,
+    mixing,
+)
 from loopwise.ops.operands import (
     agree,
     axis_index,
@@ -16,6 +20,7 @@ from loopwise.ops.operands import (
     broadcast,
     dim_list,
     int_list,
+    rank_of,
     require,
     shape_of,
     unknown_shape,
@@ -33,6 +38,16 @@ class Reshaping(Op):
 
     def infer(self, node: Node) -> Types:
         return TensorType(node.input(0).dtype, self.new_shape(node))
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        """The leading axes that keep their sizes, up to the first that is added or removed."""
+        old, new = shape_of(node.input(0)), shape_of(node.outputs[0])
+        kept = [axis for axis in range(len(new)) if old[: axis + 1] == new[: axis + 1]]
+        if isinstance(self, Squeeze | Unsqueeze):
+            named = int_list(node, "axes", 1) or (0,)
+            kept = kept[: min(axis % max(len(old), len(new), 1) for axis in named)]
+        sized_by = 1 if isinstance(self, Reshape) else None
+        return AxisLabels([kept], [range(len(new))], sized_by=sized_by)
 
     def evaluate(self, node: Node, x: Array, *_: Any) -> Arrays:
         return x.reshape(dims.static(node.outputs[0].shape))
@@ -141,6 +156,9 @@ class Transpose(Op):
             return TensorType(x.dtype, unknown_shape(len(node.get("perm"))))
         return TensorType(x.dtype, tuple(shape_of(x)[axis] for axis in self.perm(node)))
 
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return AxisLabels([range(rank_of(node.input(0)))], [self.perm(node)])
+
     def evaluate(self, node: Node, x: Array) -> Arrays:
         return x.transpose(self.perm(node))
 
@@ -160,6 +178,10 @@ class Expand(Op):
         else:
             wanted = dim_list(node, "shape", 1) or ()
         return TensorType(x.dtype, broadcast(node, [shape_of(x), wanted]))
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        rank = rank_of(node.outputs[0])
+        return AxisLabels([broadcast_labels(node.input(0), rank)], [range(rank)], sized_by=1)
 
     def evaluate(self, node: Node, x: Array, _: Array) -> Arrays:
         return np.broadcast_to(x, dims.static(node.outputs[0].shape) or ())
@@ -182,6 +204,11 @@ class Tile(Op):
         repeats = dim_list(node, "repeats", 1) or ()
         require(len(repeats) == len(shape), "it needs one count of repeats for each axis")
         return TensorType(x.dtype, tuple(a * b for a, b in zip(shape, repeats, strict=True)))
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        pairs = enumerate(zip(shape_of(node.input(0)), shape_of(node.outputs[0]), strict=True))
+        repeated = [axis for axis, (old, new) in pairs if old not in (1, new)]
+        return mixing(node, repeated, "repeats")._replace(sized_by=1)
 
     def evaluate(self, node: Node, x: Array, repeats: Array) -> Arrays:
         return np.tile(x, repeats.reshape(-1))

@@ -11,7 +11,10 @@ from loopwise.kernel.builder import Builder, view
 from loopwise.kernel.scalar import Const
 from loopwise.kernel.tensors import Tensor
 from loopwise.kernel.views import replaced
-from loopwise.ops.base import Arrays, Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.base import Arrays, AxisLabels, Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.labels import (
+    mixing,
+)
 from loopwise.ops.operands import (
     agree,
     axis_index,
@@ -66,6 +69,9 @@ class Slice(Op):
             for axis in axis_indexes(np.ravel(named).tolist(), len(shape)):
                 shape[axis] = Symbol()
         return TensorType(x.dtype, tuple(shape))
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing(node, [span.axis for span in self.spans(node)])
 
     def evaluate(self, node: Node, x: Array, *_: Any) -> Arrays:
         for axis, first, length, step in self.spans(node):
@@ -130,6 +136,9 @@ class Split(Op):
             return [TensorType(x.dtype, replaced(shape, axis, Symbol())) for _ in node.outputs]
         return [TensorType(x.dtype, replaced(shape, s.axis, s.length)) for s in self.spans(node)]
 
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing(node, [node.get("axis")], "works on")
+
     def evaluate(self, node: Node, x: Array, *_: Any) -> Arrays:
         spans = self.spans(node)
         return np.split(x, dims.static(span.first for span in spans[1:]) or [], spans[0].axis)
@@ -153,6 +162,9 @@ class Concat(Op):
                 for at, (a, b) in pairs
             )
         return TensorType(values[0].dtype, shape)
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing(node, [node.get("axis")], "joins", operands=len(node.inputs))
 
     def evaluate(self, node: Node, *parts: Array) -> Arrays:
         return np.concatenate(parts, node.get("axis"))
@@ -195,6 +207,9 @@ class Pad(Op):
                 require_order(node, int(copies), kept, "too few elements are left to pad")
             shape += (size + before + after,)
         return TensorType(x.dtype, shape)
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing(node, [at for at, pair in enumerate(self.margins(node)) if pair != (0, 0)])
 
     def evaluate(self, node: Node, x: Array, _: Any = None, fill: Any = None, *__: Any) -> Arrays:
         margins = np.array(self.margins(node), np.int64).reshape(-1, 2)

@@ -11,10 +11,20 @@ from loopwise.graph.types import DTYPE_OF_CODE
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, constant
 from loopwise.kernel.tensors import Tensor
-from loopwise.ops.base import Arrays, Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.base import Arrays, AxisLabels, Op, Tensors, Types, Undetermined, operator
 from loopwise.ops.fft import fourier, times
+from loopwise.ops.labels import (
+    mixing,
+)
 from loopwise.ops.matmul import operand
-from loopwise.ops.operands import axis_index, dim_list, int_list, require, require_order, shape_of
+from loopwise.ops.operands import (
+    axis_index,
+    dim_list,
+    int_list,
+    require,
+    require_order,
+    shape_of,
+)
 from loopwise.ops.reduction import converted
 
 
@@ -43,6 +53,9 @@ class Fourier(Op):
         bins = length // 2 + 1 if is_half and not is_inverse else length
         parts = 1 if is_half and is_inverse else 2
         return TensorType(node.input(0).dtype, (*views.replaced(shape[:-1], axis, bins), parts))
+
+    def axis_labels(self, node: Node) -> AxisLabels:
+        return mixing(node, [self.geometry(node)[0], -1], "works on")
 
     def lower(self, node: Node, build: Builder, x: Tensor, *_: Any) -> Tensors:
         (axis, whole), shape = self.geometry(node), shape_of(node.outputs[0])

@@ -150,9 +150,9 @@ def write_at_once(emit: Emitter, loop: Recurrence) -> list[Value]:
             frames = [emit.unsqueeze(held(state, step), 0) for step in range(steps)]
             tracks.sequences[state] = emit.concat(frames)
     for node in loop.body.nodes():
-        batched = tracks.form_of(node)
-        assert batched is not None
-        tracks.run(node, batched)
+        form = tracks.form_of(node)
+        assert form is not None
+        tracks.run(node, form)
     last = []
     for state in loop.states:
         source, age = lineage[state]

@@ -11,16 +11,18 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from loopwise.graph import Node, Value
+from loopwise.ops import definition
 from loopwise.ops.emitter import END, Emitter, elements
-from loopwise.recurrence.batching import Batched, batched_form
+from loopwise.ops.recurrent import Recurrent
 from loopwise.recurrence.cycles import Cycles, Vertex
 from loopwise.recurrence.form import Recurrence, extract_body
+from loopwise.recurrence.sequence_forms import SequenceForm, sequence_form
 
 Writer: TypeAlias = Callable[[Emitter, Recurrence], list[Value]]
 
 # Storing frames of more elements than this costs more than a step of any runtime does.
 _WIDE_FRAME = 2048
-_WEIGHTED = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose"})
+_WEIGHTED = frozenset({"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose"})
 
 
 class Tracks:
@@ -47,11 +49,11 @@ class Tracks:
         found = self.outside(value)
         return found if self.varies(value) else self.emit.repeat(found, self.loop.steps)
 
-    def form_of(self, node: Node) -> Batched | None:
-        return batched_form(self.emit, node, list(map(self.varies, node.inputs)), self.loop.steps)
+    def form_of(self, node: Node) -> SequenceForm | None:
+        return sequence_form(self.emit, node, list(map(self.varies, node.inputs)), self.loop.steps)
 
-    def run(self, node: Node, batched: Batched) -> None:
-        results = batched([value and self.outside(value) for value in node.inputs])
+    def run(self, node: Node, form: SequenceForm) -> None:
+        results = form([value and self.outside(value) for value in node.inputs])
         listed = [results] if isinstance(results, Value) else results
         self.sequences.update(zip(node.outputs, listed, strict=True))
 
@@ -61,7 +63,7 @@ class Phases:
         self.emit, self.loop, self.native = emit, loop, native
         self.tracks, self.cycles = Tracks(emit, loop), Cycles(loop)
         self.phase: dict[Vertex, int] = {}
-        self.batched: dict[Node, Batched] = {}
+        self.hoisted: dict[Node, SequenceForm] = {}
         self._wide: set[Value] = set()  # Values that should not be stored for every step.
         for component in self.cycles.components:
             sources = (s for vertex in component for s in self.cycles.sources[vertex])
@@ -77,8 +79,11 @@ class Phases:
         if isinstance(vertex, Value):
             update = self.cycles.updates[vertex]
             return update is vertex or (update.shape == vertex.shape and update not in self._wide)
-        batched = self.tracks.form_of(vertex)
-        if batched is None:
+        may_be_empty = self.loop.limit is not None and not self.native
+        if may_be_empty and isinstance(definition(vertex), Recurrent):
+            return False  # ONNX Runtime aborts on an empty batch.
+        form = self.tracks.form_of(vertex)
+        if form is None:
             return False
         varying = [value for value in vertex.inputs if value and self.tracks.varies(value)]
         if vertex.op_type not in _WEIGHTED or all(map(self.tracks.varies, vertex.inputs[:2])):
@@ -89,7 +94,7 @@ class Phases:
                 if grows:
                     self._wide.update(vertex.outputs)
                 return False
-        self.batched[vertex] = batched
+        self.hoisted[vertex] = form
         return True
 
     @property
@@ -99,8 +104,8 @@ class Phases:
     @property
     def stored_elements(self) -> float:
         """For each step, in the sequences that hoisting brings into being."""
-        read = {value for node in self.batched for value in node.inputs if value and value.producer}
-        return sum(map(elements, read.union(*(node.outputs for node in self.batched))))
+        read = {value for node in self.hoisted for value in node.inputs if value and value.producer}
+        return sum(map(elements, read.union(*(node.outputs for node in self.hoisted))))
 
     def write(self, write_loop: Writer) -> list[Value]:
         members: dict[int, list[Vertex]] = defaultdict(list)
@@ -114,7 +119,7 @@ class Phases:
                 continue
             for vertex in vertices:
                 if isinstance(vertex, Node):
-                    self.tracks.run(vertex, self.batched[vertex])
+                    self.tracks.run(vertex, self.hoisted[vertex])
                 else:
                     last[vertex] = self._shift(vertex, initial[vertex])
         results = [self.tracks.sequence(value) for value in self.loop.results]

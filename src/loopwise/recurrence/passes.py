@@ -127,9 +127,9 @@ class _Rewriter:
         has_moved = self._prepare(emit, loop)
         change.steps, change.invariant = loop.steps, list(map(str, emit.added[earlier:]))
         phases = Phases(emit, loop, native=self.native) if self.options.runs("hoist") else None
-        batched = phases.batched if phases else {}
-        change.batched = list(map(str, batched))
-        change.sequential = [str(each) for each in loop.body.nodes() if each not in batched]
+        hoisted = phases.hoisted if phases else {}
+        change.batched = list(map(str, hoisted))
+        change.sequential = [str(each) for each in loop.body.nodes() if each not in hoisted]
         if phases and phases.moves_anything:
             outputs = self._write_hoisted(emit, loop, phases)
         elif has_moved or self.native or (not is_scan and loop.limit is None):

@@ -10,7 +10,7 @@ from loopwise.ops.matmul import MatMul
 from loopwise.ops.normalization import Softmax
 from loopwise.streaming.emitter import sizes
 from loopwise.streaming.errors import Refusal
-from loopwise.streaming.flow import RULES, Flow, registers
+from loopwise.streaming.flow import Flow, streams
 from loopwise.streaming.framewise import Operands, framewise
 from loopwise.streaming.masks import find_band
 from loopwise.streaming.relative import by_distance
@@ -29,7 +29,7 @@ def _require_plain(flow: Flow, node: Node, *lines: Timeline) -> None:
         raise Refusal(f"attends where time shares an axis, or has more than two in {node.input(0)}")
 
 
-@registers(RULES, "Softmax")
+@streams("Softmax")
 def softmax(flow: Flow, node: Node) -> Sequence[Track]:
     scores, axis = flow.tracks[node.input(0)], Softmax.axes(node)[0]
     if len(scores.lines) == 1 or axis not in scores.lines:
@@ -49,7 +49,7 @@ def softmax(flow: Flow, node: Node) -> Sequence[Track]:
     return [Track(scores.type, {**scores.lines, axis: keys}, read, [scores])]
 
 
-@registers(RULES, MatMul, "Einsum")
+@streams(MatMul, "Einsum")
 def product(flow: Flow, node: Node) -> Sequence[Track]:
     """A sum over time streams if one factor is zero outside a band."""
     if tracks := by_distance(flow, node):
@@ -81,7 +81,7 @@ def product(flow: Flow, node: Node) -> Sequence[Track]:
     return [Track(node.outputs[0].type, own, read, list(operands.tracks.values()))]
 
 
-@registers(RULES, Trilu)
+@streams(Trilu)
 def triangle(flow: Flow, node: Node) -> Sequence[Track]:
     source, emit = flow.tracks[node.input(0)], flow.emit
     rank = len(source.type.shape or ())

@@ -1,7 +1,7 @@
 """Follows time through a graph, node by node, with one rule for each family of operators."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from loopwise.graph import Dim, Graph, Node, Value, dims
 from loopwise.ops import Op, definition
@@ -15,24 +15,26 @@ from loopwise.streaming.tracks import Track, keep, stored
 # Gives a track for each leading result. The others are only known at the end of the input.
 Rule: TypeAlias = Callable[["Flow", Node], Sequence[Track | None]]
 Family: TypeAlias = type[Op] | str
-_Entry = TypeVar("_Entry")
+_Rule = TypeVar("_Rule", bound=Rule)
 
-RULES: dict[Family, Rule] = {}
+_RULES: dict[Family, Rule] = {}
 _LONGEST_CHAIN = 24  # Of tracks that read one another. It bounds the recursion.
 
 
-def registers(table: dict[Family, Any], *families: Family) -> Callable[[_Entry], _Entry]:
-    def register(entry: _Entry) -> _Entry:
-        table.update(dict.fromkeys(families, entry))
-        return entry
+def streams(*families: Family) -> Callable[[_Rule], _Rule]:
+    """Register the rule for operators of these names or classes."""
+
+    def register(rule: _Rule) -> _Rule:
+        _RULES.update(dict.fromkeys(families, rule))
+        return rule
 
     return register
 
 
-def for_family(table: dict[Family, _Entry], node: Node) -> _Entry | None:
-    """The entry for an operator's name, or else for the nearest class that it belongs to."""
+def _rule_for(node: Node) -> Rule | None:
+    """The rule for an operator's name, or else for the nearest class that it belongs to."""
     families: list[Family] = [node.op_type, *type(definition(node)).__mro__] if node.schema else []
-    return next((table[family] for family in families if family in table), None)
+    return next((_RULES[family] for family in families if family in _RULES), None)
 
 
 class Flow:
@@ -110,13 +112,10 @@ class Flow:
             self.emit.copies.update(zip(node.outputs, copies, strict=True))
 
     def _follow(self, node: Node) -> None:
-        rule = for_family(RULES, node)
+        rule = _rule_for(node)
         is_sized = all(self._is_sized(v) for v in (*node.inputs, *node.outputs) if v and v.uses)
         if rule is None or not (is_sized or definition(node)):
-            raise Refusal(
-                "is on the time path, and loopwise does not know which frames it reads",
-                "Export it as standard convolutions, recurrences and elementwise operators",
-            )
+            raise unknown_operator()
         if not is_sized:
             raise _lost_shape()
         found = {}
@@ -150,6 +149,13 @@ def _is_random(node: Node) -> bool:
         return training is not None and (training.array is None or bool(training.array.any()))
     op = definition(node)
     return not op.pure if op else node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
+
+
+def unknown_operator() -> Refusal:
+    return Refusal(
+        "is on the time path, and loopwise does not know which frames it reads",
+        "Export it as standard convolutions, recurrences and elementwise operators",
+    )
 
 
 def _lost_shape() -> Refusal:

@@ -6,27 +6,29 @@ from dataclasses import replace
 from loopwise.graph import Node, Value
 from loopwise.graph.types import INT64
 from loopwise.ops import definition
+from loopwise.ops.base import AxisLabels, Op
 from loopwise.ops.elementwise import Division
 from loopwise.ops.emitter import Operand
+from loopwise.ops.labels import axis_labels
 from loopwise.ops.operands import shape_of
 from loopwise.streaming.emitter import sizes
 from loopwise.streaming.errors import Refusal
-from loopwise.streaming.flow import RULES, Flow, for_family, registers
-from loopwise.streaming.labels import LABELS, Axes, Labels
+from loopwise.streaming.flow import Flow, streams, unknown_operator
 from loopwise.streaming.timeline import Span, Timeline, aligned
 from loopwise.streaming.tracks import Track, guarded
 
-_SHAPE_SLOTS = {"ConstantOfShape": 0, "Expand": 1, "Tile": 1}
 _INDEXING = {"Gather", "GatherElements", "GatherND", "ScatterElements"}
 
 
 class Operands:
     """The operands of a node, lined up in time by the labels of their axes."""
 
-    def __init__(self, flow: Flow, node: Node, labels: Labels | None = None) -> None:
-        find = for_family(LABELS, node)
-        assert find is not None
-        self.flow, self.node, self.labels = flow, node, labels or find(node)
+    def __init__(self, flow: Flow, node: Node, labels: AxisLabels | None = None) -> None:
+        labels = labels or axis_labels(node)
+        if labels is None:
+            raise unknown_operator()
+        self.flow, self.node, self.labels = flow, node, labels
+        self.label = labels.of_operand
         self.tracks = {
             slot: self._safe(slot, flow.tracks[value])
             for slot, value in enumerate(node.inputs)
@@ -35,7 +37,7 @@ class Operands:
         self.fixed = {
             slot: flow.fixed(value)
             for slot, value in enumerate(node.inputs)
-            if value and slot not in self.tracks and slot != _SHAPE_SLOTS.get(node.op_type)
+            if value and slot not in self.tracks and slot != labels.sized_by
         }
 
     def _safe(self, slot: int, track: Track) -> Track:
@@ -48,10 +50,6 @@ class Operands:
             if self.node.op_type != "Gather":
                 raise Refusal("divides or indexes by integers that have two time axes")
         return track
-
-    def label(self, slot: int, axis: int) -> Hashable:
-        given = self.labels.operands[slot] if slot < len(self.labels.operands) else ()
-        return given[axis] if axis < len(given) else None
 
     def mixed(self) -> list[tuple[int, int]]:
         """The slots and time axes that the operator works along."""
@@ -109,10 +107,10 @@ class Operands:
 
     def compute(self, operands: list[Operand], shape: Sequence[int]) -> Sequence[Value]:
         node, emit = self.node, self.flow.emit
-        if node.op_type in _SHAPE_SLOTS:
+        if self.labels.sized_by is not None:
             if node.op_type == "Tile" and isinstance(operands[0], Value):
                 shape = [new // old for old, new in zip(sizes(operands[0]), shape, strict=True)]
-            operands[_SHAPE_SLOTS[node.op_type]] = shape
+            operands[self.labels.sized_by] = shape
         elif node.op_type == "Gather" and 1 in self.tracks and len(self.tracks[1].lines) > 1:
             table, indices = operands
             assert isinstance(table, Value) and isinstance(indices, Value)
@@ -121,16 +119,16 @@ class Operands:
         return emit.like(node, operands)
 
 
-@registers(RULES, *LABELS)
-def framewise(flow: Flow, node: Node, labels: Labels | None = None) -> list[Track]:
-    operands = Operands(flow, node, labels)
+@streams(Op, "RMSNormalization")
+def framewise(flow: Flow, node: Node) -> list[Track]:
+    operands = Operands(flow, node)
     if operands.mixed():
         raise operands.refusal()
     lines, op = operands.lines(), definition(node)
     sources = list(operands.tracks.values())
     is_view = bool(op and op.moves_data) and all(track.is_view for track in sources)
 
-    def result(index: int, axes: Axes) -> Track:
+    def result(index: int, axes: Sequence[Hashable]) -> Track:
         timed = {axis: label for axis, label in enumerate(axes) if label in lines}
 
         def read(*spans: Span) -> Value:
@@ -141,5 +139,4 @@ def framewise(flow: Flow, node: Node, labels: Labels | None = None) -> list[Trac
         track = Track(node.outputs[index].type, own, read, sources, is_view=is_view)
         return track
 
-    results = operands.labels.results
-    return [result(i, results[min(i, len(results) - 1)]) for i in range(len(node.outputs))]
+    return [result(i, operands.labels.of_result(i)) for i in range(len(node.outputs))]

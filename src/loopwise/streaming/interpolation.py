@@ -16,7 +16,8 @@ from loopwise.rewrite.patterns import Term, op
 from loopwise.rewrite.rule import rule
 from loopwise.rewrite.rules.facts import scalar
 from loopwise.streaming.errors import Refusal
-from loopwise.streaming.flow import RULES, Flow, registers
+from loopwise.streaming.flow import Flow, streams
+from loopwise.streaming.sliding import resize
 from loopwise.streaming.tracks import Track
 
 _FRAMES = op.Cast(op.Range(0, "count", 1), to=1)
@@ -49,7 +50,7 @@ def recognise_interpolation(
     return op.Resize(x, None, np.array([1, 1, factor], np.float32), mode="linear")
 
 
-@registers(RULES, "Resize")
+@streams("Resize")
 def resize_if_periodic(flow: Flow, node: Node) -> Sequence[Track | None]:
     """Each chunk counts its coordinates from 0, which must give what counting on would."""
     stretches = Resize.stretches(node)
@@ -58,7 +59,7 @@ def resize_if_periodic(flow: Flow, node: Node) -> Sequence[Track | None]:
             _require_periodic(flow, node, stretch)
             if all(other is stretch or other.outputs == other.size for other in stretches):
                 _exclude_copies(flow, stretch)
-    return RULES[Resize](flow, node)
+    return resize(flow, node)
 
 
 def _require_periodic(flow: Flow, node: Node, stretch: Stretch) -> None:

@@ -6,18 +6,18 @@ from dataclasses import replace
 import numpy as np
 
 from loopwise.graph import Array, Node, Value
+from loopwise.ops.base import AxisLabels
 from loopwise.ops.indexing import Gather, ScatterND
 from loopwise.ops.operands import shape_of
 from loopwise.streaming.enclosures import position
-from loopwise.streaming.flow import RULES, Flow, registers
+from loopwise.streaming.flow import Flow, streams
 from loopwise.streaming.framewise import Operands, framewise
-from loopwise.streaming.labels import Labels
 from loopwise.streaming.positions import Prover, first_cycle
 from loopwise.streaming.timeline import Band, Span
 from loopwise.streaming.tracks import Track
 
 
-@registers(RULES, Gather)
+@streams(Gather)
 def pick(flow: Flow, node: Node) -> Sequence[Track]:
     source, indices = (flow.tracks.get(node.input(slot)) for slot in range(2))
     axis = node.get("axis") % (node.input(0).rank or 1)
@@ -59,7 +59,7 @@ def _repeating(flow: Flow, value: Value, step: int) -> Array | None:
     return chunks[0] if is_regular and chunks[0].min() >= 0 else None
 
 
-@registers(RULES, ScatterND)
+@streams(ScatterND)
 def assign(flow: Flow, node: Node) -> Sequence[Track]:
     """Each frame may be written from the same frame of the updates."""
     if not all(x in flow.tracks for x in node.inputs):
@@ -69,7 +69,7 @@ def assign(flow: Flow, node: Node) -> Sequence[Track]:
         return framewise(flow, node)
     result = range(len(shape_of(node.input(0))))
     others = [*[None] * indices.axis, data.axis]
-    operands = Operands(flow, node, Labels([result, others, others], [result]))
+    operands = Operands(flow, node, AxisLabels([result, others, others], [result]))
     lines, emit = operands.lines(), flow.emit
 
     def read(span: Span) -> Value:

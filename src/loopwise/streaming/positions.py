@@ -12,13 +12,13 @@ from loopwise.graph import Array, DType, Node, Value
 from loopwise.ops import definition
 from loopwise.ops.elementwise import Elementwise
 from loopwise.ops.generators import ConstantOfShape
+from loopwise.ops.labels import axis_labels, mixing
 from loopwise.ops.reshaping import Reshaping
 from loopwise.ops.slicing import Slice
 from loopwise.streaming import enclosures as e
 from loopwise.streaming.enclosures import Enclosure
-from loopwise.streaming.flow import Flow, for_family
+from loopwise.streaming.flow import Flow
 from loopwise.streaming.framewise import Operands
-from loopwise.streaming.labels import LABELS
 
 Places: TypeAlias = tuple[Enclosure, ...]  # The positions along each time axis of a value.
 
@@ -101,7 +101,10 @@ class Prover:
             lines = zip(source.lines.values(), self.flow.tracks[value].lines.values(), strict=True)
             ratios = (Fraction(old.frames, new.frames) for old, new in lines)
             return self.enclose(node.input(0), tuple(map(_regrouped, places, ratios)))
-        if for_family(LABELS, node) is None or (operands := Operands(self.flow, node)).mixed():
+        # Trilu works on its last axes by their positions alone, and those are known here.
+        labels = mixing(node, []) if node.op_type == "Trilu" else axis_labels(node)
+        operands = Operands(self.flow, node, labels) if labels and node.op_type != "Pad" else None
+        if operands is None or operands.mixed():
             return _UNKNOWN
         labelled = {operands.labels.results[0][axis]: place for axis, place in at.items()}
 

@@ -12,7 +12,7 @@ from loopwise.ops.operands import shape_of
 from loopwise.ops.reshaping import Reshaping
 from loopwise.streaming.emitter import sizes
 from loopwise.streaming.errors import Refusal
-from loopwise.streaming.flow import RULES, Flow, registers
+from loopwise.streaming.flow import Flow, streams
 from loopwise.streaming.framewise import framewise
 from loopwise.streaming.timeline import Span, Window
 from loopwise.streaming.tracks import (
@@ -26,12 +26,12 @@ from loopwise.streaming.tracks import (
 )
 
 
-@registers(RULES, slicing.Slice)
+@streams(slicing.Slice)
 def cut(flow: Flow, node: Node) -> Sequence[Track]:
     return [_cut(flow, node.input(0), slicing.Slice.spans(node), node.outputs[0])]
 
 
-@registers(RULES, slicing.Split)
+@streams(slicing.Split)
 def split(flow: Flow, node: Node) -> Sequence[Track | None]:
     x, spans = node.input(0), slicing.Split.spans(node)
     if x in flow.tracks and spans[0].axis not in flow.tracks[x].lines:
@@ -96,7 +96,7 @@ def _cut(flow: Flow, x: Value, cuts: Sequence[slicing.Span], result: Value) -> T
     return track
 
 
-@registers(RULES, slicing.Pad)
+@streams(slicing.Pad)
 def pad(flow: Flow, node: Node) -> Sequence[Track]:
     x, result, time = node.input(0), node.outputs[0], flow.time
     if x not in flow.tracks or len(flow.tracks[x].lines) > 1:
@@ -133,7 +133,7 @@ def pad(flow: Flow, node: Node) -> Sequence[Track]:
     return [Track(result.type, source.lines, read, [source], is_view=source.is_view)]
 
 
-@registers(RULES, slicing.Concat)
+@streams(slicing.Concat)
 def concatenate(flow: Flow, node: Node) -> Sequence[Track]:
     parts, result = [value for value in node.inputs if value], node.outputs[0]
     axis = node.get("axis") % len(shape_of(result))
@@ -156,7 +156,7 @@ def concatenate(flow: Flow, node: Node) -> Sequence[Track]:
     return [track]
 
 
-@registers(RULES, Reshaping)
+@streams(Reshaping)
 def reshape(flow: Flow, node: Node) -> Sequence[Track]:
     """Frames may be split or merged, and time may come to share an axis with what precedes it."""
     x, result = node.input(0), node.outputs[0]
@@ -224,7 +224,7 @@ def _regroup_around(flow: Flow, node: Node, source: Track, axes: Sequence[int]) 
     return track
 
 
-@registers(RULES, Range)
+@streams(Range)
 def number_frames(flow: Flow, node: Node) -> Sequence[Track]:
     emit, result = flow.emit, node.outputs[0]
     line = flow.timeline(shape_of(result)[0])

@@ -15,7 +15,7 @@ from loopwise.ops.recurrent import Recurrent
 from loopwise.ops.reduction import Cumulative
 from loopwise.streaming.emitter import sizes
 from loopwise.streaming.errors import Refusal
-from loopwise.streaming.flow import RULES, Flow, registers
+from loopwise.streaming.flow import Flow, streams
 from loopwise.streaming.framewise import framewise
 from loopwise.streaming.timeline import Span, Timeline, aligned
 from loopwise.streaming.tracks import Track, guarded, is_zero, stored
@@ -57,7 +57,7 @@ def recur(
     return [stored(draft, sequence, axis, line, head) for sequence, axis, head in each]
 
 
-@registers(RULES, Recurrent)
+@streams(Recurrent)
 def recurrent_layer(flow: Flow, node: Node) -> Sequence[Track]:
     op, axis, x = definition(node), node.get("layout", 0), node.input(0)
     assert isinstance(op, Recurrent)
@@ -85,7 +85,7 @@ def recurrent_layer(flow: Flow, node: Node) -> Sequence[Track]:
     return recur(flow, node, source.line, initial, step, [axis])
 
 
-@registers(RULES, Cumulative)
+@streams(Cumulative)
 def running_total(flow: Flow, node: Node) -> Sequence[Track]:
     """The total is kept in float64, so that a long stream does not stop adding."""
     emit, axis, x = flow.emit, Cumulative.axis(node), node.input(0)
@@ -106,7 +106,7 @@ def running_total(flow: Flow, node: Node) -> Sequence[Track]:
     return recur(flow, node, source.line, [initial], step, [axis])
 
 
-@registers(RULES, Scan)
+@streams(Scan)
 def scan(flow: Flow, node: Node) -> Sequence[Track | None]:
     _, given, sequences, reads, writes = ScanParts.of(node)
     count, sources = len(given), []

@@ -15,6 +15,7 @@ from loopwise.graph import Dim, Graph, Node, Shape, Value, dims
 from loopwise.ops import definition
 from loopwise.ops.base import Undetermined
 from loopwise.ops.emitter import Emitter
+from loopwise.ops.labels import axis_labels
 from loopwise.ops.operands import rank_of, shape_of
 from loopwise.ops.reshaping import Reshaping
 from loopwise.ops.slicing import Pad, Slice
@@ -23,9 +24,8 @@ from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.streaming import enclosures as e
 from loopwise.streaming.emitter import sizes
 from loopwise.streaming.errors import Refusal
-from loopwise.streaming.flow import Flow, for_family
+from loopwise.streaming.flow import Flow
 from loopwise.streaming.framewise import Operands
-from loopwise.streaming.labels import LABELS
 from loopwise.streaming.lengths import TimeAxis
 from loopwise.streaming.positions import Prover
 from loopwise.streaming.timeline import Span
@@ -133,11 +133,10 @@ class _Skew:
         if isinstance(definition(node), Reshaping):
             _expect(dims.product(shape_of(x)[: old[0]]) == dims.product(shape_of(y)[: new[0]]))
             return new[0]
-        find, slot = for_family(LABELS, node), node.inputs.index(x)
-        if find is None or not all(each.weights for each in node.inputs if each and each is not x):
+        labels = axis_labels(node)
+        if not labels or not all(each.weights for each in node.inputs if each and each is not x):
             raise Undetermined
-        operands, results = find(node)[:2]
-        _expect(slot < len(operands) and results[0][new[0]] in operands[slot][old[0] :][:1])
+        _expect(old[0] in labels.axes_with(node.inputs.index(x), labels.results[0][new[0]]))
         return new[0]
 
 

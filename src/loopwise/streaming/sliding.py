@@ -21,7 +21,7 @@ from loopwise.ops.quantization import IntegerConv
 from loopwise.ops.resize import Resize, Stretch
 from loopwise.streaming.emitter import sizes
 from loopwise.streaming.errors import Refusal
-from loopwise.streaming.flow import RULES, Flow, registers
+from loopwise.streaming.flow import Flow, streams
 from loopwise.streaming.framewise import framewise
 from loopwise.streaming.timeline import Span, Window
 from loopwise.streaming.tracks import Track, guarded, mirrored, padded, windowed
@@ -63,14 +63,14 @@ def _slide(
     return windowed(flow.draft, source, window, node.outputs[0].type, own.outputs, compute), window
 
 
-@registers(RULES, Conv)
+@streams(Conv)
 def convolution(flow: Flow, node: Node) -> Sequence[Track]:
     if not _slides(flow, node):
         return framewise(flow, node)
     return [_slide(flow, node, Conv.windows(node), 0)[0]]
 
 
-@registers(RULES, IntegerConv)
+@streams(IntegerConv)
 def integer_convolution(flow: Flow, node: Node) -> Sequence[Track]:
     op = definition(node)
     assert isinstance(op, IntegerConv)
@@ -81,10 +81,10 @@ def integer_convolution(flow: Flow, node: Node) -> Sequence[Track]:
     return [_slide(flow, node, op.windows(node), fill)[0]]
 
 
-@registers(RULES, Pool)
+@streams(Pool)
 def pooling(flow: Flow, node: Node) -> Sequence[Track]:
     if not _slides(flow, node):
-        return framewise(flow, node)[:1]
+        return framewise(flow, node)
     windows, dtype, fill = Pool.windows(node), node.input(0).dtype, 0.0
     if node.op_type == "MaxPool" and dtype is not None:
         fill = -math.inf if dtype.kind == "f" else np.iinfo(dtype).min
@@ -124,7 +124,7 @@ def _without_padding(
     return Track(pooled.type, pooled.lines, read, [pooled])
 
 
-@registers(RULES, ConvTranspose)
+@streams(ConvTranspose)
 def transposed_convolution(flow: Flow, node: Node) -> Sequence[Track]:
     """Each input frame completes `stride` outputs, together with a few of the frames before it."""
     if not _slides(flow, node):
@@ -158,7 +158,7 @@ def transposed_convolution(flow: Flow, node: Node) -> Sequence[Track]:
     return [windowed(flow.draft, source, window, node.outputs[0].type, own.outputs, compute)]
 
 
-@registers(RULES, Col2Im)
+@streams(Col2Im)
 def overlap_add(flow: Flow, node: Node) -> Sequence[Track]:
     """As a transposed convolution. `fold` spells the end of an inverse STFT this way."""
     if not _slides(flow, node):
@@ -184,7 +184,7 @@ def overlap_add(flow: Flow, node: Node) -> Sequence[Track]:
     return [windowed(flow.draft, source, window, like, own.size, compute, 2 + index)]
 
 
-@registers(RULES, BlockShuffle)
+@streams(BlockShuffle)
 def shuffle_blocks(flow: Flow, node: Node) -> Sequence[Track]:
     if not _slides(flow, node):
         return framewise(flow, node)
@@ -198,7 +198,7 @@ def shuffle_blocks(flow: Flow, node: Node) -> Sequence[Track]:
     return [windowed(flow.draft, source, window, result.type, length, compute)]
 
 
-@registers(RULES, ShortTimeFourier)
+@streams(ShortTimeFourier)
 def short_time_fourier(flow: Flow, node: Node) -> Sequence[Track]:
     if not _slides(flow, node, 1):
         return framewise(flow, node)
@@ -212,7 +212,7 @@ def short_time_fourier(flow: Flow, node: Node) -> Sequence[Track]:
     return [windowed(flow.draft, source, Window(reach, step), result.type, length, compute)]
 
 
-@registers(RULES, Resize)
+@streams(Resize)
 def resize(flow: Flow, node: Node) -> Sequence[Track]:
     """The node itself runs on the frames and their neighbours, and its margins are dropped."""
     if node.input(0) not in flow.tracks:
