@@ -205,7 +205,7 @@ class _Cutter:
             self.nodes = rest
 
     def sections(self) -> list[Section]:
-        """The sections, with each node in the earliest that it can be in. Even levels are native."""
+        """The sections, with each node as early as it can be. Even levels are native."""
         levels: dict[str, int] = {}
         members: defaultdict[int, list[onnx.NodeProto]] = defaultdict(list)
         handed_on = set(self.outputs)
