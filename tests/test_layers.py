@@ -10,13 +10,14 @@ from typing import NamedTuple
 import loopwise
 
 ROOT = Path(loopwise.__file__).parent
-RUNTIME = ["errors", "limits", "options", "version", "runtime"]
+RUNTIME = ["errors", "limits", "options", "version", "targets", "runtime"]
 COMPILER = ["graph", "kernel", "ops", "rewrite", "recurrence", "streaming", "schedule", "codegen"]
 # Each imports only from itself and from those before it.
 LAYERS = [
     *RUNTIME,
-    *("targets", "graph", "kernel", "ops", "frontends"),
-    *("rewrite", "recurrence", "streaming", "schedule", "codegen", "pipeline"),
+    "dump",
+    *("graph", "kernel", "ops", "frontends"),
+    *("rewrite", "recurrence", "streaming", "schedule", "codegen", "pass_runner", "pipeline"),
     *("jit", "tools", "compat", "backend", "cli", "__main__"),
 ]
 MAY_USE_PROTOBUF = {"frontends", "jit", "tools", "compat", "cli"}

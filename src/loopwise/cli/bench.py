@@ -25,19 +25,17 @@ from loopwise.tools.check.comparison import relative_errors
 from loopwise.tools.made_up import complete
 
 
+@options.with_flags(keywords=options.model_keywords)
 def bench(
     model: options.ModelPath,
     feeds: options.ArrayFiles = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to time each runtime.")] = 1.0,
-    shapes: options.ShapesFlag = None,
-    constants: options.ConstantsFlag = None,
-    skip: options.SkipFlag = None,
-    preserve: options.PreserveFlag = None,
+    *,
+    keywords: options.Keywords,
     threads: options.ThreadsFlag = 1,
     cycle_detection: options.CycleDetectionFlag = "incremental",
 ) -> None:
     """Time a model beside the other runtimes that are installed. Missing feeds are random."""
-    keywords = options.keyword_options(shapes, constants, skip, preserve)
     start = time.perf_counter()
     compiled = loopwise.compile(
         model, threads=threads, cycle_detection=cycle_detection, cache=False, **keywords
@@ -50,7 +48,7 @@ def bench(
     compiled.run(given)
     console.print(f"Compiled and first run in {format_seconds(time.perf_counter() - start)}.")
     with scratch_folder() as folder:
-        if constants or model.suffix.lower() != ".onnx":
+        if keywords["constants"] or model.suffix.lower() != ".onnx":
             # The peers read only binary ONNX, and cannot fix an input themselves.
             source, model = model, folder / "model.onnx"
             loopwise.optimize_file(source, model, constants=keywords["constants"], skip="all")

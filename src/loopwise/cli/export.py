@@ -11,6 +11,7 @@ from loopwise.cli import options
 from loopwise.cli.options import console
 
 
+@options.with_flags(keywords=options.model_keywords, streaming=options.stream_keywords)
 def export(
     model: options.ModelPath,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="The folder to fill.")],
@@ -20,14 +21,9 @@ def export(
     target: Annotated[
         str | None, typer.Option(help="avx2, avx512 or neon. By default avx2, or neon on Arm.")
     ] = None,
-    time: options.TimeFlag = None,
-    chunk: options.ChunkFlag = None,
-    hop: options.HopFlag = None,
-    state: options.StateFlag = None,
-    shapes: options.ShapesFlag = None,
-    constants: options.ConstantsFlag = None,
-    skip: options.SkipFlag = None,
-    preserve: options.PreserveFlag = None,
+    *,
+    streaming: options.Keywords,
+    keywords: options.Keywords,
     seed: options.SeedFlag = None,
     cycle_detection: options.CycleDetectionFlag = "incremental",
 ) -> None:
@@ -39,8 +35,8 @@ def export(
         target=target,
         seed=seed,
         cycle_detection=cycle_detection,
-        **options.stream_keywords(time, chunk, hop, state),
-        **options.keyword_options(shapes, constants, skip, preserve),
+        **streaming,
+        **keywords,
     )
     console.print(
         f'Wrote {written.object.name}, {written.header.name} and example.c to "{out}".\n'

@@ -14,15 +14,14 @@ from loopwise.frontends.overwriting import require_inputs_kept
 from loopwise.options import Options
 
 
+@options.with_flags(keywords=options.model_keywords)
 def optimize(
     source: Annotated[Path, typer.Argument(metavar="IN", help="The model to read.")],
     target: Annotated[
         Path, typer.Argument(metavar="OUT", help="The file to write. May be IN, if that is ONNX.")
     ],
-    shapes: options.ShapesFlag = None,
-    constants: options.ConstantsFlag = None,
-    skip: options.SkipFlag = None,
-    preserve: options.PreserveFlag = None,
+    *,
+    keywords: options.Keywords,
     transform: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Also run an installed transform.")
     ] = None,
@@ -36,7 +35,7 @@ def optimize(
     from loopwise.tools.optimize import operator_counts, optimize_graph, prepared_graph
 
     require_inputs_kept(target, source, may_replace_onnx=True)
-    chosen = Options.of(**options.keyword_options(shapes, constants, skip, preserve))
+    chosen = Options.of(**keywords)
     with error_console.status("Reading") as status:
         graph = prepared_graph(source, chosen)
         counts, size = operator_counts(graph), stored_bytes(graph)

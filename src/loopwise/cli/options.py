@@ -1,8 +1,11 @@
 """The flags that commands share, and their translation into keyword options."""
 
+import inspect
 import json
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import typer
 from rich.console import Console
@@ -10,6 +13,9 @@ from rich.text import Text
 
 from loopwise.errors import OptionError, printable
 from loopwise.options import CycleDetection
+
+Keywords: TypeAlias = dict[str, Any]
+Command: TypeAlias = Callable[..., None]
 
 
 class _PlainConsole(Console):
@@ -33,22 +39,6 @@ ModelPath = Annotated[
 ArrayFiles = Annotated[
     list[str] | None, typer.Argument(metavar="[FEEDS]...", help="NumPy files, named as for run.")
 ]
-ShapesFlag = Annotated[
-    list[str] | None,
-    typer.Option("--shapes", metavar="NAME=1,80,T", help="Fix or name an input's dimensions."),
-]
-ConstantsFlag = Annotated[
-    list[str] | None,
-    typer.Option("--constants", metavar="NAME=VALUE", help="Fix an input's value, given as JSON."),
-]
-SkipFlag = Annotated[
-    list[str] | None,
-    typer.Option("--skip", metavar="PASS,...", help="Turn off passes or rules by name, or all."),
-]
-PreserveFlag = Annotated[
-    list[str] | None,
-    typer.Option("--preserve", metavar="NAME", help="Keep a node or value as it is."),
-]
 ThreadsFlag = Annotated[int | None, typer.Option("--threads", min=1, help="The most to use.")]
 SeedFlag = Annotated[int | None, typer.Option("--seed", help="Make random operators repeatable.")]
 CacheFlag = Annotated[
@@ -59,12 +49,6 @@ CycleDetectionFlag = Annotated[
 ]
 TimeFlag = Annotated[
     list[str] | None, typer.Option("--time", metavar="NAME:AXIS", help="An input's time axis.")
-]
-ChunkFlag = Annotated[
-    int | None, typer.Option("--chunk", help="Frames per call. By default, the fewest that fit.")
-]
-HopFlag = Annotated[
-    int | None, typer.Option("--hop", help="Slide a fixed-window model by this many frames.")
 ]
 StateFlag = Annotated[
     list[str] | None,
@@ -80,12 +64,46 @@ def split_pair(text: str, flag: str, example: str) -> tuple[str, str]:
     return name, value
 
 
-def keyword_options(
-    shapes: list[str] | None = None,
-    constants: list[str] | None = None,
-    skip: list[str] | None = None,
-    preserve: list[str] | None = None,
-) -> dict[str, Any]:
+def with_flags(**groups: Callable[..., Keywords]) -> Callable[[Command], Command]:
+    """Gives a command the flags of each function, and passes it the result under that name."""
+
+    def expand(command: Command) -> Command:
+        flags = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+        @wraps(command)
+        def expanded(**given: Any) -> None:
+            for name, group in groups.items():
+                given[name] = group(**{flag: given.pop(flag) for flag in flags[name]})
+            command(**given)
+
+        own = inspect.signature(command, eval_str=True).parameters
+        parameters = [p for name in own for p in flags.get(name, {name: own[name]}).values()]
+        signature = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters])
+        vars(expanded)["__signature__"] = signature
+        expanded.__annotations__ = {p.name: p.annotation for p in parameters}
+        return expanded
+
+    return expand
+
+
+def model_keywords(
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=1,80,T", help="Fix or name an input's dimensions."),
+    ] = None,
+    constants: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Fix an input's value, given as JSON."),
+    ] = None,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PASS,...", help="Turn off passes or rules by name, or all."),
+    ] = None,
+    preserve: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Keep a node or value as it is.")
+    ] = None,
+) -> Keywords:
+    """The flags of every command that takes a model."""
     return {
         "shapes": dict(map(_shape, shapes or ())),
         "constants": dict(map(_constant, constants or ())),
@@ -95,8 +113,16 @@ def keyword_options(
 
 
 def stream_keywords(
-    time: list[str] | None, chunk: int | None, hop: int | None, state: list[str] | None
-) -> dict[str, Any]:
+    time: TimeFlag = None,
+    chunk: Annotated[
+        int | None, typer.Option(help="Frames per call. By default, the fewest that fit.")
+    ] = None,
+    hop: Annotated[
+        int | None, typer.Option(help="Slide a fixed-window model by this many frames.")
+    ] = None,
+    state: StateFlag = None,
+) -> Keywords:
+    """The flags that make a stream of a model."""
     axes = dict(map(_time_axis, time or ()))
     pairs = dict(split_pair(text, "--state", "h=h_out") for text in state or ())
     return {"time": axes or None, "chunk": chunk, "hop": hop, "state": pairs or None}

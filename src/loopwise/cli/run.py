@@ -44,6 +44,7 @@ EncodingFlag = Annotated[
 ]
 
 
+@options.with_flags(keywords=options.model_keywords)
 def run(
     model: options.ModelPath,
     feeds: FeedFiles = None,
@@ -55,17 +56,14 @@ def run(
     state: options.StateFlag = None,
     pad: PadFlag = False,
     encoding: EncodingFlag = None,
-    shapes: options.ShapesFlag = None,
-    constants: options.ConstantsFlag = None,
-    skip: options.SkipFlag = None,
-    preserve: options.PreserveFlag = None,
+    *,
+    keywords: options.Keywords,
     threads: options.ThreadsFlag = None,
     seed: options.SeedFlag = None,
     cycle_detection: options.CycleDetectionFlag = "incremental",
     cache: options.CacheFlag = True,
 ) -> None:
     """Run a model once on arrays, or stream a recording through it."""
-    keywords = options.keyword_options(shapes, constants, skip, preserve)
     keywords.update(threads=threads, seed=seed, cycle_detection=cycle_detection, cache=cache)
     if out is not None:
         require_inputs_kept(out, model, feed_paths(feeds))

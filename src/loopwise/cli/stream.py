@@ -20,18 +20,14 @@ if TYPE_CHECKING:
     from loopwise.streaming import ChunkModel
 
 
+@options.with_flags(keywords=options.model_keywords, streaming=options.stream_keywords)
 def stream(
     model: options.ModelPath,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The streaming model to write.")],
-    time: options.TimeFlag = None,
-    chunk: options.ChunkFlag = None,
-    hop: options.HopFlag = None,
-    state: options.StateFlag = None,
+    *,
+    streaming: options.Keywords,
     check: Annotated[bool, typer.Option(help="Compare it with the original first.")] = True,
-    shapes: options.ShapesFlag = None,
-    constants: options.ConstantsFlag = None,
-    skip: options.SkipFlag = None,
-    preserve: options.PreserveFlag = None,
+    keywords: options.Keywords,
 ) -> None:
     """Write a model that runs chunk by chunk, with exactly the same result."""
     from loopwise.frontends.onnx.saving import save_graph
@@ -40,8 +36,7 @@ def stream(
     from loopwise.tools.check.stream_check import check_stream
 
     require_inputs_kept(out, model)
-    request = Request(**options.stream_keywords(time, chunk, hop, state))
-    chosen = Options.of(**options.keyword_options(shapes, constants, skip, preserve))
+    request, chosen = Request(**streaming), Options.of(**keywords)
     chunks = to_chunks(load_graph(model), request, chosen)
     graph, verdict = streaming_graph(chunks, chosen), "not checked"
     if check:

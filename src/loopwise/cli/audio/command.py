@@ -12,7 +12,7 @@ from loopwise import pipeline
 from loopwise.cli.arrays import assign_files, load_arrays, require_writable_form
 from loopwise.cli.audio.choice import choose_run
 from loopwise.cli.audio.formats import is_audio
-from loopwise.cli.audio.job import Job, Wishes, options_of, prepare_job
+from loopwise.cli.audio.job import Job, Wishes, prepare_job
 from loopwise.cli.audio.outputs import writing
 from loopwise.cli.audio.recording import Recording, is_recording
 from loopwise.cli.audio.runs import AudioRun
@@ -20,6 +20,7 @@ from loopwise.cli.audio.writer import require_encoding
 from loopwise.cli.options import error_console
 from loopwise.cli.summary import Summary, selected
 from loopwise.errors import FeedError
+from loopwise.options import Options
 from loopwise.runtime.feeds import as_scalar
 from loopwise.streaming.request import require_among
 from loopwise.streaming.steps import require_state_pairs
@@ -53,7 +54,7 @@ def _job(model: Path, files: Sequence[str], keywords: Mapping[str, Any], wishes:
     def load(path: Path) -> Any:
         return Recording(path) if is_recording(path) else load_arrays(path)
 
-    graph = pipeline.load(model, options_of(keywords))
+    graph = pipeline.load(model, Options.of(**keywords))
     require_state_pairs(graph, wishes.state)
     inputs = [value for value in graph.inputs if value.name not in wishes.state]
     names = [value.name for value in inputs]

@@ -45,7 +45,7 @@ class Job:
         return {**self.keywords, "shapes": {**self.keywords["shapes"], **shapes}}
 
     def load(self, length: int | None = None) -> Graph:
-        return pipeline.load(self.model, options_of(self.shaped(length)))
+        return pipeline.load(self.model, Options.of(**self.shaped(length)))
 
     def blocks(self, size: int, padding: int = 0) -> Iterator[tuple[int, Arrays]]:
         """How many samples have been read, and the next of each input as [channels, time]."""
@@ -60,10 +60,6 @@ class Job:
 
     def feeds(self, samples: Arrays) -> Arrays:
         return self.arrays | {name: self.layouts[name].arrange(x) for name, x in samples.items()}
-
-
-def options_of(keywords: Mapping[str, Any]) -> Options:
-    return Options.of(**{key: keywords[key] for key in ("shapes", "constants", "skip", "preserve")})
 
 
 class Wishes(NamedTuple):
