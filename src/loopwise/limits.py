@@ -61,9 +61,12 @@ class _MemoryRefusal:
             try:
                 return function(*arguments, **keywords)
             except MemoryError:
-                raise self.kind(self.message) from None
+                raise self.error() from None
 
         return refusing
+
+    def error(self) -> LoopwiseError:
+        return self.kind(self.message)
 
 
 # Decorators for what users call: within the limits, a model may still not fit this machine.

@@ -29,6 +29,7 @@ class Options:
     threads: int | None = None  # An upper limit.
     seed: int | None = None
     sizes_vary: bool = False  # Open sizes are run-time ones from the first compile on.
+    as_of: int | None = None  # A version of pickles. Passes that came later are then left out.
     cache: bool | str = False  # Whether to use the disk cache, or its folder.
 
     @staticmethod

@@ -142,7 +142,7 @@ def schedule(graph: Graph, options: Options, target: Target, members: int | None
 def schedule_chunks(model: ChunkModel, options: Options, target: Target) -> Program:
     """The program of a stream. Both graphs of `model` are simplified in place."""
     observer.get().began(model.steady)
-    for graph in (model.steady, model.general):
+    for graph in dict.fromkeys((model.steady, model.general)):
         graph.context.assumptions = Assumptions({})
         _simplify(graph, options)
         run("hoist from loops", recurrence.optimize_loops, graph, options, native=True)
@@ -231,6 +231,16 @@ def compile_stream(model: ChunkModel, options: Options) -> Executable:
     return _generate(schedule_chunks(model, options, target), [], target, model.flushes_denormals)
 
 
+def specialize_whole(
+    source: Graph, options: Options, shapes: Mapping[str, dims.Shape]
+) -> Graph | None:
+    """None if a run needs Python: for fresh random keys, or for shapes that depend on data."""
+    if needs_key(source) or deciding_inputs(source):
+        return None
+    graph = specialize(source, options, shapes, {}, {})
+    return None if recurrence.end_stage(graph) else graph
+
+
 def compile_batch(
     step: Graph,
     options: Options,
@@ -243,10 +253,8 @@ def compile_batch(
 
     None if a run needs Python: for fresh random keys, or for shapes that depend on data.
     """
-    if needs_key(step) or deciding_inputs(step):
-        return None
-    graph, target = specialize(step, options, shapes, {}, {}), native_target()
-    if recurrence.end_stage(graph):
+    graph, target = specialize_whole(step, options, shapes), native_target()
+    if graph is None:
         return None
     run("pack state", pack_state, graph, pairs, results)
     _simplify(graph, options)

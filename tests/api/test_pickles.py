@@ -1,15 +1,15 @@
 import copy
 import pickle
 import pickletools
-from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
 import loopwise as lw
-from loopwise.api.pickles import restore
+from loopwise.api.pickles import VERSION, restore
 from loopwise.targets.catalog import runnable_targets
+from tests.api.stored import FOLDER, STORED
 from tests.jit.test_cache import STAGED, WINDOW, X, dense, with_positives
 from tests.runtime.test_stream import CELL, CONV, even, pushed
 from tests.streaming.driver import Streamed, run
@@ -130,38 +130,92 @@ def test_a_pass_that_is_gone_needs_no_skipping():
     assert_close(restore(record).run(X), reference(dense(), X))
 
 
+def stored_record(name, version):
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            return dict if name == "restore" else super().find_class(module, name)
+
+    with (FOLDER / f"{name}.{version}.pickle").open("rb") as file:
+        return Reader(file).load()
+
+
 def test_what_does_not_fit_is_refused():
     stream = lw.stream(CONV, chunk=4)
     stream.push({"x": noise(1, 3, 61)})
 
-    def changed(**changes):
-        record = record_of(stream)
+    def changed(record, **changes):
         record["state"]["running"] |= changes
         return record
 
     states = record_of(stream)["state"]["running"]["states"]
-    other_meaning = [*states[:2], *(-state for state in states[2:])]
+    old = stored_record("convolutions", 1)["state"]["running"]["states"]
+    other_meaning = [*old[:2], *(-state for state in old[2:])]
     steps = lw.stream(CELL, state={"h": "next"})
     steps.push({"x": noise(1, 1, 3), "mode": 1})
     wider = record_of(steps)
     wider["state"]["states"]["h"] = noise(1, 5)
-    restore(changed(release="another"))
     for record, message in [
-        (changed() | {"version": 2}, "version 2"),
-        (changed() | {"kind": "teapot"}, "damaged"),
-        (changed(states=states[:-1]), "does not fit"),
-        (changed(states=[*states[:-1], states[-1][..., 1:]]), "does not fit"),
-        (changed(waiting=4), "does not fit"),
-        (changed(states=other_meaning, release="another"), "go on differently"),
+        (record_of(stream) | {"version": VERSION + 1}, f"version {VERSION + 1}"),
+        (record_of(stream) | {"kind": "teapot"}, "damaged"),
+        (changed(record_of(stream), states=states[:-1]), "does not fit"),
+        (changed(record_of(stream), states=[*states[:-1], states[-1][..., 1:]]), "does not fit"),
+        (changed(record_of(stream), staged={"x": noise(1, 3, 4)}), "does not fit"),
+        (changed(stored_record("convolutions", 1), states=other_meaning), "go on differently"),
         (wider, r'"h" was float32\[1, 5\]'),
     ]:
         with pytest.raises(lw.LoopwiseError, match=message):
             restore(record)
 
 
-def test_a_stored_pickle_of_version_1():
-    """Never make it again. It holds SPEAKER, with a chunk of 4, after the first 10 frames."""
-    stream = pickle.loads(Path(__file__).with_name("stream_version_1.pickle").read_bytes())
+def expected_results(case):
+    """By ONNX Runtime, for the whole input."""
+    if "hop" in case.keywords:
+        windows = (case.frames(n, n + 12) for n in range(0, case.x.shape[2] - 11, 3))
+        return np.concatenate([reference(case.model, {"x": x})["y"] for x in windows])
+    if "state" in case.keywords:
+        steps = [{"next": np.zeros((1, 4), np.float32)}]
+        for x in case.x:
+            steps.append(reference(case.model, {"x": x, "h": steps[-1]["next"]}))
+        return np.stack([step["y"] for step in steps[1:]])
+    return reference(case.model, {"x": case.x})["y"]
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+@pytest.mark.parametrize("name", STORED)
+def test_a_stored_stream_goes_on_exactly(name, version, moved):
+    case, axis = STORED[name], STORED[name].out_axis
+    given = lw.stream(case.model, **case.keywords).push({"x": case.frames(0, case.pushed)})["y"]
+    stream = pickle.loads((FOLDER / f"{name}.{version}.pickle").read_bytes())
+    more = stream.push({"x": case.frames(case.pushed, case.pushed + 9)})["y"]
+    rest, axes = {"x": case.frames(case.pushed + 9)}, ({"x": case.axis}, {"y": axis})
+    for each in (moved(stream), stream):
+        joined = np.concatenate([given, more, pushed(each, rest, *axes, even(5))["y"]], axis)
+        assert_close({"y": joined}, {"y": expected_results(case)})
+        assert_close(pushed(each, {"x": case.x}, *axes, even(5)), {"y": expected_results(case)})
+
+
+def test_another_release_does_not_repeat_the_analysis(monkeypatch):
+    stream, feeds = lw.stream(CONV, chunk=4, cache=False), {"x": noise(1, 3, 61)}
+    stream.push(feeds)
+    record = record_of(stream)
+    record["state"]["running"]["analysis"]["analyst"] = "another"
+    monkeypatch.delattr("loopwise.jit.chunk_compiler.to_chunks")
+    twin = restore(record)
+    assert_close(twin.push(feeds), stream.push(feeds))
+    assert_close(twin.flush(), stream.flush())
+
+
+def test_weights_are_stored_once():
+    weights = noise(64, 64, 5)
+    model = parse("g (float[1, 64, T] x) => (float[1, 64, ?] y) { y = Conv(x, w) }", w=weights)
+    stream = lw.stream(model, chunk=4)
+    stream.push({"x": noise(1, 64, 9)})
+    assert len(pickle.dumps(stream)) < 1.25 * weights.nbytes
+
+
+def test_version_1_keeps_inputs_without_time():
+    """It holds SPEAKER, with a chunk of 4, after the first 10 frames."""
+    stream = pickle.loads((FOLDER / "speaker.1.pickle").read_bytes())
     x, speaker = np.sin(np.arange(60, dtype=np.float32)).reshape(1, 2, 30), np.float32([[[1], [2]]])
     rest = pushed(stream, {"x": x[..., 10:], "speaker": speaker}, {"x": 2}, {"y": 2}, even(7))
     assert_close(rest, {"y": reference(SPEAKER, {"x": x, "speaker": speaker})["y"][..., 6:]})

@@ -4,8 +4,7 @@ import pytest
 from loopwise import pipeline
 from loopwise.frontends.sources import load_graph
 from loopwise.options import Options
-from loopwise.runtime.memory import aligned_bytes
-from loopwise.runtime.state import IS_STEADY, control_words, read_state, write_state
+from loopwise.runtime.native_stream import NativeStream
 from loopwise.streaming import Request, to_chunks
 from loopwise.targets.catalog import runnable_targets
 from tests.streaming.driver import Streamed, run
@@ -35,11 +34,9 @@ def test_state_is_that_of_streaming_onnx_and_moves_between_targets(seed, monkeyp
     states = wanted = [np.zeros(each.shape, each.dtype) for each in chunks.states]
     for index in range(chunks.warmup + 24):
         executable, feeds = executables[index % 3 == 1], expected.feeds(chunks.chunk, index)
-        block = aligned_bytes(executable.state_bytes)
-        write_state(executable.states, block, states)
-        control_words(block)[IS_STEADY:] = index >= chunks.warmup, chunks.chunk
-        results = executable.bind(feeds, block).call(feeds)
-        states = read_state(executable.states, block)
+        native = NativeStream(executable)
+        native.resume(index, states)
+        results, states = native.call(feeds), native.states()
 
         feeds |= {f"stream.state.{i}": array for i, array in enumerate(wanted)}
         reference = run(expected.general, feeds | {"stream.frames": np.array(chunks.chunk)})

@@ -1,5 +1,6 @@
 import json
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -98,6 +99,18 @@ def test_a_rejected_push_leaves_the_stream_as_it_was(bad, message):
     np.testing.assert_array_equal(stream.push(feeds)["y"], twin.push(feeds)["y"])
 
 
+def test_a_push_of_any_size_is_one_native_call():
+    stream, calls = lw.stream(CONV, chunk=4), []
+    stream.push({"x": noise(1, 3, 1)})
+    for frames in (0, 1, 3, 4, 4, 7, 100):
+        feeds = {"x": noise(1, 3, frames)}
+        sys.setprofile(lambda _, event, function: calls.append(event))
+        stream.push(feeds)
+        sys.setprofile(None)
+    # For each push: `push` itself, the native call, and the end of profiling.
+    assert calls == ["call", "c_call", "c_return", "return", "c_call"] * 7
+
+
 @pytest.mark.parametrize("count", [4, 6, 13])
 def test_a_push_with_a_bad_index_is_undone(count):
     model = parse(
@@ -160,7 +173,7 @@ def test_an_open_size_that_cannot_be_one_waits_for_the_first_push():
 def test_the_count_of_chunks_lasts_past_32_bits():
     stream, x = lw.stream(CONV, chunk=8), noise(1, 3, 400)
     first = stream.push({"x": x[..., :80]})["y"]
-    stream._running.controls[0] += 10 << 32  # Whole periods of every sliding buffer.
+    stream._now().native._controls[0] += 10 << 32  # Whole periods of every sliding buffer.
     rest = stream.push({"x": x[..., 80:]})["y"]
     expected = reference(CONV, {"x": x})["y"][..., :-2]
     assert_close({"y": np.concatenate([first, rest], 2)}, {"y": expected})

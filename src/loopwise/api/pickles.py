@@ -17,7 +17,7 @@ from loopwise.jit.recipe import Recipe
 from loopwise.options import Options
 from loopwise.runtime.memory import Array
 
-VERSION = 1
+VERSION = 2
 
 Record: TypeAlias = dict[str, Any]
 Reduced: TypeAlias = tuple[Callable[[Record], Any], tuple[Record]]
@@ -25,8 +25,8 @@ Reduced: TypeAlias = tuple[Callable[[Record], Any], tuple[Record]]
 _CLASSES = {
     "model": ("jit.model", "Model"),
     "session": ("compat.session", "InferenceSession"),
-    "chunk stream": ("runtime.chunk_stream", "ChunkStream"),
-    "step stream": ("runtime.step_stream", "StepStream"),
+    "chunk stream": ("jit.stream_sources", "ChunkSource"),
+    "step stream": ("jit.stream_sources", "StepSource"),
 }
 
 
@@ -76,10 +76,10 @@ def _plain(item: Any) -> Any:
 
 
 def restore(record: Record) -> Any:
-    if (version := record.get("version")) != VERSION:
+    if (version := record.get("version")) not in range(1, VERSION + 1):
         raise UnsupportedError(
             f"The pickle has format version {version!r}, and this release of loopwise reads "
-            f"version {VERSION}.\n  Upgrade loopwise."
+            f"versions up to {VERSION}.\n  Upgrade loopwise."
         )
     try:
         module, name = _CLASSES[record["kind"]]

@@ -109,24 +109,42 @@ class FunctionWriter:
                     self.loop(counter, body)
                 case loops.If(condition, if_true, if_false):
                     self.branch(self.value(condition), if_true, if_false)
-                case loops.Call(function, pointers, sizes, threads):
-                    args = [f"ptr {self.pointer(*pair, 'i8')}" for pair in pointers]
-                    args += [f"i64 {self.index(size)}" for size in sizes]
-                    if threads is None:
-                        code.lines.append(f"call void @{function}({', '.join(args)})")
-                    else:
-                        self.call_in_parallel(function, args, threads)
+                case loops.Call():
+                    self.call(statement)
+                case loops.Copy(target, source, size):
+                    self.copy(target, source, size)
                 case loops.Return(status):
                     code.lines += [f"ret i32 {status}", f"{code.name('unreached')}:"]
 
-    def call_in_parallel(self, function: str, args: Sequence[str], threads: Dim) -> None:
-        code, words = self.code, self.code.name()
+    def call(self, call: loops.Call) -> None:
+        code = self.code
+        args = [f"ptr {self.pointer(*pair, 'i8')}" for pair in call.pointers]
+        args += [f"i64 {self.index(size)}" for size in call.sizes]
+        if call.threads is None and not call.may_fail:
+            code.lines.append(f"call void @{call.function}({', '.join(args)})")
+            return
+        words = code.name()
         self.arrays.append(f"{words} = alloca i64, i32 {len(args)}")
         for index, arg in enumerate(args):
             word = code.line(f"getelementptr i64, ptr {words}, i64 {index}")
             code.lines.append(f"store {arg}, ptr {word}")
-        job = [("ptr", f"@{function}"), ("ptr", words), ("i64", self.index(threads))]
-        code.lines.append(code.call_text("void", PARALLEL, job))
+        if call.threads is not None:
+            job = [("ptr", f"@{call.function}"), ("ptr", words), ("i64", self.index(call.threads))]
+            code.lines.append(code.call_text("void", PARALLEL, job))
+            return
+        status = code.line(f"call i32 @{call.function}(ptr {words}, i64 0, i64 1)")
+        is_done = code.line(f"icmp eq i32 {status}, 0")
+        failed, done = code.name("block"), code.name("block")
+        code.lines += [f"br i1 {is_done}, label %{done}, label %{failed}, {_LIKELY}"]
+        code.lines += [f"{failed}:", f"ret i32 {status}", f"{done}:"]
+
+    def copy(
+        self, target: tuple[Buffer, Dim], source: tuple[Buffer, Dim] | None, size: Dim
+    ) -> None:
+        name = "llvm.memcpy.p0.p0.i64" if source else "llvm.memset.p0.i64"
+        content = ("ptr", self.pointer(*source, "i8")) if source else ("i8", "0")
+        args = [("ptr", self.pointer(*target, "i8")), content, ("i64", self.index(size))]
+        self.code.lines.append(self.code.call_text("void", name, [*args, ("i1", "false")]))
 
     def loop(self, counter: Symbol, body: Sequence[Statement]) -> None:
         code, limit = self.code, self.index(extent(counter))

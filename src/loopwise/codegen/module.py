@@ -19,7 +19,7 @@ class Module:
 
     def add_kernel(self, function: Function) -> str:
         """Returns the name to call it by. One that takes a share is an entry for other threads."""
-        is_entry = function.share is not None
+        is_entry = function.share is not None or function.computes
         text = FunctionWriter(function, self.target, self.declarations, is_entry).text()
         if text not in self.names:
             name = self.names[text] = f"kernel{len(self.names)}"
@@ -31,7 +31,8 @@ class Module:
     def add_entry(self, name: str, function: Function) -> None:
         self._list(name, function)
         text = FunctionWriter(function, self.target, self.declarations, is_entry=True).text()
-        self.entries[name] = self._flushing(name, text) if self.flushes_denormals else text
+        is_flushing = self.flushes_denormals and function.computes
+        self.entries[name] = self._flushing(name, text) if is_flushing else text
 
     def _list(self, name: str, function: Function) -> None:
         if is_dumping():

@@ -1,10 +1,11 @@
 """Generates the module for a whole `Program`, and wraps its machine code as an `Executable`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+from loopwise.codegen.driver import Driver
 from loopwise.codegen.module import Module
 from loopwise.codegen.tiles import share_of, tile_function
-from loopwise.graph import Array, Dim, Symbol
+from loopwise.graph import Array, Dim, Symbol, dims
 from loopwise.graph.types import BOOL, INT64
 from loopwise.kernel.loops import Call, For, Function, If, Let, Memory, Return, Statement, Store
 from loopwise.kernel.program import Branch, Command, Kernel, Loop, Program, uses_threads
@@ -39,12 +40,13 @@ def executable_of(generator: "ModuleGenerator") -> Executable:
         code=code,
         weights=take_weights(program),
         inputs=tuple(map(slot, program.inputs)),
-        outputs=tuple(Slot(b.origin, b.dtype, (0,) * b.rank) for b in program.outputs),
+        outputs=tuple(
+            Slot(b.origin, b.dtype, dims.static(b.shape) or (0,) * b.rank) for b in program.outputs
+        ),
         messages=tuple(generator.messages),
-        state_bytes=program.state_bytes,
         work=program.work,
         uses_threads=uses_threads(program.commands),
-        states=program.states,
+        stream=generator.driver.facts if generator.driver else None,
     )
 
 
@@ -67,6 +69,7 @@ class ModuleGenerator:
         conditions: Sequence[Dim],
         target: Target,
         flushes_denormals: bool = False,
+        stream_entries: Callable[[Driver], Mapping[str, Function]] = Driver.push_entries,
     ) -> None:
         self.program = program
         self.module = Module(target, flushes_denormals)
@@ -74,24 +77,30 @@ class ModuleGenerator:
         self.blocks = {
             Role.SCRATCH: Buffer(BOOL, (program.arena_bytes,), Role.SCRATCH),
             Role.CONSTANT: Buffer(BOOL, (program.weight_bytes,), Role.CONSTANT),
-            Role.STATE: Buffer(INT64, (program.state_bytes // 8,), Role.STATE),
         }
+        if program.protocol:
+            self.blocks[Role.STATE] = Buffer(INT64, (program.state_bytes // 8,), Role.STATE)
         self.buffers = [*self.blocks.values(), *program.inputs, *program.outputs]
         self.symbols = [*program.sizes, *program.controls]  # Those that have a value here.
         self.part = Symbol("part")
-        self.module.add_entry(RUN, self._run())
-        self.module.add_entry(MEASURE, self._measure(conditions))
+        self.driver: Driver | None = None
+        if program.protocol:
+            compute = self.module.add_kernel(self._run())
+            self.driver = Driver(program, list(self.blocks.values()), compute)
+            entries = stream_entries(self.driver)
+        else:
+            entries = {RUN: self._run(), MEASURE: self._measure(conditions)}
+        for name, entry in entries.items():
+            self.module.add_entry(name, entry)
 
     def _run(self) -> Function:
-        program, state = self.program, self.blocks[Role.STATE]
-        body: list[Statement] = [Let(s, Memory(state, at)) for at, s in enumerate(program.controls)]
+        program, body = self.program, list[Statement]()
         if program.turn:
             flag = Memory(self.blocks[Role.SCRATCH], program.arena_bytes - 1)
             body += [Let(program.turn, flag.to(INT64)), Store(flag, ~flag)]
             self.symbols.append(program.turn)
         body += self._block(program.commands)
-        body += [Store(Memory(state, 0), as_scalar(count + 1)) for count in program.controls[:1]]
-        return Function(self.buffers, program.sizes, body)
+        return Function(self.buffers, [*program.sizes, *program.controls], body, computes=True)
 
     def _measure(self, conditions: Sequence[Dim]) -> Function:
         results = [self.program.arena_bytes]

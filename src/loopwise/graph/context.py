@@ -67,6 +67,7 @@ class Context:
     origin: Any = None  # The model's record, for the fields that graphs do not model.
     assumptions: Assumptions | None = None  # None: only what can be proved may be used.
     preserve: frozenset[str] = frozenset()
+    as_of: int | None = None  # As in `Options`.
     sizes: set[Dim] = field(default_factory=set)  # Not negative, as some tensor has that extent.
     broadcasts: Broadcasts = field(default_factory=Broadcasts)
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from loopwise.jit.recipe import Recipe
+from loopwise.jit.stream_sources import ChunkSource, StepSource
 from loopwise.limits import model_in_memory
 from loopwise.options import CacheOption, CycleDetection, Names, Options, Shapes
 from loopwise.runtime.chunk_stream import ChunkStream
@@ -42,7 +43,10 @@ def stream(
     request: dict[str, Any] = {"time": time, "chunk": chunk, "hop": hop, "state": state}
     request |= {key: dict(pairs) for key, pairs in request.items() if isinstance(pairs, Mapping)}
     options = Options.of(shapes, constants, skip, preserve, threads, cycle_detection, seed, cache)
-    return (ChunkStream if state is None else StepStream)(Recipe.of(model, options), request)
+    recipe = Recipe.of(model, options)
+    if state is None:
+        return ChunkStream(ChunkSource(recipe, request))
+    return StepStream(StepSource(recipe, request))
 
 
 @model_in_memory

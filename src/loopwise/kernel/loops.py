@@ -129,6 +129,16 @@ class Call:
     pointers: list[tuple[Buffer, Dim]]  # Each a buffer, and a distance into it in bytes.
     sizes: list[Dim]
     threads: Dim | None = None  # Set if the function takes a share.
+    may_fail: bool = False  # Any status but 0 is then returned at once.
+
+
+@dataclass(slots=True)
+class Copy:
+    """Copies bytes between places that do not overlap. With no source, it writes zeros."""
+
+    target: tuple[Buffer, Dim]
+    source: tuple[Buffer, Dim] | None
+    size: Dim
 
 
 @dataclass(slots=True)
@@ -136,7 +146,7 @@ class Return:
     status: int
 
 
-Statement: TypeAlias = Assign | Let | Prefetch | ReadClock | Store | For | If | Call | Return
+Statement: TypeAlias = Assign | Let | Prefetch | ReadClock | Store | For | If | Call | Copy | Return
 
 
 @dataclass(slots=True)
@@ -147,3 +157,4 @@ class Function:
     sizes: list[Symbol]
     body: list[Statement]
     share: tuple[Symbol, Symbol] | None = None  # Which part of the work it does, and of how many.
+    computes: bool = False  # It runs a whole program, whose checks may give a status.

@@ -8,9 +8,9 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from loopwise.graph.dims import Dim, Shape, Symbol
 from loopwise.kernel.printable import Printable
+from loopwise.kernel.protocol import StreamProtocol
 from loopwise.kernel.scalar import Apply, Scalar
 from loopwise.kernel.tensors import Buffer, Load, reductions
-from loopwise.runtime.state import StatePlace
 
 Step = TypeVar("Step")
 
@@ -149,7 +149,7 @@ class Program(Printable):
     state_bytes: int
     work: int  # Estimated processor cycles of one run.
     sizes: list[Symbol] = field(default_factory=list)  # Given with each run.
-    # Read from the first words of the state. A run that succeeds adds one to the first.
+    # Of a stream: the chunk's number, 1 on the steady path, and how many frames are real.
     controls: list[Symbol] = field(default_factory=list)
     live_bytes: int = 0  # The most that is live in the arena at once, at typical sizes.
     # The accesses to an output that stand for a scratch buffer, which lies there until then.
@@ -160,4 +160,4 @@ class Program(Printable):
     own: Collection[Buffer] = ()
     own_bytes: Dim = 0
     state_strides: dict[Buffer, Shape] = field(default_factory=dict)  # In elements.
-    states: tuple[StatePlace, ...] = ()  # Of a stream, in the order of its chunk model.
+    protocol: StreamProtocol | None = None

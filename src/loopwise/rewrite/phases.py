@@ -25,7 +25,7 @@ _SPELLING = op.Where(
 def restore_phases(graph: Graph) -> None:
     """Replace PyTorch's spelling of atan2 by the function itself, behind an STFT or a DFT."""
     present = {node.op_type for each in graph.walk() for node in each.members}
-    if "Atan" not in present or present.isdisjoint(_TRANSFORMS):
+    if "Atan" not in present or present.isdisjoint(_TRANSFORMS) or graph.context.as_of == 1:
         return
     infer_graph(graph)
     spectral = _behind_transforms(graph, set())

@@ -11,7 +11,7 @@ from loopwise.options import Options, Shapes
 
 
 def apply_options(graph: Graph, options: Options) -> None:
-    graph.context.preserve = options.preserve
+    graph.context.preserve, graph.context.as_of = options.preserve, options.as_of
     fix_shapes(graph, options.shapes)
     fix_constants(graph, options.constants)
 

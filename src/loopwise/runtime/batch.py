@@ -8,34 +8,53 @@ the batch was, and the next use takes it back there.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, Generic, NoReturn, Protocol, Self, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from loopwise.errors import FeedError, LoopwiseError, UnsupportedError
-from loopwise.runtime.chunk_facts import frames_of
-from loopwise.runtime.lockstep import BLOCK, Feeds, Lockstep, Row
+from loopwise.runtime.feeds import Feeds, Input, frames_of
+from loopwise.runtime.lockstep import BLOCK, Lockstep, Row
 from loopwise.runtime.memory import Array
 
-if TYPE_CHECKING:
-    from loopwise.runtime.stream import Mark, Stream
+
+class Lender(Protocol):
+    """What a batch needs of a `Stream`, which describes each of these."""
+
+    inputs: tuple[Input, ...]
+    output_names: tuple[str, ...]
+
+    def push(self, feeds: Mapping[str, Any]) -> Feeds: ...
+    def flush(self) -> Feeds: ...
+    def reset(self) -> None: ...
+    def fork(self) -> Self: ...
+    def _mark(self) -> Mark: ...
+    def _return_to(self, mark: Mark) -> None: ...
+    def _progress(self) -> tuple[Hashable, int]: ...
+    def _lockstep(self) -> Lockstep: ...
+    def _export_state(self) -> tuple[list[Array], Feeds | None]: ...
+    def _import_state(self, states: Sequence[Array]) -> None: ...
+
 
 Key = TypeVar("Key", bound=Hashable)
+Stream = TypeVar("Stream", bound=Lender)
+# A stream's position: what it keeps in Python, and the count of its native calls.
+Mark: TypeAlias = tuple[Any, int]
 # Where a member was: its row, waiting frames and length, and its stream's mark if it had no row.
 Position: TypeAlias = "tuple[Row | None, Feeds | None, int, Mark | None]"
 Positions: TypeAlias = "dict[_Member, Position]"
 
 
 class _Member:
-    def __init__(self, key: Hashable, stream: Stream, lockstep: Lockstep, length: int) -> None:
+    def __init__(self, key: Hashable, stream: Any, lockstep: Lockstep, length: int) -> None:
         self.key, self.stream, self.lockstep = key, stream, lockstep
         self.length = length  # In frames, with those that wait for their chunk to fill.
         # While the state is lent, the stream is out of date, and these two hold it.
         self.row: Row | None = None
         self.waiting: Feeds | None = None
-        self.is_cruising = False  # It is warm, no frames wait, and a whole chunk cannot fail.
+        self.is_steady = False  # It is warm, no frames wait, and a whole chunk cannot fail.
         # During a push: the frames that are left, how many they are, and the results so far.
         self.feeds: Any = None
         self.count = 0
@@ -49,20 +68,20 @@ class _Member:
         lockstep, parts = self.lockstep, self.parts
         self.feeds, self.parts = None, []
         is_warm = self.length >= lockstep.warm and not self.length % lockstep.chunk
-        self.is_cruising = is_warm and lockstep.is_plain
+        self.is_steady = is_warm and lockstep.is_plain
         return lockstep.joined_results(parts)
 
     def borrow(self) -> Row:
-        states, self.waiting = self.stream._lend()
+        states, self.waiting = self.stream._export_state()
         self.row = self.lockstep.pack(states)
         return self.row
 
     def _give_back(self, states: list[Array], waiting: Feeds | None) -> None:
-        self.stream._take_back(states)
+        self.stream._import_state(states)
         if waiting is not None:
             self.stream.push(waiting)
 
-    def own_stream(self) -> Stream:
+    def own_stream(self) -> Any:
         if self.row is not None:
             self._give_back(self.lockstep.unpack(self.row), self.waiting)
             self.row = self.waiting = None
@@ -70,12 +89,12 @@ class _Member:
 
     def lent_position(self) -> Position:
         """The present position as if the state were lent, which outlasts any number of pushes."""
-        states, waiting = self.stream._lend()
+        states, waiting = self.stream._export_state()
         return self.lockstep.pack(states), waiting, self.length, None
 
     def return_to(self, position: Position) -> None:
         self.row, self.waiting, self.length, mark = position
-        self.feeds, self.parts, self.is_cruising = None, [], False
+        self.feeds, self.parts, self.is_steady = None, [], False
         if mark:
             self.stream._return_to(mark)
 
@@ -110,7 +129,7 @@ class _Member:
             self.waiting = {name: np.array(array) for name, array in feeds.items()}
 
 
-class StreamBatch:
+class StreamBatch(Generic[Stream]):
     """Any number of streams of one model, each under a key of the caller's choice.
 
     Each gives what a stream of its own would. A batch belongs to one thread at a time.
@@ -179,7 +198,7 @@ class StreamBatch:
                 positions[member] = member.row, member.waiting, member.length, mark
             if (
                 member
-                and member.is_cruising
+                and member.is_steady
                 and member.lockstep.has_frames(feeds, member.lockstep.chunk)
             ):
                 member.feeds = feeds
@@ -192,7 +211,7 @@ class StreamBatch:
         if others:
             self._push_others(others, results, positions)
         for lockstep, group in usual.items():
-            _cruise(lockstep, group, results)
+            _run_steady(lockstep, group, results)
         return results
 
     def _push_others(
@@ -238,7 +257,7 @@ class StreamBatch:
         member.parts.append(results)
         return member
 
-    def _enrolled(self, key: Hashable, stream: Stream) -> _Member:
+    def _enrolled(self, key: Hashable, stream: Lender) -> _Member:
         signature, length = stream._progress()
         lockstep = self._locksteps[signature] = self._locksteps.get(signature) or stream._lockstep()
         return _Member(key, stream, lockstep, length)
@@ -268,10 +287,11 @@ class StreamBatch:
     def fork(self, key: Hashable) -> Stream:
         """An independent copy of one member, as a stream of its own."""
         member = self._settled().get(key)
-        return (member.own_stream() if member else self._fresh).fork()
+        stream: Stream = member.own_stream() if member else self._fresh
+        return stream.fork()
 
 
-def _cruise(lockstep: Lockstep, members: list[_Member], results: dict[Hashable, Feeds]) -> None:
+def _run_steady(lockstep: Lockstep, members: list[_Member], results: dict[Hashable, Feeds]) -> None:
     together, chunk = members[: lockstep.worth_running(len(members))], lockstep.chunk
     rows = [member.row or member.borrow() for member in together]
     outcome = rows and lockstep.run(rows, [member.feeds for member in together])

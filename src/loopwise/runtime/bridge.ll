@@ -3,11 +3,14 @@
 
 %Array = type { [$head x i8], ptr, i32, ptr, ptr, ptr, ptr, i32 }  ; data, nd, dims, strides, base, descr, flags
 %Descr = type { [$head x i8], ptr, i32 }                           ; typeobj; kind, type and byte order
-%Table = type { i64, ptr, ptr, i64, i64, i64, ptr, ptr, ptr, i64, ptr, ptr, ptr, [0 x %Argument] }
-%Argument = type { ptr, ptr, i64, ptr, ptr, i64, i64 }  ; name, descr, rank, dims, value, its bytes, word
-; See journal.py: the state, its checkpoint, their bytes, the period, the entries, and the feeds.
-%Journal = type { ptr, ptr, i64, i64, i64, i64, [0 x %Logged] }
-%Logged = type { i64, ptr, i64 }  ; word, the first entry, the bytes of one
+; A lock; the entry and its words; the counts of inputs and of all arguments; dict, ndarray and the
+; maker of arrays; the frames from which the GIL is released. For a stream: the most frames that it
+; takes, the word for their count, the entry that measures the outputs, and the journal.
+%Table = type { i64, ptr, ptr, i64, i64, ptr, ptr, ptr, i64, i64, ptr, ptr, ptr, [0 x %Argument] }
+; Name, descr, rank, dims; a value that it must have, and its bytes; its word; the axis of time or
+; -1, and the bytes of one frame or else of the whole.
+%Argument = type { ptr, ptr, i64, ptr, ptr, i64, i64, i64, i64 }
+%Journal = type { ptr, ptr, i64, ptr, i64, i64, i64, i64 }  ; See journal.py.
 
 @_Py_NoneStruct = external global i8
 declare ptr @PyTuple_GetItem(ptr, i64)
@@ -40,7 +43,7 @@ define internal i32 @kind_of(ptr %descr) alwaysinline {
 }
 
 ; Puts the data of one feed among the words, if it is the dense array that the code expects.
-define internal i1 @accept(ptr %feeds, ptr %record, ptr %array_type, ptr %words) {
+define internal i1 @accept(ptr %feeds, ptr %record, ptr %array_type, ptr %words, ptr %frames) {
   %wanted = load %Argument, ptr %record
   %name = extractvalue %Argument %wanted, 0
   %object = call ptr @PyDict_GetItem(ptr %feeds, ptr %name)
@@ -66,10 +69,24 @@ check_header:
   %is_dense = icmp eq i32 %layout, 257
   %same_type = and i1 %same_kind, %same_rank
   %header_fits = and i1 %same_type, %is_dense
-  br i1 %header_fits, label %check_shape, label %refuse
-check_shape:
+  br i1 %header_fits, label %find_time, label %refuse
+find_time:
   %dims = extractvalue %Array %array, 3
   %wanted_dims = extractvalue %Argument %wanted, 3
+  %axis = extractvalue %Argument %wanted, 7
+  %has_time = icmp sge i64 %axis, 0
+  br i1 %has_time, label %count_frames, label %check_shape
+count_frames:  ; The first input with time says how many frames all must have.
+  %own_place = getelementptr i64, ptr %dims, i64 %axis
+  %own = load i64, ptr %own_place
+  %earlier = load i64, ptr %frames
+  %is_first = icmp slt i64 %earlier, 0
+  %count = select i1 %is_first, i64 %own, i64 %earlier
+  store i64 %count, ptr %frames
+  %wanted_place = getelementptr i64, ptr %wanted_dims, i64 %axis
+  store i64 %count, ptr %wanted_place
+  br label %check_shape
+check_shape:
   %dims_bytes = mul i64 %rank, 8
   %shape_order = call i32 @memcmp(ptr %dims, ptr %wanted_dims, i64 %dims_bytes)
   %same_shape = icmp eq i32 %shape_order, 0
@@ -114,70 +131,69 @@ fail:
   ret i1 false
 }
 
-; Makes the state that a run wrote the one that the next run reads.
-define internal void @swap(ptr %words, ptr %pairs, i64 %count) alwaysinline {
-start:
+; Copies the feeds to the log from `start` on, as far as they fit. Gives where they end.
+define internal i64 @log(ptr %table, i64 %inputs, ptr %words, i64 %frames, ptr %log, i64 %start, i64 %room) {
+first:
   br label %next
 next:
-  %i = phi i64 [0, %start], [%after, %pair]
-  %has_pair = icmp ult i64 %i, %count
-  br i1 %has_pair, label %pair, label %done
-pair:
+  %i = phi i64 [0, %first], [%after, %measure], [%after, %copy]
+  %offset = phi i64 [%start, %first], [%end, %measure], [%end, %copy]
+  %has_feed = icmp ult i64 %i, %inputs
+  br i1 %has_feed, label %measure, label %done
+measure:
   %after = add i64 %i, 1
-  %record = getelementptr { i64, i64 }, ptr %pairs, i64 %i
-  %places = load { i64, i64 }, ptr %record
-  %left_index = extractvalue { i64, i64 } %places, 0
-  %right_index = extractvalue { i64, i64 } %places, 1
-  %left_word = getelementptr ptr, ptr %words, i64 %left_index
-  %right_word = getelementptr ptr, ptr %words, i64 %right_index
-  %left = load ptr, ptr %left_word
-  %right = load ptr, ptr %right_word
-  store ptr %right, ptr %left_word
-  store ptr %left, ptr %right_word
-  br label %next
-done:
-  ret void
-}
-
-; Keeps what it takes to undo the run that follows. The state's first word counts the runs.
-define internal void @record(ptr %journal, ptr %words) alwaysinline {
-start:
-  %is_kept = icmp ne ptr %journal, null
-  br i1 %is_kept, label %look, label %done
-look:
-  %fields = load %Journal, ptr %journal
-  %state = extractvalue %Journal %fields, 0
-  %checkpoint = extractvalue %Journal %fields, 1
-  %state_bytes = extractvalue %Journal %fields, 2
-  %period = extractvalue %Journal %fields, 3
-  %entries = extractvalue %Journal %fields, 4
-  %count = extractvalue %Journal %fields, 5
-  %runs = load i64, ptr %state
-  %entry = urem i64 %runs, %entries
-  %phase = urem i64 %runs, %period
-  %is_due = icmp eq i64 %phase, 0
-  br i1 %is_due, label %save, label %next
-save:
-  call ptr @memmove(ptr %checkpoint, ptr %state, i64 %state_bytes)
-  br label %next
-next:
-  %i = phi i64 [0, %look], [0, %save], [%after, %feed]
-  %has_feed = icmp ult i64 %i, %count
-  br i1 %has_feed, label %feed, label %done
-feed:
-  %after = add i64 %i, 1
-  %record = getelementptr %Journal, ptr %journal, i64 0, i32 6, i64 %i
-  %logged = load %Logged, ptr %record
-  %word_index = extractvalue %Logged %logged, 0
-  %log = extractvalue %Logged %logged, 1
-  %bytes = extractvalue %Logged %logged, 2
+  %record = getelementptr %Table, ptr %table, i64 0, i32 13, i64 %i
+  %feed = load %Argument, ptr %record
+  %axis = extractvalue %Argument %feed, 7
+  %unit = extractvalue %Argument %feed, 8
+  %has_time = icmp sge i64 %axis, 0
+  %count = select i1 %has_time, i64 %frames, i64 1
+  %bytes = mul i64 %unit, %count
+  %end = add i64 %offset, %bytes
+  %fits = icmp ule i64 %end, %room
+  br i1 %fits, label %copy, label %next
+copy:
+  %word_index = extractvalue %Argument %feed, 6
   %word = getelementptr ptr, ptr %words, i64 %word_index
   %data = load ptr, ptr %word
-  %offset = mul i64 %entry, %bytes
   %place = getelementptr i8, ptr %log, i64 %offset
   call ptr @memmove(ptr %place, ptr %data, i64 %bytes)
   br label %next
 done:
+  ret i64 %offset
+}
+
+; Keeps what it takes to undo the run that follows: its count of frames, and then its feeds.
+define internal void @record(ptr %journal, ptr %table, i64 %inputs, ptr %words, i64 %frames) {
+start:
+  %fields = load %Journal, ptr %journal
+  %log = extractvalue %Journal %fields, 3
+  %room = extractvalue %Journal %fields, 4
+  %used = extractvalue %Journal %fields, 5
+  %calls = extractvalue %Journal %fields, 6
+  %end = call i64 @log(ptr %table, i64 %inputs, ptr %words, i64 %frames, ptr %log, i64 8, i64 0)
+  %needed = add i64 %used, %end
+  %is_full = icmp ugt i64 %needed, %room
+  br i1 %is_full, label %save, label %append
+save:
+  %state = extractvalue %Journal %fields, 0
+  %checkpoint = extractvalue %Journal %fields, 1
+  %state_bytes = extractvalue %Journal %fields, 2
+  call ptr @memmove(ptr %checkpoint, ptr %state, i64 %state_bytes)
+  %saved_place = getelementptr %Journal, ptr %journal, i64 0, i32 7
+  store i64 %calls, ptr %saved_place
+  br label %append
+append:
+  %offset = phi i64 [%used, %start], [0, %save]
+  %entry = getelementptr i8, ptr %log, i64 %offset
+  store i64 %frames, ptr %entry, align 1
+  %feeds = add i64 %offset, 8
+  %now_used = call i64 @log(ptr %table, i64 %inputs, ptr %words, i64 %frames, ptr %log, i64 %feeds, i64 %room)
+  %used_place = getelementptr %Journal, ptr %journal, i64 0, i32 5
+  store i64 %now_used, ptr %used_place
+  %one_more = add i64 %calls, 1
+  %calls_place = getelementptr %Journal, ptr %journal, i64 0, i32 6
+  store i64 %one_more, ptr %calls_place
   ret void
 }
 
@@ -191,12 +207,15 @@ start:
   %fields = load %Table, ptr %table
   %entry = extractvalue %Table %fields, 1
   %words = extractvalue %Table %fields, 2
-  %gil_flag = extractvalue %Table %fields, 3
-  %inputs = extractvalue %Table %fields, 4
-  %arguments = extractvalue %Table %fields, 5
-  %dict_type = extractvalue %Table %fields, 6
-  %array_type = extractvalue %Table %fields, 7
-  %new_array = extractvalue %Table %fields, 8
+  %inputs = extractvalue %Table %fields, 3
+  %arguments = extractvalue %Table %fields, 4
+  %dict_type = extractvalue %Table %fields, 5
+  %array_type = extractvalue %Table %fields, 6
+  %new_array = extractvalue %Table %fields, 7
+  %frames_word = extractvalue %Table %fields, 10
+  %measure = extractvalue %Table %fields, 11
+  %is_stream = icmp ne ptr %measure, null
+  store i64 -1, ptr %frames_word
   %type = call ptr @type_of(ptr %feeds)
   %is_dict = icmp eq ptr %type, %dict_type
   br i1 %is_dict, label %count, label %decline
@@ -207,12 +226,23 @@ count:
 next_input:
   %i = phi i64 [0, %count], [%after_i, %input]
   %has_input = icmp ult i64 %i, %inputs
-  br i1 %has_input, label %input, label %begin_outputs
+  br i1 %has_input, label %input, label %count_frames
 input:
   %after_i = add i64 %i, 1
   %input_record = getelementptr %Table, ptr %table, i64 0, i32 13, i64 %i
-  %fits = call i1 @accept(ptr %feeds, ptr %input_record, ptr %array_type, ptr %words)
+  %fits = call i1 @accept(ptr %feeds, ptr %input_record, ptr %array_type, ptr %words, ptr %frames_word)
   br i1 %fits, label %next_input, label %decline
+count_frames:
+  %frames = load i64, ptr %frames_word
+  br i1 %is_stream, label %limit_frames, label %begin_outputs
+limit_frames:
+  %most_frames = extractvalue %Table %fields, 9
+  %are_few = icmp sle i64 %frames, %most_frames
+  br i1 %are_few, label %measure_outputs, label %decline
+measure_outputs:
+  %verdict = call i32 %measure(ptr %words)
+  %is_accepted = icmp eq i32 %verdict, 0
+  br i1 %is_accepted, label %begin_outputs, label %report
 begin_outputs:
   %results = call ptr @PyDict_New()
   %no_dict = icmp eq ptr %results, null
@@ -220,16 +250,21 @@ begin_outputs:
 next_output:
   %o = phi i64 [%inputs, %begin_outputs], [%after_o, %output]
   %has_output = icmp ult i64 %o, %arguments
-  br i1 %has_output, label %output, label %choose
+  br i1 %has_output, label %output, label %outputs_made
 output:
   %after_o = add i64 %o, 1
   %output_record = getelementptr %Table, ptr %table, i64 0, i32 13, i64 %o
   %made = call i1 @provide(ptr %results, ptr %output_record, ptr %array_type, ptr %new_array, ptr %words)
   br i1 %made, label %next_output, label %raise
+outputs_made:
+  br i1 %is_stream, label %note, label %choose
+note:
+  %journal = extractvalue %Table %fields, 12
+  call void @record(ptr %journal, ptr %table, i64 %inputs, ptr %words, i64 %frames)
+  br label %choose
 choose:
-  %journal = extractvalue %Table %fields, 11
-  call void @record(ptr %journal, ptr %words)
-  %releases_gil = icmp ne i64 %gil_flag, 0
+  %long_frames = extractvalue %Table %fields, 8
+  %releases_gil = icmp sge i64 %frames, %long_frames
   br i1 %releases_gil, label %hold_feeds, label %short_run
 short_run:
   %short_status = call i32 %entry(ptr %words)
@@ -247,19 +282,15 @@ long_run:
 finish:
   %status = phi i32 [%short_status, %short_run], [%long_status, %long_run]
   %succeeded = icmp eq i32 %status, 0
-  br i1 %succeeded, label %succeed, label %report
+  br i1 %succeeded, label %succeed, label %fail
 succeed:
-  %swaps = extractvalue %Table %fields, 9
-  %pairs = extractvalue %Table %fields, 10
-  call void @swap(ptr %words, ptr %pairs, i64 %swaps)
-  %counter = extractvalue %Table %fields, 12
-  %calls = load i64, ptr %counter
-  %one_more = add i64 %calls, 1
-  store i64 %one_more, ptr %counter
   ret ptr %results
-report:
+fail:
   call void @Py_DecRef(ptr %results)
-  %wide_status = sext i32 %status to i64
+  br label %report
+report:
+  %failure = phi i32 [%verdict, %measure_outputs], [%status, %fail]
+  %wide_status = sext i32 %failure to i64
   %number = call ptr @PyLong_FromLong(i64 %wide_status)
   ret ptr %number
 raise:

@@ -5,13 +5,13 @@ arithmetic. So `bridge.ll` does both natively, as a CPython builtin that a table
 """
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwise.runtime.journal import Journal
 from loopwise.runtime.machine import Library
 from loopwise.runtime.memory import Array
 from loopwise.runtime.support import support_object
@@ -24,9 +24,24 @@ _NEW_FROM_DESCR = 94  # The place of PyArray_NewFromDescr in NumPy's C interface
 class Argument(NamedTuple):
     name: str
     dtype: np.dtype[Any]
-    shape: tuple[int, ...]
+    shape: tuple[int, ...] | Array  # An array of int64 is read afresh in each call.
     value: Array | None = None  # A feed with a value must equal it, and is not passed on.
-    block: Array | None = None  # Memory that takes the place of a feed or of a new output.
+    block: Array | None = None  # Memory that is passed in place of a feed.
+    axis: int = -1  # Along it, a feed may have any number of frames, if all have the same.
+
+    @property
+    def unit_bytes(self) -> int:
+        """Of one frame, or of a whole feed without time, as far as it is passed on."""
+        sizes = (size for at, size in enumerate(self.shape) if at != self.axis)
+        return math.prod(sizes) * self.dtype.itemsize if self.value is None else 0
+
+
+class StreamCall(NamedTuple):
+    """What a stream adds to a call. Its entries take the count of frames as their last word."""
+
+    measure: int  # The entry that writes the shapes of the outputs, before they are made.
+    journal: Array  # The `%Journal` of bridge.ll.
+    most_frames: int  # It declines more.
 
 
 class _MethodDef(ctypes.Structure):
@@ -65,34 +80,35 @@ def native_call(
     outputs: Sequence[Argument],
     sizes: Sequence[int],
     *,
-    releases_gil: bool,
+    long_frames: int,
     owner: object,
-    swaps: Sequence[tuple[int, int]] = (),
-    journal: Journal | None = None,
-) -> tuple[Callable[[object], Any], Array]:
-    """A builtin that passes `entry` the blocks, inputs, outputs and sizes, and those words.
+    stream: StreamCall | None = None,
+) -> Callable[[object], Any]:
+    """A builtin that passes `entry` the blocks, inputs, outputs and sizes.
 
-    After each run that succeeds, each pair of words in `swaps` trades places, and the last word
-    counts the run. Before each, `journal` is brought up to date.
+    It releases the GIL from `long_frames` frames on. A call without time has -1 frames.
     """
-    bridge = _bridge()
-    passed = [each.block for each in (*inputs, *outputs) if each.value is None]
-    addresses = [0 if block is None else block.ctypes.data for block in (*blocks, *passed)]
-    words, pairs = np.array([*addresses, *sizes, 0, 0], np.uint64), np.array(swaps, np.int64)
-    fed, made = (sum(each.block is None for each in side) for side in (inputs, outputs))
-    fields = [0, entry, words.ctypes.data, releases_gil, fed, fed + made]
-    fields += [id(dict), id(np.ndarray), bridge.new_array, len(pairs), pairs.ctypes.data]
-    passed_inputs = enumerate((each for each in inputs if each.value is None), len(blocks))
-    record = journal.table({each.name: word for word, each in passed_inputs}) if journal else None
-    fields += [0 if record is None else record.ctypes.data, words[-1:].ctypes.data]
-    shapes = [np.array(argument.shape, np.int64) for argument in (*inputs, *outputs)]
-    places = iter(range(len(blocks), len(addresses)))
-    for (name, dtype, shape, value, block), dims in zip((*inputs, *outputs), shapes, strict=True):
-        place = next(places) if value is None else len(words) - 2
-        if block is None:
-            fields += [id(name), id(dtype), len(shape), dims.ctypes.data]
-            fields += [0, 0, place] if value is None else [value.ctypes.data, value.nbytes, place]
-    table = np.array(fields, np.uint64)
-    alive = (table, words, pairs, shapes, blocks, inputs, outputs, owner, journal, record)
-    method = ctypes.addressof(bridge.method)
-    return bridge.new_builtin(method, (table.ctypes.data, alive), None), words
+    bridge, arguments = _bridge(), (*inputs, *outputs)
+    passed = [*blocks, *(each.block for each in arguments if each.value is None)]
+    addresses = [0 if block is None else block.ctypes.data for block in passed]
+    # Then come the count of frames, and a word for the feeds that are not passed on.
+    words = np.array([*addresses, *sizes, 0, 0], np.int64)
+    fed = sum(each.block is None for each in inputs)
+    fields = [0, entry, words.ctypes.data, fed, fed + len(outputs)]
+    fields += [id(dict), id(np.ndarray), bridge.new_array, long_frames]
+    fields += [stream.most_frames if stream else 0, words[-2:].ctypes.data]
+    fields += [stream.measure, stream.journal.ctypes.data] if stream else [0, 0]
+    shapes = [np.asarray(argument.shape, np.int64) for argument in arguments]
+    places = iter(range(len(blocks), len(passed)))
+    for each, dims in zip(arguments, shapes, strict=True):
+        value, place = each.value, next(places) if each.value is None else len(words) - 1
+        if each.block is None:
+            fields += [id(each.name), id(each.dtype), len(dims), dims.ctypes.data]
+            fields += [0, 0] if value is None else [value.ctypes.data, value.nbytes]
+            fields += [place, each.axis, each.unit_bytes]
+    table = np.array(fields, np.int64)
+    alive = (table, words, shapes, blocks, arguments, owner, stream)
+    call: Callable[[object], Any] = bridge.new_builtin(
+        ctypes.addressof(bridge.method), (table.ctypes.data, alive), None
+    )
+    return call

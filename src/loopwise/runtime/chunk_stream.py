@@ -1,177 +1,148 @@
 """A stream over an offline or a fixed-window model."""
 
-from __future__ import annotations
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Self
+import numpy as np
 
-from loopwise.api import pickles
 from loopwise.errors import FeedError
-from loopwise.jit.chunk_source import ChunkSource, Feeds, Signature
-from loopwise.jit.recipe import Recipe
-from loopwise.limits import run_in_memory
-from loopwise.runtime.chunk_facts import frames_of
-from loopwise.runtime.chunk_run import Running, Saved
-from loopwise.runtime.feeds import Input, checked_feeds
+from loopwise.runtime.executable import Executable
+from loopwise.runtime.feeds import Feeds, Input, checked_feeds
+from loopwise.runtime.lockstep import Lockstep
 from loopwise.runtime.memory import Array
-from loopwise.runtime.state import read_state, write_state
-from loopwise.runtime.stream import NO_CALLS, Stream, decline
+from loopwise.runtime.native_stream import NativeStream
+from loopwise.runtime.stream import Stream
 
-if TYPE_CHECKING:
-    from loopwise.runtime.lockstep import Lockstep
+# For each input that is fed: its name, and its shape with None for time.
+Signature: TypeAlias = tuple[tuple[str, tuple[int | None, ...]], ...]
 
 
-@dataclass(eq=False, slots=True)
-class _Moment:
-    """A started stream, from one push that needs Python until the next."""
+class Started(NamedTuple):
+    """A stream between its first push and its end."""
 
-    running: Running
-    saved: Saved | None = None  # Set by that next push, before it changes anything.
+    native: NativeStream
+    signature: Signature
+    # For one that a pickle resumed: gives the analysis that its state belongs to.
+    analysis: Callable[[], dict[str, Any]] | None = None
+
+
+class ChunkCode(Protocol):
+    """Where a stream and its forks get their code."""
+
+    inputs: tuple[Input, ...]
+    output_names: tuple[str, ...]
+    axes: dict[str, int]  # Of time, in each input that has it.
+    constants: Mapping[str, Any]
+
+    def compiled(self, signature: Signature, /) -> Executable: ...
+
+    def batched(self, signature: Signature, /) -> Executable | None: ...
+
+    def blank(self) -> Feeds:
+        """No frames of each output, while some input sizes are open."""
+
+    def reduced(self, started: Started | None) -> tuple[Any, ...]:
+        """What `__reduce__` gives."""
 
 
 class ChunkStream(Stream):
     _start = None
-    _moment: _Moment | None
 
-    def __init__(self, recipe: Recipe, request: Mapping[str, Any]) -> None:
-        self._recipe, self._constants = recipe, recipe.options.constants
-        self._source = source = ChunkSource(recipe, request)
-        self.inputs, self.output_names, self._axes = source.recall("outline", source.outline)
-        self._compiled = lru_cache(8)(source.compiled)  # Forks share it.
-        self._batched = lru_cache(8)(source.batched)
-        self._adopt(None)
+    def __init__(self, code: ChunkCode, started: Started | None = None) -> None:
+        self._code, self.inputs, self.output_names = code, code.inputs, code.output_names
+        self._adopt(started)
         required = {each.name: each.shape or () for each in self.inputs if not each.is_optional}
         signature = self._signature(required)
-        if any(isinstance(size, str) for _, shape in signature for size in shape):
-            self._blank: Feeds = source.recall("open", source.analyse_open)
+        is_open = any(isinstance(size, str) for _, shape in signature for size in shape)
+        if started:
+            self._blank = _no_frames(started.native.executable)
         else:
-            self._blank = self._compiled(signature).model.blank()
+            self._blank = code.blank() if is_open else _no_frames(code.compiled(signature))
 
-    @property
-    def _running(self) -> Running | None:
-        if self._owed:
-            self._settle()
-        return self._moment.running if self._moment else None
+    def _native(self, moment: Started | None) -> NativeStream | None:
+        return moment.native if moment else None
 
     def _signature(self, shapes: Mapping[str, tuple[Any, ...]]) -> Signature:
+        axes = self._code.axes
         return tuple(
-            (name, tuple(None if at == self._axes.get(name) else n for at, n in enumerate(shape)))
+            (name, tuple(None if at == axes.get(name) else n for at, n in enumerate(shape)))
             for name, shape in shapes.items()
         )
 
-    @run_in_memory
     def _push_checked(self, given: Mapping[str, Any]) -> Feeds:
-        running = self._running
-        if running and (count := running.frames_in(given)) is not None:
-            feeds = given
-        else:
-            running, feeds, count = self._checked(given)
-        if self._moment:
-            self._moment.saved = running.save(count)
-        results = running.accept(feeds, count)
-        self._adopt(running)
+        started: Started | None = self._now()
+        outcome, feeds = None, given
+        if started and type(given) is dict and all(type(x) is np.ndarray for x in given.values()):
+            # Slices of a longer signal need only a copy.
+            outcome = started.native.call({n: np.asarray(x, order="C") for n, x in given.items()})
+        if started is None or outcome is None:
+            feeds = checked_feeds(given, self.inputs, self._code.constants)
+            started = self._started_for(feeds, started)
+            outcome = started.native.call(feeds)
+        results = started.native.results_of(outcome, feeds)
+        self._adopt(started)
         return results
 
-    def _checked(self, given: Mapping[str, Any]) -> tuple[Running, Feeds, int]:
-        feeds = checked_feeds(given, self.inputs, self._constants)
-        counts = {name: feeds[name].shape[axis] for name, axis in self._axes.items()}
+    def _started_for(self, feeds: Feeds, started: Started | None) -> Started:
+        counts = {name: feeds[name].shape[axis] for name, axis in self._code.axes.items()}
         if len(set(counts.values())) > 1:
             listed = ", ".join(f'{count} for "{name}"' for name, count in counts.items())
             raise FeedError(f"A push needs equally many frames of each input, but has {listed}.")
         signature = self._signature({name: array.shape for name, array in feeds.items()})
-        running = self._running or Running(self._compiled(signature), signature)
-        for name, shape in set(signature).symmetric_difference(running.signature):
+        started = started or Started(NativeStream(self._code.compiled(signature)), signature)
+        for name, shape in set(signature).symmetric_difference(started.signature):
             sizes = ", ".join(
-                "time" if n is None else str(n) for n in dict(running.signature).get(name, shape)
+                "time" if n is None else str(n) for n in dict(started.signature).get(name, shape)
             )
             raise FeedError(
                 f'The feed for "{name}" is not like that of the first push ([{sizes}]).\n'
                 "  Shapes stay fixed until `flush` or `reset`."
             )
-        return running, feeds, max(counts.values())
+        return started
 
-    def _adopt(self, running: Running | None) -> None:
-        self._enter(_Moment(running) if running else None)
-        self._steady = running.steady_call() if running else decline
-
-    def _enter(self, moment: _Moment | None) -> None:
-        self._moment, self._calls = moment, moment.running.chunks if moment else NO_CALLS
-
-    def _rewind(self, moment: _Moment | None, calls: int) -> None:
-        if moment:
-            moment.running.rewind(calls, moment.saved)
-            moment.saved = None
-        self._enter(moment)
-
-    @run_in_memory
     def _remaining(self) -> Feeds:
-        self._settle()
-        if self._moment is None:
-            return {name: array.copy() for name, array in self._blank.items()}
-        running = self._moment.running
-        self._moment.saved = running.save(None)
-        return running.drain()
+        native = self._native(self._now())
+        return native.flush() if native else {name: y.copy() for name, y in self._blank.items()}
 
     def fork(self) -> Self:
-        twin = self._twin()
-        twin._adopt(self._running and self._running.fork())
+        twin, started = self._twin(), self._now()
+        twin._adopt(started and started._replace(native=started.native.fork()))
         return twin
 
-    def _started(self) -> Running:
-        assert self._running is not None
-        return self._running
-
     def _progress(self) -> tuple[Signature, int]:
-        return self._started().signature, self._started().length
+        return self._now().signature, self._now().native.length
 
     def _lockstep(self) -> Lockstep:
-        from loopwise.runtime.lockstep import Lockstep
-
-        running = self._started()
-        model, own = running.compiled
-        states = [(place.dtype, place.shape) for place in own.states]
+        started: Started = self._now()
+        own, facts = started.native.executable, started.native.facts
+        states = [(place.dtype, place.shape) for place in facts.states]
         return Lockstep(
-            self._batched(running.signature) if Lockstep.may_pay(states, own) else None,
-            [Input(*slot[:3]) for slot in own.inputs],
-            model.inputs,
-            {name: output.axis for name, output in model.outputs.items()},
-            model.blank(),
+            self._code.batched(started.signature) if Lockstep.may_pay(states, own) else None,
+            [Input(x.name, x.dtype, x.shape) for x in own.inputs],
+            facts.input_axes,
+            facts.output_axes,
+            _no_frames(own),
             states,
             may_fail=bool(own.messages),
-            chunk=model.chunk,
-            warmup=model.warmup,
-            longest=model.longest,
-            keeps_feeds=bool(running.timeless),
+            chunk=facts.chunk,
+            warmup=facts.warmup,
+            longest=facts.longest,
+            keeps_feeds=len(facts.input_axes) < len(own.inputs),
         )
 
-    def _lend(self) -> tuple[list[Array], Feeds | None]:
-        running = self._started()
-        states = read_state(running.compiled.executable.states, running.state)
-        if not (running.waiting or running.timeless):
-            return states, None
-        return states, frames_of(running.held(), self._axes, 0, running.waiting)
+    def _export_state(self) -> tuple[list[Array], Feeds | None]:
+        native: NativeStream = self._now().native
+        has_timeless = len(native.facts.input_axes) < len(native.executable.inputs)
+        return native.states(), native.staged() if native.waiting or has_timeless else None
 
-    def _take_back(self, states: Sequence[Array]) -> None:
-        running = self._started()
-        write_state(running.compiled.executable.states, running.state, states)
-        running.restore(Saved(0, {}, running.state))
-        self._adopt(running)
+    def _import_state(self, states: Sequence[Array]) -> None:
+        self._now().native.resume(int(states[0]), states)
 
-    def __reduce__(self) -> pickles.Reduced:
-        running = self._running and self._running.portable()
-        request = self._source.request
-        return pickles.reduced("chunk stream", self._recipe, request=request, running=running)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._code.reduced(self._now())
 
-    @staticmethod
-    def _restored(
-        recipe: Recipe, request: Mapping[str, Any], running: pickles.Record | None
-    ) -> ChunkStream:
-        stream = ChunkStream(recipe, request)
-        if running:
-            signature = running["signature"]
-            resumed = Running(stream._compiled(signature), signature)
-            resumed.resume(running)
-            stream._adopt(resumed)
-        return stream
+
+def _no_frames(executable: Executable) -> Feeds:
+    assert executable.stream is not None
+    axes = executable.stream.output_axes
+    return {y.name: np.empty(y.shape, y.dtype).take([], axes[y.name]) for y in executable.outputs}

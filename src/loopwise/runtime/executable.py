@@ -3,7 +3,7 @@
 import ctypes
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,19 +12,19 @@ import numpy as np
 
 from loopwise.errors import FeedError
 from loopwise.runtime.bridge import Argument, native_call
-from loopwise.runtime.journal import Journal
 from loopwise.runtime.machine import Library
 from loopwise.runtime.memory import Array, aligned_bytes
 from loopwise.runtime.pool import PARALLEL, parallel_address
-from loopwise.runtime.state import StatePlace
+from loopwise.runtime.state import StreamFacts
 from loopwise.runtime.support import adopt_support_objects, support_object
 
-# Both take one array of 64-bit words, and return 0 on success.
-RUN = "loopwise_run"  # Arena, weights, state, inputs, outputs, sizes. Else a message's number.
+# Each entry takes one array of 64-bit words, and returns 0 on success. `codegen/driver.py`
+# describes those of a stream.
+RUN = "loopwise_run"  # Arena, weights, inputs, outputs, sizes. Else a message's number.
 MEASURE = "loopwise_measure"  # A table, sizes. Gives the arena's bytes, then the outputs' shapes.
+FLUSH, MEASURE_FLUSH = "loopwise_flush", "loopwise_measure_flush"
 
-_BLOCKS = 3  # The words before the inputs.
-_LONG_RUN = 200_000  # Cycles from which other Python threads gain more than the switch costs.
+LONG_RUN = 200_000  # Cycles from which other Python threads gain more than the switch costs.
 _LARGEST_SIZE = 2**62 - 1  # The sum of two still fits a word.
 
 Sizes = Mapping[str, tuple[int, ...]]  # By input: its shape, or its `element_sizes`.
@@ -51,40 +51,6 @@ class Binding(NamedTuple):
     arena_bytes: int
 
 
-class Stepper:
-    """A `Binding.call` that keeps its state inside. One that fails leaves the state as it was.
-
-    A step reads one side of the state and writes the other, so the state before it survives it.
-    """
-
-    def __init__(
-        self,
-        call: Callable[[object], dict[str, Array] | int | None],
-        words: Array,
-        swaps: Sequence[tuple[int, int]],
-        sides: tuple[dict[str, Array], dict[str, Array]],
-    ) -> None:
-        self.call, self._words, self._sides = call, words, sides
-        self.steps = words[-1:].data  # Its one element counts them.
-        self._places = np.array(swaps, np.intp).reshape(-1, 2)
-        self._addresses = words[self._places], words[self._places[:, ::-1]]
-
-    def state(self) -> dict[str, Array]:
-        """The very arrays that the next call reads."""
-        return self._sides[self.steps[0] % 2]
-
-    def advance(self, state: Mapping[str, Array]) -> None:
-        """Take one step, whose result is `state`."""
-        steps = self.steps[0] + 1
-        for name, array in self._sides[steps % 2].items():
-            array[...] = state[name]
-        self.seek(steps)
-
-    def seek(self, steps: int) -> None:
-        """Go on from after so many steps, which may be one fewer than were taken."""
-        self._words[self._places], self.steps[0] = self._addresses[steps % 2], steps
-
-
 class _Run(NamedTuple):
     inputs: list[Argument]
     outputs: list[Argument]
@@ -99,20 +65,20 @@ class Executable:
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
     messages: tuple[str, ...]
-    state_bytes: int
     work: int  # Estimated cycles of one run.
     uses_threads: bool
     fixed: Mapping[str, Array] = field(default_factory=dict)  # Feeds whose values are compiled in.
-    states: tuple[StatePlace, ...] = ()  # Of a stream: where each lies in its block of state.
+    stream: StreamFacts | None = None
 
     @cached_property
-    def _library(self) -> Library:
+    def library(self) -> Library:
+        entries = (RUN, MEASURE, FLUSH, MEASURE_FLUSH) if self.stream else (RUN, MEASURE)
         imports = {PARALLEL: parallel_address()} if self.uses_threads else {}
-        return Library(self.code, (RUN, MEASURE), imports)
+        return Library(self.code, entries, imports)
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, bytes]]:
         """For the cache of this machine only."""
-        own = {name: item for name, item in vars(self).items() if name != "_library"}
+        own = {name: item for name, item in vars(self).items() if name != "library"}
         needed = ("bridge", "pool") if self.uses_threads else ("bridge",)
         return own, {name: support_object(name) for name in needed}
 
@@ -124,58 +90,20 @@ class Executable:
         """Whether this code can run on inputs of these sizes, `fixed` ones aside."""
         return self._measure(shapes, elements) is not None
 
-    def bind(
-        self, feeds: Mapping[str, Array], state: Array | None = None, journal: Journal | None = None
-    ) -> Binding | None:
+    def bind(self, feeds: Mapping[str, Array]) -> Binding | None:
         """A binding with an arena of its own, or None if this code does not fit `feeds`."""
-        run = self._run_on(feeds)
-        if run is None:
+        if (run := self._run_on(feeds)) is None:
             return None
-        return Binding(self._call(run, state, journal=journal)[0], self.messages, run.arena_bytes)
-
-    def bind_steps(
-        self, feeds: Mapping[str, Array], pairs: Mapping[str, str], settings: Mapping[str, Array]
-    ) -> Stepper | None:
-        """For calls in which output `pairs[name]` of each is the input `name` of the next.
-
-        `feeds` holds the first state. Each call must also be fed exactly `settings`.
-        """
-        is_plain = len(set(pairs.values())) == len(pairs) and self.fixed.keys().isdisjoint(pairs)
-        if not is_plain or (run := self._run_on(feeds)) is None:
-            return None
-        inputs, outputs = ([each.name for each in side] for side in (self.inputs, self.outputs))
-        swaps, sides = [], (dict[str, Array](), dict[str, Array]())
-        for name, feeder in pairs.items():
-            old, new, first = inputs.index(name), outputs.index(feeder), feeds[name]
-            if (run.outputs[new].dtype, run.outputs[new].shape) != (first.dtype, first.shape):
-                return None
-            for side, arguments, at in ((sides[0], run.inputs, old), (sides[1], run.outputs, new)):
-                side[name] = aligned_bytes(first.nbytes).view(first.dtype).reshape(first.shape)
-                arguments[at] = arguments[at]._replace(block=side[name])
-            sides[0][name][...] = first
-            swaps.append((_BLOCKS + old, _BLOCKS + len(inputs) + new))
-        run.inputs.extend(_exactly(settings))
-        return Stepper(*self._call(run, None, swaps), swaps, sides)
-
-    def _call(
-        self,
-        run: _Run,
-        state: Array | None,
-        swaps: Sequence[tuple[int, int]] = (),
-        journal: Journal | None = None,
-    ) -> tuple[Callable[[object], Any], Array]:
-        state = aligned_bytes(0) if state is None else state
-        return native_call(
-            self._library.addresses[RUN],
-            (aligned_bytes(run.arena_bytes), self.weights, state),
+        call = native_call(
+            self.library.addresses[RUN],
+            (aligned_bytes(run.arena_bytes), self.weights),
             run.inputs,
             run.outputs,
             run.sizes,
-            releases_gil=bool(run.sizes) or self.work > _LONG_RUN,
-            owner=self._library,
-            swaps=swaps,
-            journal=journal,
+            long_frames=-1 if run.sizes or self.work > LONG_RUN else 0,
+            owner=self.library,
         )
+        return Binding(call, self.messages, run.arena_bytes)
 
     def _run_on(self, feeds: Mapping[str, Array]) -> _Run | None:
         for name, array in self.fixed.items():
@@ -200,9 +128,7 @@ class Executable:
             return None
         table = np.zeros(1 + sum(len(slot.shape) for slot in self.outputs), np.int64)
         words = np.array([table.ctypes.data, *sizes], np.uint64)
-        measure = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(
-            self._library.addresses[MEASURE]
-        )
+        measure = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(self.library.addresses[MEASURE])
         if measure(words.ctypes.data):
             return None
         arena_bytes, *dims = table.tolist()

@@ -10,6 +10,8 @@ import numpy as np
 from loopwise.errors import FeedError, quoted, suggestion
 from loopwise.runtime.memory import Array
 
+Feeds = dict[str, Array]
+
 CONTAINER = np.dtype("V")  # Stands for the type of a sequence, an optional or a map.
 
 
@@ -30,6 +32,11 @@ class Input(NamedTuple):
     def with_time(self, axis: int | None) -> Input:
         shape = enumerate(self.shape or ())
         return self._replace(shape=tuple("time" if at == axis else size for at, size in shape))
+
+
+def frames_of(feeds: Feeds, axes: Mapping[str, int], start: int, stop: int | None = None) -> Feeds:
+    part = slice(start, stop)
+    return feeds | {name: feeds[name][*[slice(None)] * axis, part] for name, axis in axes.items()}
 
 
 def run_failure(messages: Sequence[str], status: int | None) -> FeedError:

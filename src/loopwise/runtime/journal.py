@@ -1,51 +1,62 @@
-"""Lets a stream go back to before its latest chunk, without a copy of its state for each one.
+"""Lets a stream go back to before its latest push, without a copy of its state for each one.
 
-A run changes the state in place. So the native call copies the state to a checkpoint once in
-`period` chunks, and logs the feeds of each. To go back is to run the logged chunks again.
+A push changes the state in place. So the native call first adds its feeds to a log, and copies the
+state to a checkpoint whenever that log is full. To go back is to push the logged feeds again.
 """
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from loopwise.runtime.bridge import Argument
 from loopwise.runtime.memory import Array
 
-_LONGEST_PERIOD = 256
+_MOST_CHUNKS = 256
 _CYCLES_PER_FREE_BYTE = 512  # Beside so much work, copying one byte is not noticed.
+_COUNT_BYTES = 8  # Each entry of the log starts with its count of frames.
+_USED, _CALLS, _CALLS_AT_CHECKPOINT = range(5, 8)  # The last fields of `%Journal` in bridge.ll.
 
 
 class Journal:
-    def __init__(
-        self, state: Array, feeds: Mapping[str, Array], work: int, wanted: Collection[str]
-    ) -> None:
-        """`work` is the cycles of a run. The latest feeds of the inputs in `wanted` are kept."""
-        self.state, self.checkpoint = state, np.zeros(state.shape, state.dtype)
+    def __init__(self, state: Array, inputs: Sequence[Argument], chunk: int, work: int) -> None:
+        """`work` is the cycles of one chunk."""
+        self._state, self._inputs = state, inputs
+        entry = _COUNT_BYTES + sum(x.unit_bytes * (chunk if x.axis >= 0 else 1) for x in inputs)
         # On average, checkpoints then cost no more than the log, or than a trifle of the work.
-        affordable = max(sum(x.nbytes for x in feeds.values()), work // _CYCLES_PER_FREE_BYTE, 1)
-        self.period = min(max(state.nbytes // affordable, 1), _LONGEST_PERIOD)
-        self._entries = max(self.period, 2)  # The entry of the chunk before must outlast a run.
-        self._logs = {
-            name: np.zeros((self._entries, *like.shape), like.dtype)
-            for name, like in feeds.items()
-            if self.period > 1 or name in wanted
-        }
+        chunks = min(state.nbytes // max(entry, work // _CYCLES_PER_FREE_BYTE), _MOST_CHUNKS)
+        room = entry * chunks if chunks > 1 else 0
+        self._checkpoint, self._log = state.copy(), np.zeros(room + _COUNT_BYTES, np.uint8)
+        blocks = state.ctypes.data, self._checkpoint.ctypes.data, state.nbytes
+        self.fields = np.array([*blocks, self._log.ctypes.data, room, 0, 0, 0], np.int64)
+        # Its one element counts the calls that have touched the state. It is quick to read.
+        self.calls = self.fields[_CALLS : _CALLS + 1].data
 
-    def table(self, words: Mapping[str, int]) -> Array:
-        """The `%Journal` of bridge.ll, given the word that points to each feed."""
-        fields = [self.state.ctypes.data, self.checkpoint.ctypes.data, self.state.nbytes]
-        fields += [self.period, self._entries, len(self._logs)]
-        for name, log in self._logs.items():
-            fields += [words[name], log.ctypes.data, log.nbytes // self._entries]
-        return np.array(fields, np.uint64)
+    def expire(self) -> None:
+        """Call when anything but a push changes the state. The next push then saves it."""
+        self.fields[_USED] = len(self._log)
 
-    def feeds(self, chunk: int) -> dict[str, Array]:
-        """The logged feeds of a recent chunk."""
-        return {name: log[chunk % self._entries, ...] for name, log in self._logs.items()}
+    def rewind(self, calls: int, push: Callable[[object], object]) -> None:
+        """Go back to after so many calls. If this is cut short, another call goes on with it."""
+        if self.calls[0] != calls:
+            first = int(self.fields[_CALLS_AT_CHECKPOINT])
+            logged = list(self._entries(calls - first))
+            self._state[:] = self._checkpoint
+            self.fields[_USED:_CALLS_AT_CHECKPOINT] = 0, first
+            for feeds in logged:
+                push(feeds)
 
-    def outlasts(self, first: int, count: int) -> bool:
-        """Whether the state before chunk `first` is still within reach after `count` chunks."""
-        return first % self.period + count <= self.period
+    def _entries(self, count: int) -> Iterator[dict[str, Array]]:
+        offset = 0
 
-    def restart(self) -> None:
-        """Call after anything but a run has changed the state."""
-        self.checkpoint[:] = self.state
+        def read(dtype: np.dtype[np.generic], shape: Sequence[int]) -> Array:
+            nonlocal offset
+            start, offset = offset, offset + math.prod(shape) * dtype.itemsize
+            return self._log[start:offset].copy().view(dtype).reshape(shape)
+
+        for _ in range(count):
+            frames, feeds = int(read(np.dtype(np.int64), ())), {}
+            for x in self._inputs:
+                shape = [frames if at == x.axis else n for at, n in enumerate(x.shape)]
+                feeds[x.name] = read(x.dtype, shape) if x.value is None else x.value
+            yield feeds

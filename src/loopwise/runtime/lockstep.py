@@ -14,11 +14,9 @@ import numpy as np
 
 from loopwise.errors import FeedError
 from loopwise.runtime.executable import Binding, Executable
-from loopwise.runtime.feeds import Input, checked_feeds
+from loopwise.runtime.feeds import Feeds, Input, checked_feeds
 from loopwise.runtime.memory import Array
 from loopwise.runtime.state import packed_names
-
-Feeds = dict[str, Array]
 
 # Members in each native call. A fixed number gives whole register tiles and keeps activations in
 # cache, and with this many a matrix product no longer waits for its weights.

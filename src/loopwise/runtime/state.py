@@ -1,7 +1,4 @@
-"""Reads and writes a stream's native state, in a form that no target's layout affects.
-
-That form has one array for each `stream.state.<i>` of streaming ONNX. The first counts the chunks.
-"""
+"""A stream's block of native state, and a form of it that no target's layout affects."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +7,10 @@ import numpy as np
 
 from loopwise.runtime.memory import Array
 
-CHUNKS, IS_STEADY, REAL_FRAMES = range(3)  # The control words at the front of the block.
+# The words at the front of the block: the chunks that have run, the frames that wait for the next,
+# and, in C, the length of the input so far.
+CHUNKS, WAITING, LENGTH = range(3)
+WRONG_LENGTH = -4  # The status for an input that is too long, or that ends where it may not.
 
 
 class StatePlace(NamedTuple):
@@ -23,6 +23,22 @@ class StatePlace(NamedTuple):
     # Each chunk moves it on by `advance`, and after `period` chunks it is back at `offset`.
     advance: int = 0
     period: int = 1
+
+
+class StreamFacts(NamedTuple):
+    """What the runtime must know of a stream's code."""
+
+    chunk: int
+    warmup: int  # The chunks before the steady state.
+    longest: int | None
+    lengths: str  # The exact lengths, in words.
+    input_axes: dict[str, int]  # Of time, in each input that has it.
+    output_axes: dict[str, int]
+    states: tuple[StatePlace, ...]
+    staged: tuple[int, ...]  # Where in the block the next chunk of each input is collected.
+    arena_bytes: int
+    state_bytes: int
+    workspace_bytes: int
 
 
 def control_words(block: Array) -> Array:
@@ -38,17 +54,6 @@ def state_views(places: Sequence[StatePlace], block: Array) -> list[Array]:
         else np.ndarray(shape, dtype, block.data, offset + chunks % period * advance, strides)
         for dtype, shape, offset, strides, advance, period in places
     ]
-
-
-def read_state(places: Sequence[StatePlace], block: Array) -> list[Array]:
-    return [view.copy() for view in state_views(places, block)]
-
-
-def write_state(places: Sequence[StatePlace], block: Array, states: Sequence[Array]) -> None:
-    """`states` may have been read from code for another target. This sets the count of chunks."""
-    control_words(block)[CHUNKS] = states[0]
-    for view, state in zip(state_views(places, block), states, strict=True):
-        view[...] = state
 
 
 def packed_names(dtype: np.dtype[Any]) -> tuple[str, str]:

@@ -9,18 +9,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import Any, Self
 
-from loopwise.jit.recipe import Recipe
-from loopwise.runtime.feeds import Input
+from loopwise.limits import run_in_memory
+from loopwise.runtime.batch import Mark, StreamBatch
+from loopwise.runtime.feeds import Feeds, Input
+from loopwise.runtime.lockstep import Lockstep
 from loopwise.runtime.memory import Array
+from loopwise.runtime.native_stream import NativeStream
 
-if TYPE_CHECKING:
-    from loopwise.runtime.batch import StreamBatch
-    from loopwise.runtime.lockstep import Lockstep
-
-# A stream's position: what it keeps in Python, and the count of its native calls.
-Mark: TypeAlias = tuple[Any, int]
 NO_CALLS = (0,)
 
 
@@ -36,12 +33,11 @@ class Stream(ABC):
 
     inputs: tuple[Input, ...]
     output_names: tuple[str, ...]
-    _recipe: Recipe
 
     _start: Any  # The moment before the first push.
     _moment: Any  # All that the stream keeps in Python. A push that changes any of it replaces it.
     _calls: Sequence[int] = NO_CALLS  # Its first element counts the native calls that advanced it.
-    _steady: Callable[[object], Any]  # The native call, while a usual push needs nothing more.
+    _quick: Callable[[object], Any]  # The native call, while a usual push needs nothing more.
     _owed: Mark | None = None  # Where the stream must return to before it is used again.
 
     def push(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
@@ -51,12 +47,19 @@ class Stream(ABC):
         """
         before = self._owed or (self._moment, self._calls[0])  # `_mark`, less the cost of a call.
         try:
-            results: dict[str, Array] = self._steady(feeds)
-            return results if type(results) is dict else self._push_checked(feeds)
-        except BaseException:
-            self._steady, self._owed = decline, before
+            results = self._quick(feeds)
+            if type(results) is dict:
+                return results
+            if results is not None:  # It failed. The checked way will fail too, and say why.
+                self._return_to(before)
+            return self._push_checked(feeds)
+        except BaseException as error:
+            self._quick, self._owed = decline, before
+            if isinstance(error, MemoryError):
+                raise run_in_memory.error() from None
             raise
 
+    @run_in_memory
     def flush(self) -> dict[str, Array]:
         """End the input, give the remaining frames, and start afresh.
 
@@ -68,48 +71,55 @@ class Stream(ABC):
             self.reset()
             return results
         except BaseException:
-            self._steady, self._owed = decline, before
+            self._quick, self._owed = decline, before
             raise
 
     def reset(self) -> None:
         """Forget all input."""
         self._return_to((self._start, 0))
-        self._settle()
+        self._now()
 
     @abstractmethod
     def fork(self) -> Self:
         """An independent copy that shares code and weights."""
 
-    def batch(self) -> StreamBatch:
+    def batch(self) -> StreamBatch[Self]:
         """An empty batch, in which many streams of this model advance with one call."""
-        from loopwise.runtime.batch import StreamBatch
-
         return StreamBatch(self)
 
     @abstractmethod
     def _push_checked(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
-        """Any push that `_steady` declines. It must leave what `_rewind` needs."""
+        """Any push that `_quick` declines. It may make one native call, and adopt one moment."""
 
     @abstractmethod
     def _remaining(self) -> dict[str, Array]:
         """The frames that the end of the input brings out."""
 
     @abstractmethod
-    def _rewind(self, moment: Any, calls: int) -> None:
-        """Undo as much of the latest push or flush as has been done, if any."""
+    def _native(self, moment: Any) -> NativeStream | None:
+        """The one that holds the state at that moment."""
+
+    def _adopt(self, moment: Any) -> None:
+        native = self._native(moment)
+        self._moment, self._calls = moment, native.calls if native else NO_CALLS
+        self._quick = native.call if native and not self._owed else decline
+
+    def _now(self) -> Any:
+        """The present moment. Call it before any use of the state."""
+        if self._owed:
+            moment, calls = self._owed
+            if native := self._native(moment):
+                native.rewind(calls)
+            self._adopt(moment)
+            self._owed = None
+        return self._moment
 
     def _mark(self) -> Mark:
         """The present position. It can be returned to until a second push begins."""
         return self._owed or (self._moment, self._calls[0])
 
     def _return_to(self, mark: Mark) -> None:
-        self._steady, self._owed = decline, mark
-
-    def _settle(self) -> None:
-        """Call before any use of the state."""
-        if self._owed:
-            self._rewind(*self._owed)
-            self._owed = None
+        self._quick, self._owed = decline, mark
 
     # What a batch needs of a stream that has started.
 
@@ -122,11 +132,11 @@ class Stream(ABC):
         """For streams of the same signature."""
 
     @abstractmethod
-    def _lend(self) -> tuple[list[Array], dict[str, Array] | None]:
+    def _export_state(self) -> tuple[list[Array], Feeds | None]:
         """Copies of its states, and of any feeds that it holds for the next chunk or the end."""
 
     @abstractmethod
-    def _take_back(self, states: Sequence[Array]) -> None:
+    def _import_state(self, states: Sequence[Array]) -> None:
         """Go on from these, with no frames waiting."""
 
     def __copy__(self) -> Self:
@@ -134,7 +144,7 @@ class Stream(ABC):
 
     def _twin(self) -> Self:
         """A copy that shares everything."""
-        self._settle()
+        self._now()
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         return twin

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from loopwise.graph import Graph, Symbol, Value
 from loopwise.kernel.builder import Builder, Item, Methods
 from loopwise.kernel.program import Command, Kernel, Program, kernels
+from loopwise.kernel.protocol import StreamProtocol
 from loopwise.kernel.tensors import Buffer, Role, Tensor
 from loopwise.ops.decisions import decisive_values
 from loopwise.ops.lowering import lower_graph, require_native_type
 from loopwise.options import Options
-from loopwise.runtime.state import StatePlace
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.memory.arena import plan_state, plan_weights
 from loopwise.schedule.memory.planning import MemoryPlan
@@ -29,7 +29,7 @@ class Lowered:
     estimate: Estimate
     sizes: list[Symbol]  # These and the controls become those of the `Program`.
     controls: list[Symbol] = field(default_factory=list)
-    place_states: Callable[[Program], tuple[StatePlace, ...]] = lambda _: ()
+    protocol_of: Callable[[Program], StreamProtocol | None] = lambda _: None
 
     @property
     def example(self) -> Mapping[Symbol, int]:
@@ -90,5 +90,5 @@ def build_program(
         sizes=lowered.sizes,
         controls=lowered.controls,
     )
-    program.states = lowered.place_states(program)
+    program.protocol = lowered.protocol_of(program)
     return program

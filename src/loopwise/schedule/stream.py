@@ -1,10 +1,9 @@
 """Lowers the two graphs of a chunk model as one program, whose state stays in native memory."""
 
-from collections.abc import Mapping
-
 from loopwise.graph import Graph, Symbol, dims
 from loopwise.kernel.builder import Builder, Item, view
 from loopwise.kernel.program import Loop, Program
+from loopwise.kernel.protocol import StreamProtocol
 from loopwise.kernel.scalar import as_scalar
 from loopwise.kernel.state import Carry, Past
 from loopwise.kernel.tensors import Buffer, Role, Tensor
@@ -29,45 +28,58 @@ def lower_stream(model: ChunkModel, options: Options, target: Target) -> Lowered
         else Past(each.dtype, each.shape, each.axis, chunks, name)
         for each, name in zip(model.states, names, strict=True)
     ]
-    inputs = [input_buffer(v) for v in model.general.inputs if not v.name.startswith("stream.")]
-    given: dict[str, Tensor] = {buffer.origin: buffer for buffer in inputs}
-    given["stream.frames"] = view((), lambda _: as_scalar(real_frames))
-    for index, state in enumerate(states):
-        given[f"stream.state.{index}"] = state.now if isinstance(state, Carry) else state
+    inputs = list(map(input_buffer, model.general.inputs[: -1 - len(states)]))
+    given: list[Tensor] = [*inputs, view((), lambda _: as_scalar(real_frames))]
+    given += [state.now if isinstance(state, Carry) else state for state in states]
 
     # Layouts are shared, and should suit the path that runs nearly always.
     estimate = Estimate({is_steady: 1})
     build = Builder(fast_methods(model.steady, options, target, estimate))
     outputs: dict[str, Buffer] = {}
-    for graph, count in ((model.steady, is_steady), (model.general, 1 - is_steady)):
-        path: Loop[Item] = Loop(Symbol("path", count), [])
-        if graph is model.general:
-            build.methods.spare_bytes = 0  # It runs too seldom to earn a copy of the weights.
-        with build.inside(path.body):
-            results = _lower(graph, build, given)
-            for name in model.outputs:
-                build.origin, tensor = f'output "{name}"', results[name]
-                outputs.setdefault(name, Buffer(tensor.dtype, tensor.shape, Role.OUTPUT, name))
-                build.write(outputs[name], tensor)
-            for index, state in enumerate(states):
-                if isinstance(state, Carry):
-                    build.origin = f'state of "{model.states[index].source}"'
-                    state.replace(build, results[f"stream.next.{index}"])
-        build.items.append(path)
+
+    def lower(graph: Graph) -> None:
+        results = lower_graph(graph, build, given)
+        for name, tensor in zip(model.outputs, results, strict=False):
+            build.origin = f'output "{name}"'
+            outputs.setdefault(name, Buffer(tensor.dtype, tensor.shape, Role.OUTPUT, name))
+            build.write(outputs[name], tensor)
+        nexts = results[len(results) - len(states) :]
+        for state, each, tensor in zip(states, model.states, nexts, strict=True):
+            if isinstance(state, Carry):
+                build.origin = f'state of "{each.source}"'
+                state.replace(build, tensor)
+
+    if model.steady is model.general:
+        lower(model.steady)
+    else:
+        for graph, count in ((model.steady, is_steady), (model.general, 1 - is_steady)):
+            path: Loop[Item] = Loop(Symbol("path", count), [])
+            with build.inside(path.body):
+                lower(graph)
+            build.items.append(path)
+            build.methods.spare_bytes = 0  # The general path is too rare for a copy of the weights.
     for state, each in zip(states, model.states, strict=True):
         if isinstance(state, Past):
             build.origin = f'history of "{each.source}"'
             state.slide(build)
 
-    def place_states(program: Program) -> tuple[StatePlace, ...]:
-        stored = {buffer.origin: buffer for buffer in program.state_strides}
-        return tuple(
-            _place(each, state, stored.get(name), program)
-            for each, state, name in zip(model.states, states, names, strict=True)
+    def protocol_of(program: Program) -> StreamProtocol:
+        stored, lengths = {buffer.origin: buffer for buffer in program.state_strides}, model.lengths
+        places = zip(model.states, states, map(stored.get, names), strict=True)
+        return StreamProtocol(
+            model.chunk,
+            model.warmup,
+            dict(model.inputs),
+            tuple(model.outputs.values()),
+            tuple(_place(*each, program) for each in places),
+            lengths.symbol,
+            lengths.conditions,
+            lengths.maximum,
+            str(lengths),
         )
 
     graphs, buffers = [model.steady, model.general], list(outputs.values())
-    return Lowered(graphs, build.items, inputs, buffers, estimate, [], controls, place_states)
+    return Lowered(graphs, build.items, inputs, buffers, estimate, [], controls, protocol_of)
 
 
 def _place(each: State, state: Carry | Past, buffer: Buffer | None, program: Program) -> StatePlace:
@@ -82,8 +94,3 @@ def _place(each: State, state: Carry | Past, buffer: Buffer | None, program: Pro
     elif buffer is state.slots:  # Otherwise it is updated in place.
         advance, period, strides = strides[0], 2, strides[1:]
     return StatePlace(each.dtype, each.shape, offset, strides, advance, period)
-
-
-def _lower(graph: Graph, build: Builder, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    results = lower_graph(graph, build, [given[value.name] for value in graph.inputs])
-    return {port.name: tensor for port, tensor in zip(graph.ports, results, strict=True)}

@@ -1,7 +1,7 @@
 """Turns a graph over all time into a graph over one chunk, with state."""
 
 from loopwise.streaming import attention, picking, rearranging, recurrences, sliding  # noqa: F401
-from loopwise.streaming.chunks import ChunkModel, Output, State
+from loopwise.streaming.chunks import ChunkModel, State
 from loopwise.streaming.errors import StreamError
 from loopwise.streaming.export import standard_graph, streaming_graph
 from loopwise.streaming.lengths import Lengths
@@ -11,7 +11,6 @@ from loopwise.streaming.transform import to_chunks
 __all__ = [
     "ChunkModel",
     "Lengths",
-    "Output",
     "Request",
     "State",
     "StreamError",

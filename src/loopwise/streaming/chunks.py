@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple
 
-from loopwise.graph import Dim, DType, Graph, Node, Port, Value, dims
+from loopwise.graph import DType, Graph, Node, Port, Value, dims
 from loopwise.graph.types import BOOL, INT64
+from loopwise.kernel.protocol import Output
 from loopwise.ops import definition
 from loopwise.ops.recurrent import Recurrent
 from loopwise.rewrite.dead_code import remove_dead_code
@@ -22,25 +23,25 @@ from loopwise.streaming.lengths import Lengths, unlimited
 from loopwise.streaming.timeline import Timeline
 
 
-class Output(NamedTuple):
-    """Chunk `k` gives `frames` frames along `axis`, from number `k * frames - delay` on."""
-
-    axis: int
-    frames: int
-    delay: int
-    length: Dim  # In all. Its one symbol is the length of the input.
-
-
 class State(NamedTuple):
     source: str  # What it remembers, in the user's names.
     dtype: DType
     shape: tuple[int, ...]
     axis: int | None  # Set if it is the past of a History, which slides along this axis.
 
+    @staticmethod
+    def of(value: Value) -> "State":
+        """One that each chunk replaces, from the input that takes it."""
+        return _state(value.name, value, None, 0)
+
 
 @dataclass(frozen=True, slots=True)
 class ChunkModel:
-    """Two graphs with the inputs and outputs of streaming ONNX, and the same state."""
+    """Two graphs with the inputs and outputs of streaming ONNX, and the same state.
+
+    Their inputs are the feeds, the count of real frames, and the states. Their outputs start with
+    `outputs`, and end with the next states.
+    """
 
     general: Graph  # Right for every chunk.
     steady: Graph  # Has no masks. Right for a full chunk, from number `warmup` until the end.
@@ -48,7 +49,7 @@ class ChunkModel:
     chunk: int
     inputs: Mapping[str, int]  # The time axis of each input that has one.
     outputs: Mapping[str, Output]
-    states: Sequence[State]  # The first two count the chunks and the real frames so far.
+    states: Sequence[State]  # From `finish`, the first two count the chunks and the real frames.
     lengths: Lengths
     flushes_denormals: bool = False  # Native code may, since no output can show it.
 

@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from loopwise import pipeline
+from loopwise.codegen.driver import Driver
+from loopwise.codegen.program import ModuleGenerator
 from loopwise.errors import OptionError, UnsupportedError, quoted
 from loopwise.frontends.sources import ModelSource
-from loopwise.graph import Graph, dims
+from loopwise.graph import Array, Graph, dims
+from loopwise.jit.step_compiler import scan
 from loopwise.kernel.program import Program
 from loopwise.limits import model_in_memory
 from loopwise.options import CycleDetection, Names, Options, Shapes
@@ -18,7 +21,10 @@ from loopwise.recurrence.draws import add_key_input, add_key_state, needs_key
 from loopwise.recurrence.stages import is_sized_throughout
 from loopwise.rewrite.deciding import deciding_inputs
 from loopwise.rewrite.expansion import NeedsReference
+from loopwise.runtime.step_stream import StepFeed
 from loopwise.streaming import ChunkModel, Request, to_chunks
+from loopwise.streaming.request import close_shape
+from loopwise.streaming.steps import require_state_pairs, size_by_default
 from loopwise.targets.catalog import export_target
 from loopwise.targets.target import Target
 from loopwise.tools.export.example import example
@@ -77,15 +83,20 @@ def export(
     folder, names = Path(out), [f"{prefix}.o", f"{prefix}.h", "example.c"]
     require_room(folder, names)
 
-    graph, chunks = _native_graph(model, request, options), None
+    graph, chunks, initial = _native_graph(model, request, options), None, list[Array]()
     options = replace(options, shapes={}, constants={})
     if request == Request():
         program = _schedule_model(graph.clone(), options, processor)
     else:
-        chunks = _chunk_model(graph.clone(), request, options)
+        if request.state:
+            chunks, initial = _steps_in_chunks(graph.clone(), request, options)
+        else:
+            chunks = to_chunks(graph.clone(), request, options)
         program = pipeline.schedule_chunks(chunks, options, processor)
-    interface = describe(prefix, program, processor, chunks, options.seed or 0)
-    code = object_file(interface, program)
+    flushes = bool(chunks and chunks.flushes_denormals)
+    generator = ModuleGenerator(program, [], processor, flushes, Driver.chunk_entries)
+    interface = describe(prefix, generator, chunks, options.seed or 0)
+    code = object_file(interface, generator, initial)
     source = example(interface, make_vector(graph, request, options, interface))
     contents: list[Sequence[bytes | memoryview]] = [
         code,
@@ -114,12 +125,26 @@ def _native_graph(model: ModelSource, request: Request, options: Options) -> Gra
     return pipeline.without_defaults(graph, request.time or (), request.state or ())
 
 
-def _chunk_model(graph: Graph, request: Request, options: Options) -> ChunkModel:
-    if request.state and needs_key(graph):
-        request = replace(
-            request, state={**request.state, **add_key_state(graph, options.seed or 0)}
+def _steps_in_chunks(
+    step: Graph, request: Request, options: Options
+) -> tuple[ChunkModel, list[Array]]:
+    """The model, and the first value of each state."""
+    pairs = dict(request.state or {})
+    require_state_pairs(step, pairs)
+    if needs_key(step):
+        pairs |= add_key_state(step, options.seed or 0)
+    for value in step.inputs:
+        size_by_default(step, value)
+        close_shape(value, None, None)
+    fed = (value for value in step.inputs if value.name not in pairs)
+    feeds = tuple(StepFeed(v.name, dims.static(v.shape) or (), True, None) for v in fed)
+    steps = scan(step, pairs, feeds, options)
+    if (chunks := steps.in_chunks(int(request.chunk or 1), options)) is None:
+        raise UnsupportedError(
+            "Cannot export the model: the shapes or axes of a step depend on data, and exported "
+            "code has fixed sizes.\n  Fix the inputs that decide them with --constants."
         )
-    return to_chunks(graph, request, options)
+    return chunks, [steps.initial[name] for name in pairs]
 
 
 def _schedule_model(source: Graph, options: Options, target: Target) -> Program:

@@ -3,20 +3,22 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
+from loopwise.codegen.program import ModuleGenerator
 from loopwise.graph import DType, dims
-from loopwise.kernel.program import Program
 from loopwise.kernel.tensors import Buffer
 from loopwise.recurrence.draws import KEY
 from loopwise.runtime.memory import SLACK
+from loopwise.runtime.state import WRONG_LENGTH
 from loopwise.streaming import ChunkModel
 from loopwise.targets.target import ALIGNMENT, Target
 from loopwise.tools.export.text import identifiers
 
 # The errors of the interface itself. Those of a model's checks on its data are positive.
-STATUSES = {"cpu": -1, "memory": -2, "argument": -3, "length": -4, "order": -5}
-_CONTROL_WORDS = 6  # Those of %Control in common.ll, before the one for each output.
+STATUSES = {"cpu": -1, "memory": -2, "argument": -3, "length": WRONG_LENGTH, "order": -5}
+_CONTROL_BYTES = 32  # Of %Control in common.ll.
 
 
 class Tensor(NamedTuple):
@@ -54,7 +56,7 @@ class Layout(NamedTuple):
 
     state: int
     arena: int
-    staged: tuple[int, ...]  # A stream's copy of each input.
+    workspace: int
     end: int
 
     @property
@@ -74,18 +76,17 @@ class Interface:
 
 
 def describe(
-    prefix: str, program: Program, target: Target, chunks: ChunkModel | None, seed: int
+    prefix: str, generator: ModuleGenerator, chunks: ChunkModel | None, seed: int
 ) -> Interface:
+    program, target, driver = generator.program, generator.module.target, generator.driver
     fed = [buffer for buffer in program.inputs if buffer.origin != KEY]
     inputs = _tensors(fed, chunks.inputs if chunks else {})
     axes = {name: output.axis for name, output in chunks.outputs.items()} if chunks else {}
     outputs = _tensors(program.outputs, axes)
     assert isinstance(program.arena_bytes, int)
-    sizes = [8 * (_CONTROL_WORDS + len(outputs)), program.state_bytes, program.arena_bytes]
-    ends = [0]
-    for size in [*sizes, *(tensor.nbytes for tensor in inputs if chunks)]:
-        ends.append(ends[-1] + size + -size % ALIGNMENT + SLACK)
-    layout = Layout(ends[1], ends[2], tuple(ends[3:-1]), ends[-1])
+    state_bytes, table_bytes = (driver.facts.state_bytes, driver.table_bytes) if driver else (0, 0)
+    sizes = _CONTROL_BYTES, state_bytes, program.arena_bytes, table_bytes
+    layout = Layout(*accumulate(size + -size % ALIGNMENT + SLACK for size in sizes))
     has_key = len(fed) < len(program.inputs)
     return Interface(prefix, target, inputs, outputs, layout, chunks, seed if has_key else None)
 

@@ -1,15 +1,12 @@
 ; What exported models and streams share. Attributes #1 keep code to the architecture's baseline.
 
-; The front of the caller's memory: a tag that says it is set up; the key for random draws; whether
-; the input has ended, and the real frames of the staged chunk; from then on, the number of chunks
-; in all, and the frames of each output in all.
-%Control = type { i64, [2 x i64], i64, i64, i64, [$outputs x i64] }
+; The front of the caller's memory: a tag that says it is set up, the key for random draws, and
+; whether a stream's input has ended.
+%Control = type { i64, [2 x i64], i64 }
 
 @export.weights = private constant <{ [$mark_bytes x i8], [$rest_bytes x i8] }>
     <{ $mark, [$rest_bytes x i8] zeroinitializer }>, align $alignment
 $messages
-
-declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
 
 define ptr @${prefix}_message(i32 %status) #1 {
   %place = sub i32 %status, $least_status

@@ -25,9 +25,7 @@ set:
 define i32 @${prefix}_run(ptr %memory$parameters) #1 {
   %base = call ptr @export.open(ptr %memory)
   %key = getelementptr %Control, ptr %base, i64 0, i32 1
-  %state = getelementptr i8, ptr %base, i64 $state
-  %arena = getelementptr i8, ptr %base, i64 $arena
-  %weights = getelementptr i8, ptr @export.weights, i64 $slack
+  $blocks
   $arrays
   $words
   %is.unfit = icmp eq ptr %base, null

@@ -1,0 +1,295 @@
+"""The stream protocol as native code: start-up, steady state, end, drain, and uneven pushes.
+
+A stream's program computes one chunk. The driver collects frames until a chunk is full, chooses the
+program's path, and hands on the frames that are real. Python drives a stream with `push_entries`,
+which take any number of frames, and C with `chunk_entries`, which need no memory of open size.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import TypeAlias
+
+from loopwise.graph import Dim, Symbol, dims
+from loopwise.graph.types import INT64
+from loopwise.kernel.loops import (
+    Call,
+    Copy,
+    For,
+    Function,
+    If,
+    Let,
+    Memory,
+    Return,
+    Statement,
+    Store,
+)
+from loopwise.kernel.program import Program
+from loopwise.kernel.scalar import Scalar, as_scalar
+from loopwise.kernel.tensors import Buffer, Role
+from loopwise.runtime.executable import FLUSH, MEASURE, MEASURE_FLUSH, RUN
+from loopwise.runtime.state import CHUNKS, LENGTH, WAITING, WRONG_LENGTH, StreamFacts
+from loopwise.targets.target import ALIGNMENT
+
+Code: TypeAlias = list[Statement]
+Pointer: TypeAlias = tuple[Buffer, Dim]
+Place: TypeAlias = tuple[Pointer | None, Dim, Dim]  # An array, its length, and one of its frames.
+
+
+class Driver:
+    """Its functions take the arena, weights and state, a workspace, and then the stream's arrays.
+
+    The chunk being filled lies behind the program's state. The workspace holds a table of numbers
+    for the caller, and then the outputs of a chunk that go to the caller only in part.
+    """
+
+    def __init__(self, program: Program, blocks: Sequence[Buffer], compute: str) -> None:
+        """`compute` names the function that runs `program`, given its controls."""
+        assert program.protocol is not None
+        self.program, self.protocol, self.compute = program, program.protocol, compute
+        self.chunk, self.state = self.protocol.chunk, blocks[-1]
+        self.workspace = Buffer(INT64, (), Role.OUTPUT)
+        self.blocks = [*blocks, self.workspace]
+        self.table_bytes = 8 * sum(max(y.rank, 2) for y in program.outputs)
+        *staged, state_bytes = _offsets(program.state_bytes, program.inputs)
+        *spilled, workspace_bytes = _offsets(self.table_bytes, program.outputs)
+        self.staged: list[Pointer] = [(self.state, offset) for offset in staged]
+        self.spilled: list[Pointer] = [(self.workspace, offset) for offset in spilled]
+        self.facts = StreamFacts(
+            self.chunk,
+            # A push runs straight into the caller's arrays only if all of its frames are real.
+            max(self.protocol.warmup, *(-(-y.delay // y.frames) for y in self.protocol.outputs)),
+            self.protocol.longest,
+            self.protocol.lengths,
+            self.protocol.input_axes,
+            {
+                y.origin: at.axis
+                for y, at in zip(program.outputs, self.protocol.outputs, strict=True)
+            },
+            self.protocol.states,
+            tuple(staged),
+            int(dims.evaluate(program.arena_bytes, {})),
+            state_bytes,
+            workspace_bytes,
+        )
+
+    def push_entries(self) -> dict[str, Function]:
+        """Before a push or a flush, its measure writes the outputs' shapes to the table."""
+        frames, chunks, waiting = Symbol("frames"), Symbol("chunks"), Symbol("waiting")
+        position = [self._load(chunks, CHUNKS), self._load(waiting, WAITING)]
+        length, full = chunks * self.chunk + waiting, (waiting + frames) // self.chunk
+        given, totals = self._given(chunks), self._totals(length)
+        pushed = [a - b for a, b in zip(self._given(chunks + full), given, strict=True)]
+        flushed = [dims.maximum(a - b, 0) for a, b in zip(totals, given, strict=True)]
+        inputs, outputs = _starts(self.program.inputs), _starts(self.program.outputs)
+
+        def take(turn: Dim, stop: Dim) -> Code:
+            """The frames of chunk number `turn` of this push, up to frame `stop` of it."""
+            start = turn * self.chunk - waiting
+            first, place = dims.maximum(start, 0), dims.maximum(-start, 0)
+            return self._take(inputs, frames, first, place, stop - place)
+
+        turn, left = Symbol("turn", full), (waiting + frames) % self.chunk
+        is_steady = _is(waiting, 0) & _is(frames, self.chunk) & self._is_warm(chunks)
+        push = [
+            *self._take_timeless(inputs),
+            If(is_steady, [*self._step(inputs, outputs, chunks), Return(0)], []),
+            For(turn, [*take(turn, self.chunk), *self._step_and_give(chunks, turn, pushed)]),
+            *take(full, left),
+            Store(Memory(self.state, WAITING), as_scalar(left)),
+        ]
+        turn = Symbol("turn", self._chunks_in_all(length) - chunks)
+        flush = [
+            *self._silence_from(waiting),
+            For(turn, self._step_and_give(chunks, turn, flushed, length)),
+        ]
+        measure = [*self._require_room(length + frames), *self._report_shapes(pushed)]
+        measure_flush = [*self._require_exact(length), *self._report_shapes(flushed)]
+        pushing = [*self.blocks, *self.program.inputs, *self.program.outputs]
+        flushing = [*self.blocks, *self.program.outputs]
+        return {
+            MEASURE: Function(pushing, [frames], [*position, *measure]),
+            RUN: Function(pushing, [frames], [*position, *push], computes=True),
+            MEASURE_FLUSH: Function(flushing, [], [*position, *measure_flush]),
+            FLUSH: Function(flushing, [], [*position, *flush], computes=True),
+        }
+
+    def chunk_entries(self) -> dict[str, Function]:
+        """Every array is one chunk long.
+
+        `accept` takes the first `frames` frames of its inputs, which are the last if `ends` is 1.
+        `step` runs one chunk, and writes the first and the count of each output's real frames to
+        the table. `pending` gives 1 while an input that has ended leaves chunks to run.
+        """
+        frames, ends = Symbol("frames"), Symbol("ends", 2)
+        chunks, length = Symbol("chunks"), Symbol("length")
+        position = [self._load(chunks, CHUNKS), self._load(length, LENGTH)]
+        inputs, outputs = _starts(self.program.inputs), _starts(self.program.outputs)
+        longer, has_ended = chunks * self.chunk + frames, _is(ends, 1)
+        accept = [
+            If(has_ended, self._require_exact(longer), self._require_room(longer)),
+            *self._take_timeless(inputs),
+            *self._take(inputs, self.chunk, 0, 0, frames),
+            If(has_ended, self._silence_from(frames), []),
+            Store(Memory(self.state, LENGTH), as_scalar(longer)),
+        ]
+        is_pending = as_scalar(chunks) < as_scalar(self._chunks_in_all(length))
+
+        def step(end: Dim | None) -> Code:
+            ranges = self._real_frames(chunks, end)
+            report = self._report(number for pair in ranges for number in pair)
+            return [*self._step(self.staged, outputs, chunks, end), *report]
+
+        nothing = self._report(n for y in self.protocol.outputs for n in (y.frames, 0))
+        either = If(has_ended, [If(is_pending, step(length), nothing)], step(None))
+        accepting = [*self.blocks, *self.program.inputs]
+        stepping = [*self.blocks, *self.program.outputs]
+        return {
+            "accept": Function(accepting, [frames, ends], [*position, *accept]),
+            "step": Function(stepping, [ends], [*position, either], computes=True),
+            "pending": Function(self.blocks, [], [*position, If(is_pending, [Return(1)], [])]),
+        }
+
+    def _load(self, symbol: Symbol, word: int) -> Statement:
+        return Let(symbol, Memory(self.state, word))
+
+    def _report(self, numbers: Iterable[Dim]) -> Code:
+        return [Store(Memory(self.workspace, at), as_scalar(n)) for at, n in enumerate(numbers)]
+
+    def _report_shapes(self, counts: Sequence[Dim]) -> Code:
+        return self._report(
+            count if axis == timing.axis else size
+            for y, timing, count in zip(
+                self.program.outputs, self.protocol.outputs, counts, strict=True
+            )
+            for axis, size in enumerate(y.shape)
+        )
+
+    def _is_warm(self, chunks: Dim) -> Scalar:
+        return as_scalar(chunks) >= as_scalar(self.facts.warmup)
+
+    def _at_length(self, dim: Dim, length: Dim) -> Dim:
+        return dims.substitute(dim, {self.protocol.length: length})
+
+    def _totals(self, length: Dim) -> list[Dim]:
+        """The frames of each output in all, for an input of that length."""
+        sizes = (self._at_length(y.length, length) for y in self.protocol.outputs)
+        return [dims.maximum(size, 0) * dims.minimum(length, 1) for size in sizes]
+
+    def _chunks_in_all(self, length: Dim) -> Dim:
+        needed: Dim = 0
+        for total, y in zip(self._totals(length), self.protocol.outputs, strict=True):
+            own = dims.minimum(total, 1) * dims.ceil_div(total + y.delay, y.frames)
+            needed = dims.maximum(needed, own)
+        return needed
+
+    def _given(self, chunks: Dim) -> list[Dim]:
+        """The real frames of each output in so many chunks, while the input goes on."""
+        return [dims.maximum(chunks * y.frames - y.delay, 0) for y in self.protocol.outputs]
+
+    def _real_frames(self, chunk: Dim, end: Dim | None) -> list[tuple[Dim, Dim]]:
+        """For each output: the first real frame in that chunk, and how many there are."""
+        ranges = []
+        for at, y in enumerate(self.protocol.outputs):
+            early = y.delay - chunk * y.frames
+            first = dims.minimum(dims.maximum(early, 0), y.frames)
+            stop = y.frames if end is None else self._totals(end)[at] + early
+            ranges.append((first, dims.maximum(dims.minimum(stop, y.frames) - first, 0)))
+        return ranges
+
+    def _require_room(self, length: Dim) -> Code:
+        longest = self.protocol.longest
+        return [] if longest is None else [_refuse_if_negative(longest - length)]
+
+    def _require_exact(self, length: Dim) -> Code:
+        conditions = (self._at_length(each, length) for each in self.protocol.conditions)
+        return [If(_is(length, 0), [], list(map(_refuse_if_negative, conditions)))]
+
+    def _step(
+        self, inputs: list[Pointer], outputs: list[Pointer], chunk: Dim, end: Dim | None = None
+    ) -> Code:
+        """Runs chunk number `chunk`. `end` is the length of an input that has ended."""
+        if end is None:
+            is_steady = dims.minimum(dims.maximum(chunk + 1 - self.facts.warmup, 0), 1)
+            controls = [chunk, is_steady, self.chunk]
+        else:
+            real = dims.minimum(dims.maximum(end - chunk * self.chunk, 0), self.chunk)
+            controls = [chunk, 0, real]
+        pointers = [*_starts(self.blocks[:-1]), *inputs, *outputs]
+        return [
+            Call(self.compute, pointers, controls, may_fail=True),
+            Store(Memory(self.state, CHUNKS), as_scalar(chunk + 1)),
+        ]
+
+    def _step_and_give(
+        self, first: Dim, turn: Dim, counts: Sequence[Dim], end: Dim | None = None
+    ) -> Code:
+        """Runs the staged chunk, and adds its real frames to outputs that are `counts` long."""
+        chunk = first + turn
+        code = self._step(self.staged, self.spilled, chunk, end)
+        places = [a - b for a, b in zip(self._given(chunk), self._given(first), strict=True)]
+        for at, (start, count) in enumerate(self._real_frames(chunk, end)):
+            y, timing = self.program.outputs[at], self.protocol.outputs[at]
+            source: Place = self.spilled[at], timing.frames, start
+            code += _copy_frames(y, timing.axis, ((y, 0), counts[at], places[at]), source, count)
+        return code
+
+    def _take(
+        self, inputs: Sequence[Pointer | None], length: Dim, first: Dim, place: Dim, count: Dim
+    ) -> Code:
+        """Stages `count` frames at `place`, from inputs of `length` frames."""
+        return [
+            statement
+            for x, given, staged in zip(self.program.inputs, inputs, self.staged, strict=True)
+            if (axis := self.protocol.input_axes.get(x.origin)) is not None
+            for statement in _copy_frames(
+                x, axis, (staged, self.chunk, place), (given, length, first), count
+            )
+        ]
+
+    def _take_timeless(self, inputs: list[Pointer]) -> Code:
+        """The end of the input needs their latest values."""
+        return [
+            Copy(staged, given, x.nbytes)
+            for x, given, staged in zip(self.program.inputs, inputs, self.staged, strict=True)
+            if x.origin not in self.protocol.input_axes
+        ]
+
+    def _silence_from(self, frame: Dim) -> Code:
+        return self._take([None] * len(self.staged), self.chunk, frame, frame, self.chunk - frame)
+
+
+def _starts(buffers: Iterable[Buffer]) -> list[Pointer]:
+    return [(buffer, 0) for buffer in buffers]
+
+
+def _offsets(start: int, buffers: Sequence[Buffer]) -> list[int]:
+    """Where each lies if they follow `start`, and then where they end."""
+    sizes = (start, *(math.prod(dims.static(b.shape) or ()) * b.dtype.itemsize for b in buffers))
+    return list(accumulate(size + -size % ALIGNMENT for size in sizes))
+
+
+def _is(dim: Dim, number: int) -> Scalar:
+    return as_scalar(dim).equals(number)
+
+
+def _refuse_if_negative(dim: Dim) -> Statement:
+    return If(as_scalar(dim) < 0, [Return(WRONG_LENGTH)], [])
+
+
+def _copy_frames(like: Buffer, axis: int, target: Place, source: Place, count: Dim) -> Code:
+    """Between arrays that differ from `like` only in their length. No source gives zeros."""
+    frame_bytes = dims.product(like.shape[axis + 1 :]) * like.dtype.itemsize
+    rows = dims.product(like.shape[:axis])
+
+    def copy(row: Dim, frames: Dim) -> Statement:
+        to, origin = (
+            array and (array[0], array[1] + (row * length + first) * frame_bytes)
+            for array, length, first in (target, source)
+        )
+        assert to is not None
+        return Copy(to, origin, frames * frame_bytes)
+
+    row = Symbol("row", rows * dims.minimum(count, 1))
+    is_whole = _is(target[1] - count, 0) & _is(source[1] - count, 0)
+    return [If(is_whole, [copy(0, rows * count)], [For(row, [copy(row, count)])])]

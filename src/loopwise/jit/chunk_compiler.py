@@ -1,0 +1,83 @@
+"""Compiles streams over offline and fixed-window models."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from loopwise import pipeline
+from loopwise.errors import ModelError
+from loopwise.graph import Graph, dims
+from loopwise.graph.inputs import declared_inputs
+from loopwise.jit.chunk_records import Record, model_of, record_of
+from loopwise.jit.recipe import Recipe
+from loopwise.rewrite.specialize import fix_constants
+from loopwise.runtime.chunk_stream import Signature
+from loopwise.runtime.executable import Executable
+from loopwise.runtime.feeds import Feeds, Input
+from loopwise.runtime.lockstep import BLOCK
+from loopwise.streaming import ChunkModel, Request, StreamError, to_chunks
+from loopwise.streaming.preparation import freeze_structure
+from loopwise.streaming.request import time_axes
+
+
+class ChunkCompiler:
+    def __init__(self, recipe: Recipe, request: Mapping[str, Any]) -> None:
+        self.recipe, self.request = recipe, Request(**request)
+        self.options = replace(recipe.options, shapes={}, constants={})
+
+    @cached_property
+    def graph(self) -> Graph:
+        """The options' shapes and constants have been applied to it."""
+        graph = self.recipe.prepared(for_stream=True)
+        freeze_structure(graph)
+        return graph
+
+    def outline(self) -> tuple[tuple[Input, ...], tuple[str, ...], dict[str, int]]:
+        axes = time_axes(self.graph, self.request.time)
+        inputs = (each.with_time(axes.get(each.name)) for each in declared_inputs(self.graph))
+        return tuple(inputs), tuple(port.name for port in self.graph.ports), axes
+
+    def _chunks(self, signature: Signature) -> ChunkModel:
+        graph = pipeline.without_defaults(self.graph, dict(signature))
+        return to_chunks(graph, self.request, replace(self.options, shapes=dict(signature)))
+
+    def compiled(self, signature: Signature) -> Executable:
+        return pipeline.compile_stream(self._chunks(signature), self.options)
+
+    def batched(self, signature: Signature) -> Executable | None:
+        model = self._chunks(signature)
+        graph, count = model.steady, len(model.states)
+        frames, *states = graph.inputs[-1 - count :]
+        pairs = {x.name: y.name for x, y in zip(states, graph.ports[-count:], strict=True)}
+        fix_constants(graph, {frames.name: model.chunk})
+        shapes = {value.name: value.shape or () for value in graph.inputs}
+        # Integer products round differently, and a stream of its own has none.
+        skip = self.options.skip | {"integer_products"}
+        options = replace(self.options, skip=skip, flushes_denormals=model.flushes_denormals)
+        return pipeline.compile_batch(graph, options, shapes, pairs, model.outputs, BLOCK)
+
+    def blank(self) -> Feeds:
+        """Refuses what cannot stream, with 1 for each open size, unless that size does not fit."""
+        try:
+            model = to_chunks(self.graph.clone(), replace(self.request, open_size=1), self.options)
+        except (ModelError, StreamError) as error:
+            if isinstance(error, StreamError) and not isinstance(error.__cause__, ModelError):
+                raise
+            outputs = zip(self.graph.ports, self.graph.outputs, strict=True)
+            return {port.name: np.empty(0, y.dtype) for port, y in outputs}
+        return {
+            name: np.empty(dims.static(y.shape) or (), y.dtype).take([], timing.axis)
+            for (name, timing), y in zip(model.outputs.items(), model.general.outputs, strict=False)
+        }
+
+    def analysis(self, signature: Signature) -> Record:
+        return record_of(self._chunks(signature), self._source_bytes())
+
+    def compiled_from(self, analysis: Record) -> Executable:
+        return pipeline.compile_stream(model_of(analysis, self._source_bytes()), self.options)
+
+    def _source_bytes(self) -> bytes:
+        return (self.recipe.snapshot and self.recipe.snapshot.data()) or b""

@@ -1,0 +1,27 @@
+"""How the chunks of a stream's program join into the whole result."""
+
+from typing import NamedTuple
+
+from loopwise.graph import Dim, Symbol
+from loopwise.runtime.state import StatePlace
+
+
+class Output(NamedTuple):
+    """Chunk `k` gives `frames` frames along `axis`, from number `k * frames - delay` on."""
+
+    axis: int
+    frames: int
+    delay: int
+    length: Dim  # In all. Its one symbol is the length of the input.
+
+
+class StreamProtocol(NamedTuple):
+    chunk: int
+    warmup: int  # From this chunk on, a full one may take the steady path.
+    input_axes: dict[str, int]  # Of time, in each input that has it.
+    outputs: tuple[Output, ...]
+    states: tuple[StatePlace, ...]
+    length: Symbol  # Of the input.
+    conditions: tuple[Dim, ...]  # None of these is negative at a length that is exact.
+    longest: int | None
+    lengths: str  # The exact lengths, in words.
