@@ -103,6 +103,14 @@ def test_a_program_that_goes_wrong_in_memory_is_refused(root, monkeypatch):
         compile_and_run()
 
 
+def test_a_warm_cache_is_bypassed(tmp_path, monkeypatch):
+    lw.compile(MODEL, cache=tmp_path / "cache")
+    assert any((tmp_path / "cache").iterdir())
+    monkeypatch.setenv("LOOPWISE_DUMP", str(tmp_path / "dump"))
+    lw.compile(MODEL, cache=tmp_path / "cache")
+    assert any(tmp_path.glob("dump/*/*.ll"))
+
+
 def test_a_folder_that_cannot_be_made_is_explained(root):
     root.write_text("")
     with pytest.raises(lw.OptionError, match="LOOPWISE_DUMP"):

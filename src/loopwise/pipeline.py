@@ -11,6 +11,7 @@ LOOPWISE_DUMP, both write a file of that name.
 import gc
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from loopwise import recurrence
 from loopwise.codegen.program import generate
@@ -130,10 +131,15 @@ def _simplify(graph: Graph, options: Options) -> None:
     )
 
 
+def _hoist(graph: Graph, options: Options, target: Target) -> None:
+    hoist = partial(recurrence.optimize_loops, native=True, caches=target.caches)
+    run("hoist from loops", hoist, graph, options)
+
+
 def schedule(graph: Graph, options: Options, target: Target, members: int | None = None) -> Program:
     """The program of one stage: `recurrence.end_stage` has cut off what its results give sizes."""
     passed("end stage", graph)
-    run("hoist from loops", recurrence.optimize_loops, graph, options, native=True)
+    _hoist(graph, options, target)
     if options.runs("integer_products"):  # Last, since it hides products from the other passes.
         run("integer products", use_integer_products, graph)
     return schedule_items(lower_model(graph, options, target), options, target, members)
@@ -145,7 +151,7 @@ def schedule_chunks(model: ChunkModel, options: Options, target: Target) -> Prog
     for graph in dict.fromkeys((model.steady, model.general)):
         graph.context.assumptions = Assumptions({})
         _simplify(graph, options)
-        run("hoist from loops", recurrence.optimize_loops, graph, options, native=True)
+        _hoist(graph, options, target)
     return schedule_items(lower_stream(model, options, target), options, target)
 
 

@@ -29,7 +29,7 @@ def program(model, *shape):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("loopwise.recurrence.blocks._BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr("loopwise.recurrence.blocks._BLOCK_SHARE", 2**-18)
 
 
 @pytest.mark.parametrize("name", CELLS)

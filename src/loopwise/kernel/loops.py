@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 from loopwise.graph.dims import Dim, Symbol
 from loopwise.graph.types import INT64, DType
+from loopwise.kernel.printable import Printable
 from loopwise.kernel.scalar import Scalar
 from loopwise.kernel.tensors import Buffer
 
@@ -150,7 +151,7 @@ Statement: TypeAlias = Assign | Let | Prefetch | ReadClock | Store | For | If | 
 
 
 @dataclass(slots=True)
-class Function:
+class Function(Printable):
     """Returns a status, which is 0 unless a `Return` says otherwise."""
 
     buffers: list[Buffer]

@@ -21,7 +21,7 @@ from loopwise.ops.reduction import converted
 Activation: TypeAlias = Callable[[Scalar], Scalar]
 
 # Two directions share a loop, which overlaps their latencies, while their weights fit the L1 cache.
-_SHARED_LOOP_WEIGHTS = 4096
+_SHARED_LOOP_SHARE = 1 / 3  # Of that cache, for each direction.
 # An attribute of ours: the layer continues a longer one, so its states outlast an empty input.
 CONTINUES = "continues"
 _FUNCTIONS: dict[str, tuple[Callable[..., Scalar], tuple[str, ...]]] = {
@@ -167,7 +167,8 @@ class Recurrent(Op):
             _Run(cell, flag, [views.pick(build, s, 0, index) if s else empty for s in initial])
             for index, (cell, flag) in enumerate(zip(cells, backwards, strict=True))
         ]
-        shares_loop = dims.at_most(dims.product(cells[0].recurrence.shape), _SHARED_LOOP_WEIGHTS)
+        room = int(_SHARED_LOOP_SHARE * build.methods.target.caches.l1) // 4
+        shares_loop = dims.at_most(dims.product(cells[0].recurrence.shape), room)
         for group in [runs] if shares_loop else [[run] for run in runs]:
             self._run(build, group, lengths)
         steps = source.shape[0]

@@ -13,9 +13,9 @@ from loopwise.ops.emitter import END, Emitter
 from loopwise.ops.operands import shape_of
 from loopwise.recurrence.form import Recurrence, add_capture, frame_of, write_loop
 from loopwise.recurrence.hoisting import Tracks, Writer
+from loopwise.targets.target import Caches
 
-# What is stored for one block should stay in the second-level cache.
-_BLOCK_ELEMENTS = 1 << 17
+_BLOCK_SHARE = 1 / 2  # Of the L2 cache, where what is stored for one block should stay.
 _BLOCK_MULTIPLE = 24  # Whole tiles of a matrix product, and whole steps of most delays.
 _BLOCKS_WORTH_HAVING = 8
 
@@ -31,9 +31,10 @@ class Stretch(NamedTuple):
 StretchWriter: TypeAlias = Callable[[Emitter, Stretch], list[Value]]
 
 
-def block_size(emit: Emitter, steps: Dim, stored: float) -> int | None:
+def block_size(emit: Emitter, steps: Dim, stored: float, caches: Caches) -> int | None:
     """For a loop that stores so many elements a step. None if it is short enough as it is."""
-    size = max(int(_BLOCK_ELEMENTS // max(stored, 1)) // _BLOCK_MULTIPLE, 2) * _BLOCK_MULTIPLE
+    room = _BLOCK_SHARE * caches.l2 / 4  # In float32.
+    size = max(int(room // max(stored, 1)) // _BLOCK_MULTIPLE, 2) * _BLOCK_MULTIPLE
     return None if emit.context.at_most(steps, size * _BLOCKS_WORTH_HAVING) else size
 
 

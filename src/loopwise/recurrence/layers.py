@@ -8,11 +8,12 @@ from loopwise.ops.emitter import Emitter
 from loopwise.ops.operands import shape_of
 from loopwise.ops.recurrent import CONTINUES, Recurrent
 from loopwise.recurrence.blocks import Stretch, block_size, in_blocks
+from loopwise.targets.target import Caches
 
 _WEIGHT_SLOTS = (1, 2, 3, 7)
 
 
-def layer_in_blocks(emit: Emitter, node: Node) -> list[Value] | None:
+def layer_in_blocks(emit: Emitter, node: Node, caches: Caches) -> list[Value] | None:
     op = definition(node)
     assert isinstance(op, Recurrent)
     shapes = [dims.static(value.shape) for value in map(node.optional, _WEIGHT_SLOTS) if value]
@@ -23,7 +24,7 @@ def layer_in_blocks(emit: Emitter, node: Node) -> list[Value] | None:
     if None in shapes or node.input(0).shape is None:
         return None
     (steps, batch, _), (_, rows, units) = shape_of(node.input(0)), shape_of(node.input(2))
-    size = block_size(emit, steps, max(dims.bounds(batch * rows)[0], dims.bounds(rows)[0]))
+    size = block_size(emit, steps, max(dims.bounds(batch * rows)[0], dims.bounds(rows)[0]), caches)
     if size is None or 0 in shape_of(node.input(0)) or not emit.context.at_most(1, steps):
         return None
     zeros = Value.constant(np.zeros((), node.input(0).dtype))

@@ -26,6 +26,7 @@ from loopwise.recurrence.projections import split_projections
 from loopwise.recurrence.reading import read_counted, read_scan
 from loopwise.recurrence.stages import is_sized
 from loopwise.rewrite.dead_code import is_preserved
+from loopwise.targets.target import TYPICAL_CACHES, Caches
 
 PASS_NAMES = ("hoist_invariants", "split_projections", "hoist", "widen_steps", "block_loops")
 
@@ -50,16 +51,18 @@ def standardize_loops(graph: Graph, *, for_file: bool = False) -> None:
     replace_lists(graph, for_file=for_file)
 
 
-def optimize_loops(graph: Graph, options: Options, *, native: bool = False) -> list[LoopChange]:
+def optimize_loops(
+    graph: Graph, options: Options, *, native: bool = False, caches: Caches = TYPICAL_CACHES
+) -> list[LoopChange]:
     """Leave in each loop only what is sequential. With `native`, the result is not for export."""
     standardize_loops(graph, for_file=not native)
-    rewriter = _Rewriter(options, native=native, scans_only=native)
+    rewriter = _Rewriter(options, native=native, scans_only=native, caches=caches)
     rewriter.run(graph)
     if native and options.runs("block_loops"):
         for node in graph.nodes():
             if isinstance(definition(node), Recurrent) and not is_preserved(node):
                 emit = Emitter(graph, node.inputs)
-                _replace(emit, node, layer_in_blocks(emit, node))
+                _replace(emit, node, layer_in_blocks(emit, node, caches))
     return rewriter.changes
 
 
@@ -82,6 +85,7 @@ class _Rewriter:
     options: Options
     native: bool
     scans_only: bool
+    caches: Caches = TYPICAL_CACHES
     changes: list[LoopChange] = field(default_factory=list)
 
     def run(self, root: Graph) -> None:
@@ -153,7 +157,7 @@ class _Rewriter:
 
     def _write_hoisted(self, emit: Emitter, loop: Recurrence, phases: Phases) -> list[Value]:
         may_block = self.native and self.options.runs("block_loops") and can_regroup(emit, loop)
-        if size := may_block and block_size(emit, loop.steps, phases.stored_elements):
+        if size := may_block and block_size(emit, loop.steps, phases.stored_elements, self.caches):
             return write_in_blocks(emit, loop, size, self._write_block, self._write_block)
         return phases.write(self._write_cycles)
 

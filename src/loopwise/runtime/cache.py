@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from blake3 import blake3
 
+from loopwise.dump import is_dumping
 from loopwise.errors import OptionError
 from loopwise.runtime.fingerprint import digest, installation, source_has_changed
 from loopwise.runtime.memory import aligned_bytes
@@ -40,7 +41,7 @@ class Cache(NamedTuple):
     def chosen(option: bool | str) -> "Cache | None":
         """The cache that the `cache` option and the environment ask for, if any."""
         folder = option if isinstance(option, str) else os.environ.get("LOOPWISE_CACHE")
-        if not option or (folder or "").lower() == "off" or installation() is None:
+        if not option or (folder or "").lower() == "off" or is_dumping() or installation() is None:
             return None
         if not folder:
             from platformdirs import user_cache_dir
