@@ -10,12 +10,11 @@ from typing import NamedTuple
 import loopwise
 
 ROOT = Path(loopwise.__file__).parent
-RUNTIME = ["errors", "limits", "options", "version", "targets", "runtime"]
+RUNTIME = ["errors", "limits", "options", "version", "dump", "targets", "runtime"]
 COMPILER = ["graph", "kernel", "ops", "rewrite", "recurrence", "streaming", "schedule", "codegen"]
 # Each imports only from itself and from those before it.
 LAYERS = [
     *RUNTIME,
-    "dump",
     *("graph", "kernel", "ops", "frontends"),
     *("rewrite", "recurrence", "streaming", "schedule", "codegen", "pass_runner", "pipeline"),
     *("jit", "tools", "compat", "backend", "cli", "__main__"),
