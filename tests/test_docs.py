@@ -3,10 +3,12 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import loopwise as lw
 from loopwise.ops import OPERATORS
+from loopwise.targets.catalog import runnable_targets
 from tests.recurrence.cells import bodies, cell, hoisted, scan
 from tests.rewrite.checks import checked, operators
 from tests.support import assert_close, noise, parse, reference
@@ -23,6 +25,19 @@ def test_the_api_reference_is_current():
 def test_the_chart_is_current():
     script = runpy.run_path(str(DOCS / "chart.py"))
     assert script["CHART"].read_text("utf-8") == script["chart"](), "run python docs/chart.py"
+
+
+@pytest.mark.skipif("avx2" not in runnable_targets(), reason="the listings are for AVX2")
+def test_the_traced_model_gives_the_listings(tmp_path, monkeypatch):
+    page = (DOCS / "architecture.md").read_text()
+    monkeypatch.setenv("LOOPWISE_TARGET", "avx2")
+    monkeypatch.setenv("LOOPWISE_DUMP", str(tmp_path))
+    lw.stream(onnx.parser.parse_model(re.search(r"```onnx\n(.*?)```", page, re.S)[1]), chunk=8)
+    dumps = [set(path.read_text().splitlines()) for path in tmp_path.glob("*/*")]
+    listings = re.findall(r"```text\n(.*?)```", page, re.S)
+    assert len(listings) == 7
+    for listing in listings:
+        assert any(set(listing.splitlines()) <= lines for lines in dumps), listing
 
 
 @pytest.fixture
