@@ -51,7 +51,7 @@ class Binding(NamedTuple):
     arena_bytes: int
 
 
-class _Run(NamedTuple):
+class _Measured(NamedTuple):
     inputs: list[Argument]
     outputs: list[Argument]
     sizes: list[int]
@@ -105,7 +105,7 @@ class Executable:
         )
         return Binding(call, self.messages, run.arena_bytes)
 
-    def _run_on(self, feeds: Mapping[str, Array]) -> _Run | None:
+    def _run_on(self, feeds: Mapping[str, Array]) -> _Measured | None:
         for name, array in self.fixed.items():
             given = feeds.get(name)
             if given is None or given.shape != array.shape or given.tobytes() != array.tobytes():
@@ -122,7 +122,7 @@ class Executable:
         inputs = [each._replace(block=sizing.get(each.name)) for each in run.inputs]
         return run._replace(inputs=inputs + _exactly({**self.fixed, **sizing}))
 
-    def _measure(self, shapes: Sizes, elements: Sizes) -> _Run | None:
+    def _measure(self, shapes: Sizes, elements: Sizes) -> _Measured | None:
         sizes = self._sizes(shapes, elements)
         if sizes is None:
             return None
@@ -137,7 +137,7 @@ class Executable:
             Argument(s.name, s.dtype, tuple(next(rest) for _ in s.shape)) for s in self.outputs
         ]
         inputs = [Argument(slot.name, slot.dtype, shapes[slot.name]) for slot in self.inputs]
-        return _Run(inputs, outputs, sizes, arena_bytes)
+        return _Measured(inputs, outputs, sizes, arena_bytes)
 
     def _sizes(self, shapes: Sizes, elements: Sizes) -> list[int] | None:
         if shapes.keys() != {slot.name for slot in self.inputs}:
