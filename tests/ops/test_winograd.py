@@ -7,7 +7,7 @@ import loopwise as lw
 from loopwise.kernel.builder import Methods
 from loopwise.kernel.program import Loop, kernels
 from loopwise.ops import convolution
-from loopwise.ops.winograd import Tile
+from loopwise.ops.winograd import AxisTile
 from loopwise.schedule import program
 from tests.programs import program_of
 from tests.support import assert_close, noise, parse, reference
@@ -35,7 +35,7 @@ def convolution_model(shape, weights, tail="Identity(a)", **attributes):
     ],
 )
 def test_each_kind_of_tile_at_fixed_and_run_time_lengths(kernel, tiles, attributes, monkeypatch):
-    chosen = {axis: Tile(*tile) for axis, tile in tiles.items()}
+    chosen = {axis: AxisTile(*tile) for axis, tile in tiles.items()}
     monkeypatch.setattr(convolution, "choose_tiles", lambda *_: chosen)
     leading = (2, 9, *[10] * (len(kernel) - 1))
     model = convolution_model((*leading, "T"), noise(19, 9, *kernel), "Relu(a)", **attributes)

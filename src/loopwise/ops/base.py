@@ -65,7 +65,7 @@ class Op:
         return [node.input(0).dtype] * len(node.outputs)
 
     def axis_labels(self, node: Node) -> AxisLabels | None:
-        """With these the operator streams, leaves loops, and may lie on a cycle of delays."""
+        """Its unmixed axes, along which it streams, leaves loops, and lies on cycles of delays."""
         return None
 
     def evaluate(self, node: Node, /, *operands: Any, **_: Any) -> Arrays:

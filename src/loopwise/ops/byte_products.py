@@ -20,7 +20,7 @@ from loopwise.kernel.views import broadcast_at, replaced
 from loopwise.ops.convolution import convolve
 from loopwise.ops.matmul import matrix_product
 from loopwise.ops.reduction import reduce_axes
-from loopwise.ops.windows import Window
+from loopwise.ops.windows import SlidingWindow
 
 _UINT32 = np.dtype(np.uint32)
 _FOUR_ONES = 0x01010101
@@ -109,9 +109,9 @@ def byte_convolution(
     build: Builder,
     factors: Sequence[Tensor],
     zeros: Sequence[Tensor | None],
-    windows: Sequence[Window],
+    windows: Sequence[SlidingWindow],
 ) -> Tensor:
-    """Of one group. `zeros` broadcast against the result."""
+    """The convolution of one group. `zeros` broadcast against the result."""
     x, weights = factors
     # Padding stands for the real number zero, so it holds the zero point.
     margins = [(0, 0), (0, 0), *((window.before, window.after) for window in windows)]

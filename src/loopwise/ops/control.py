@@ -10,8 +10,8 @@ from loopwise.ops.lowering import lower_graph
 from loopwise.ops.operands import agree, require, shape_of
 
 
-@operator()
-class If(Op):
+@operator("If")
+class Conditional(Op):
     @staticmethod
     def branches(node: Node) -> tuple[Graph, Graph]:
         return node.get("then_branch"), node.get("else_branch")

@@ -12,13 +12,11 @@ from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import replaced
 from loopwise.ops.base import AxisLabels, Op, Tensors, Types, Undetermined, operator
 from loopwise.ops.fourier_bases import analyse, find_basis, synthesise
-from loopwise.ops.labels import (
-    mixing_all_but_batch,
-)
+from loopwise.ops.labels import mixing_all_but_batch
 from loopwise.ops.matmul import operand
 from loopwise.ops.operands import agree, require, require_shape, shape_of, unknown_shape
 from loopwise.ops.windows import (
-    Window,
+    SlidingWindow,
     WindowReader,
     padding_mode,
     per_axis,
@@ -29,7 +27,7 @@ from loopwise.ops.winograd import choose_tiles, convolve_by_tiles
 
 
 def convolution_shapes(node: Node, weights_slot: int = 1) -> tuple[Shape, tuple[int, ...]]:
-    """Of the input and of the weights."""
+    """The shapes of the input and of the weights."""
     weights = dims.static(shape_of(node.input(weights_slot), at_least=3))
     if weights is None:
         raise Undetermined
@@ -49,7 +47,7 @@ def _with_bias(build: Builder, y: Tensor, bias: Tensor | None, like: Tensor) -> 
 
 
 def convolve(
-    build: Builder, x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int
+    build: Builder, x: Tensor, weights: Tensor, windows: Sequence[SlidingWindow], groups: int
 ) -> Tensor:
     reader = WindowReader(build, x, windows, Const(0, x.dtype))
     filters, depth = weights.shape[:2]
@@ -97,7 +95,7 @@ def _long_axis(sizes: Shape) -> int | None:
 @operator()
 class Conv(Op):
     @staticmethod
-    def windows(node: Node) -> list[Window]:
+    def windows(node: Node) -> list[SlidingWindow]:
         shape, weights = convolution_shapes(node)
         return sliding_windows(node, shape[2:], weights[2:])
 
@@ -177,7 +175,7 @@ class ConvTranspose(Op):
             if spread.stride > 1 and spread.dilation > 1:
                 source = _interleave_zeros(build, source, axis + 2, spread.stride)
                 spreads[axis] = spread._replace(stride=1)
-        phases = _Phases(build, source, operand(build, weights), spreads, node.get("group"))
+        phases = _Polyphase(build, source, operand(build, weights), spreads, node.get("group"))
         return _with_bias(build, phases.result(), bias, x)
 
 
@@ -213,7 +211,7 @@ def _interleave_zeros(build: Builder, x: Tensor, axis: int, stride: int) -> Tens
     return views.reshape(build, padded, replaced(x.shape, axis, x.shape[axis] * stride))
 
 
-class _Phases:
+class _Polyphase:
     """A transposed convolution without its zeros.
 
     Position `frame * stride + phase` of the uncropped result meets only the taps `phase`,
@@ -233,7 +231,7 @@ class _Phases:
             first, rounds = before // stride, -(-taps // stride)
             frames = (before + outputs - 1) // stride + 1 - first
             lead = (rounds - 1) * dilation - first
-            self.windows.append(Window(size, frames, rounds, 1, dilation, lead, 0))
+            self.windows.append(SlidingWindow(size, frames, rounds, 1, dilation, lead, 0))
         self.reader = WindowReader(build, x, self.windows, Const(0, x.dtype))
 
     def result(self) -> Tensor:

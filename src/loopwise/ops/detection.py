@@ -16,7 +16,7 @@ from loopwise.kernel.tensors import Load, Position, Tensor
 from loopwise.ops.base import Op, Tensors, Types, Undetermined, operator
 from loopwise.ops.operands import agree, require, require_order, require_shape, shape_of
 from loopwise.ops.reduction import converted, widened
-from loopwise.ops.windows import Window, sliding_windows
+from loopwise.ops.windows import SlidingWindow, sliding_windows
 
 _CANDIDATE, _SUPPRESSED = -1, -2
 _MOST_SAMPLES = 1 << 24  # In one bin of a region.
@@ -296,7 +296,7 @@ class MaxRoiPool(RegionPool):
 @operator()
 class DeformConv(Op):
     @staticmethod
-    def windows(node: Node) -> list[Window]:
+    def windows(node: Node) -> list[SlidingWindow]:
         shape = shape_of(node.input(0), at_least=3)
         kernel = dims.static(shape_of(node.input(1), len(shape))[2:])
         if kernel is None:

@@ -8,9 +8,7 @@ from loopwise.kernel.scalar import Scalar, as_scalar, maximum, select
 from loopwise.kernel.tensors import Load, Position, Tensor
 from loopwise.ops.base import AxisLabels, Op, Tensors, Types, Undetermined, operator
 from loopwise.ops.indexing import checked_positions, require_reduction, scatter_updates
-from loopwise.ops.labels import (
-    mixing,
-)
+from loopwise.ops.labels import mixing
 from loopwise.ops.operands import (
     agree,
     axis_index,

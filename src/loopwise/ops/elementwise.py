@@ -28,9 +28,7 @@ from loopwise.kernel.scalar import (
 from loopwise.kernel.tensors import Tensor
 from loopwise.kernel.views import broadcast_at
 from loopwise.ops.base import OPERATORS, Arrays, AxisLabels, Op, Tensors, Types, operator
-from loopwise.ops.labels import (
-    broadcast_labels,
-)
+from loopwise.ops.labels import broadcast_labels
 from loopwise.ops.open_results import must_stay_open
 from loopwise.ops.operands import broadcast, rank_of, require, require_broadcast_to, shape_of
 from loopwise.ops.tails import tail_may_show

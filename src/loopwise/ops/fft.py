@@ -11,7 +11,7 @@ from loopwise.kernel.tensors import Position, Tensor
 
 _LONGEST_DENSE = 64  # Up to this length, a transform is one product with its basis.
 _LARGEST_PRIME = 512
-_FIRST_RADIX = 16  # Later stages run along the results of the first, so these should fill a vector.
+_FIRST_RADIX = 16  # Later passes run along the results of the first, so these should fill a vector.
 _LATER_RADIX = 8
 
 
@@ -41,7 +41,7 @@ def roots(steps: Array, length: int, sign: int = -1) -> Array:
 
 
 def radices(length: int) -> list[int]:
-    """The factors of `length`, one for each stage."""
+    """The factors of `length`, one for each pass."""
     if length <= _LONGEST_DENSE:
         return [length]
     factors: list[int] = []
@@ -50,14 +50,14 @@ def radices(length: int) -> list[int]:
         candidates = (*range(most, 1, -1), *range(most + 1, length + 1))
         factors.append(next(n for n in candidates if length % n == 0))
         length //= factors[-1]
-    return [factors[0], *sorted(factors[1:])]  # The last stage often needs only half its results.
+    return [factors[0], *sorted(factors[1:])]  # The last pass often needs only half its results.
 
 
 def fourier(build: Builder, z: Tensor, length: int, bins: int, sign: int = -1) -> Tensor:
     """The first `bins` of the transform of [..., sample, part], padded with zeros to `length`.
 
-    Between stages, the data is [..., part, offset, bin]: the transforms so far of the samples
-    `offset`, `offset + rest`, ... Each stage joins several of them, and leaves its bins in order.
+    Between passes, the data is [..., part, offset, bin]: the transforms so far of the samples
+    `offset`, `offset + rest`, ... Each pass joins several of them, and leaves its bins in order.
     """
     *batch, samples, parts = z.shape
     assert isinstance(samples, int)
@@ -70,11 +70,13 @@ def fourier(build: Builder, z: Tensor, length: int, bins: int, sign: int = -1) -
     data = view((*batch, parts, padded.shape[-2], 1), lambda at: padded[*at[:-3], at[-2], at[-3]])
     for radix in factors:
         rest //= radix
-        data = _stage(build, data, radix, rest, bins if rest == 1 else length, sign)
+        data = _butterflies(build, data, radix, rest, bins if rest == 1 else length, sign)
     return view((*batch, bins, 2), lambda at: data[*at[:depth], at[-1], 0, at[-2]])
 
 
-def _stage(build: Builder, data: Tensor, radix: int, rest: int, bins: int, sign: int) -> Tensor:
+def _butterflies(
+    build: Builder, data: Tensor, radix: int, rest: int, bins: int, sign: int
+) -> Tensor:
     *batch, parts, offsets, known = data.shape
     assert isinstance(offsets, int)
     assert isinstance(known, int)
@@ -106,7 +108,7 @@ def _by_convolution(build: Builder, z: Tensor, length: int, bins: int, sign: int
     result = times(build, fourier(build, filtered, size, bins, 1), chirp[:bins])
 
     def of_real_signal(at: Position) -> Scalar:
-        """Its first and middle bins are real. Rounding noise there would decide their phases."""
+        """An element whose first and middle bins are kept real: noise would decide their phases."""
         is_real = as_scalar(2 * at[-2] % length) < 1
         return select(is_real & (as_scalar(at[-1]) > 0), 0, result[at] + 0)  # Never -0.
 

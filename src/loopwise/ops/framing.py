@@ -11,10 +11,7 @@ from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import reshape
 from loopwise.ops.base import Arrays, AxisLabels, Op, Tensors, Types, Undetermined, operator
 from loopwise.ops.fft import fourier
-from loopwise.ops.labels import (
-    mixing,
-    mixing_all_but_batch,
-)
+from loopwise.ops.labels import mixing, mixing_all_but_batch
 from loopwise.ops.matmul import operand
 from loopwise.ops.operands import int_list, require, require_order, require_shape, shape_of
 from loopwise.ops.reduction import converted

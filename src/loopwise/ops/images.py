@@ -9,19 +9,10 @@ from loopwise.kernel.builder import Builder, filled
 from loopwise.kernel.scalar import Const, Scalar, apply, as_scalar, maximum, minimum, select
 from loopwise.kernel.tensors import Load, Position, Tensor
 from loopwise.ops.base import AxisLabels, Op, Tensors, Types, operator
-from loopwise.ops.labels import (
-    mixing_all_but_batch,
-)
-from loopwise.ops.operands import (
-    agree,
-    dim_list,
-    int_list,
-    require,
-    require_order,
-    shape_of,
-)
+from loopwise.ops.labels import mixing_all_but_batch
+from loopwise.ops.operands import agree, dim_list, int_list, require, require_order, shape_of
 from loopwise.ops.reduction import converted, widened
-from loopwise.ops.windows import Window, sliding_windows
+from loopwise.ops.windows import SlidingWindow, sliding_windows
 
 _FARTHEST = 1 << 40  # Sampling positions are cut off here, so that index arithmetic cannot wrap.
 _TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
@@ -65,7 +56,7 @@ class Col2Im(Op):
     static_operands = (1, 2)
 
     @staticmethod
-    def windows(node: Node) -> list[Window]:
+    def windows(node: Node) -> list[SlidingWindow]:
         return sliding_windows(node, dim_list(node, "", 1) or (), int_list(node, "", 2) or ())
 
     def infer(self, node: Node) -> Types:

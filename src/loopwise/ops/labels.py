@@ -32,7 +32,7 @@ def mixing(
     remedy: str = USE_BOUNDED,
     operands: int = 1,
 ) -> AxisLabels:
-    """For an operator that works along `axes`, and whose first operands have its result's rank."""
+    """The labels of an operator that works along `axes` of its first `operands`."""
     rank = rank_of(node.input(0))
     mixed = {axis % rank for axis in axes if rank}
     labels = [None if axis in mixed else axis for axis in range(rank)]

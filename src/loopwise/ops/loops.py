@@ -21,7 +21,7 @@ from loopwise.ops.operands import agree, axis_index, require, shape_of
 PADDED = "padded"
 
 
-class Track(NamedTuple):
+class ScanAxis(NamedTuple):
     """How a Scan moves along one of its sequences. The axis may count from the end."""
 
     axis: int
@@ -32,8 +32,8 @@ class ScanParts(NamedTuple):
     body: Graph
     initial: list[Value]
     sequences: list[Value]
-    reads: list[Track]
-    writes: list[Track]
+    reads: list[ScanAxis]
+    writes: list[ScanAxis]
 
     @staticmethod
     def of(node: Node) -> "ScanParts":
@@ -51,13 +51,13 @@ class ScanParts(NamedTuple):
         )
 
 
-def _tracks(node: Node, side: str, count: int) -> list[Track]:
+def _tracks(node: Node, side: str, count: int) -> list[ScanAxis]:
     name = "directions" if node.version < 9 and side == "input" else f"scan_{side}_directions"
     axes = node.get(f"scan_{side}_axes") or (0,) * count
     directions = node.get(name) or (0,) * count
     require(len(axes) == len(directions) == count, f"it needs one axis and direction per {side}")
     require(set(directions) <= {0, 1}, "its directions must be 0 or 1")
-    return [Track(axis, bool(flag)) for axis, flag in zip(axes, directions, strict=True)]
+    return [ScanAxis(axis, bool(flag)) for axis, flag in zip(axes, directions, strict=True)]
 
 
 def _receive(inner: Value, outer: Value, shape: Shape | None) -> None:
@@ -150,7 +150,7 @@ class Scan(Op):
         return last
 
 
-def _in_step_order(build: Builder, sequence: Tensor, track: Track) -> Tensor:
+def _in_step_order(build: Builder, sequence: Tensor, track: ScanAxis) -> Tensor:
     axis = track.axis % sequence.rank
     if axis:
         others = [each for each in range(sequence.rank) if each != axis]
@@ -176,7 +176,7 @@ def _lower_batched_scan(
     def run_member(member: Dim, _: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         length = lengths[member,] if lengths else as_scalar(count)
 
-        def read(table: Tensor, track: Track, step: Dim) -> Tensor:
+        def read(table: Tensor, track: ScanAxis, step: Dim) -> Tensor:
             time: Dim | Scalar = count - 1 - step if track.is_backward else step
             if track.is_backward and lengths:
                 time = maximum(length - as_scalar(step + 1), 0)
@@ -248,8 +248,8 @@ def _is_true(value: Value) -> bool:
     return value.array is not None and value.array.size == 1 and bool(value.array.all())
 
 
-@operator()
-class Loop(Op):
+@operator("Loop")
+class WhileLoop(Op):
     def infer(self, node: Node) -> Types:
         parts = LoopParts.of(node)
         body, states = parts.body, parts.body.inputs[2:]

@@ -14,9 +14,7 @@ from loopwise.kernel.tensors import Computed, Load, Position, Tensor
 from loopwise.kernel.views import broadcast_at
 from loopwise.ops.base import Arrays, AxisLabels, Op, Tensors, Types, operator
 from loopwise.ops.fourier_bases import analyse, find_basis, synthesise
-from loopwise.ops.labels import (
-    broadcast_labels,
-)
+from loopwise.ops.labels import broadcast_labels
 from loopwise.ops.operands import (
     agree,
     broadcast,
@@ -36,7 +34,7 @@ def operand(build: Builder, x: Tensor) -> Tensor:
 
 
 def matrix_product(node: Node, build: Builder, left: Tensor, right: Tensor) -> Tensor:
-    """Of two stacks of matrices, whose leading axes broadcast."""
+    """The product of two stacks of matrices, whose leading axes broadcast."""
     batch = broadcast(node, [left.shape[:-2], right.shape[:-2]])
     if right.rank == 2 and (basis := find_basis(build, views.transpose(build, right, (1, 0)))):
         return analyse(build, left, basis)

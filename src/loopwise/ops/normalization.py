@@ -11,10 +11,7 @@ from loopwise.kernel.scalar import Scalar, apply, maximum, select, with_tail
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import broadcast_at, reshape
 from loopwise.ops.base import Arrays, AxisLabels, Op, Tensors, Types, operator
-from loopwise.ops.labels import (
-    USE_WINDOW,
-    mixing,
-)
+from loopwise.ops.labels import USE_WINDOW, mixing
 from loopwise.ops.moments import Moments, moments
 from loopwise.ops.open_results import must_stay_open
 from loopwise.ops.operands import (
@@ -27,13 +24,7 @@ from loopwise.ops.operands import (
     require_shape,
     shape_of,
 )
-from loopwise.ops.reduction import (
-    converted,
-    precise,
-    reduce_axes,
-    reduced_shape,
-    widened,
-)
+from loopwise.ops.reduction import converted, precise, reduce_axes, reduced_shape, widened
 from loopwise.ops.tails import tail_may_show
 
 _DEVIATION_FLOOR = 1e-9  # The epsilon of MeanVarianceNormalization before it was an attribute.

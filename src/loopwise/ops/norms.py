@@ -13,9 +13,7 @@ from loopwise.kernel.scalar import Const, Scalar, apply, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import broadcast_at
 from loopwise.ops.base import AxisLabels, Op, Tensors, Types, operator
-from loopwise.ops.labels import (
-    mixing,
-)
+from loopwise.ops.labels import mixing
 from loopwise.ops.operands import axis_index, require, shape_of
 from loopwise.ops.pooling import Pool, fold_window
 from loopwise.ops.reduction import Reduction, reduce_axes, widened

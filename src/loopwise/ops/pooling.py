@@ -7,17 +7,15 @@ from loopwise.kernel.reductions import fold
 from loopwise.kernel.scalar import Const, Scalar, as_scalar, identity, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.ops.base import AxisLabels, Op, Tensors, Types, operator
-from loopwise.ops.labels import (
-    mixing_all_but_batch,
-)
+from loopwise.ops.labels import mixing_all_but_batch
 from loopwise.ops.operands import shape_of
 from loopwise.ops.reduction import widened
-from loopwise.ops.windows import Window, WindowReader, sliding_windows
+from loopwise.ops.windows import SlidingWindow, WindowReader, sliding_windows
 
 
 class Pool(Op):
     @staticmethod
-    def windows(node: Node) -> list[Window]:
+    def windows(node: Node) -> list[SlidingWindow]:
         shape = shape_of(node.input(0), at_least=3)
         return sliding_windows(node, shape[2:], node.get("kernel_shape"))
 
@@ -91,7 +89,7 @@ class AveragePool(Pool):
         )
 
 
-def _taps_inside(window: Window, output: Dim, with_padding: bool) -> Dim:
+def _taps_inside(window: SlidingWindow, output: Dim, with_padding: bool) -> Dim:
     low, high = (-window.before, window.size + window.after) if with_padding else (0, window.size)
     start = output * window.stride - window.before
     first = dims.maximum(dims.ceil_div(low - start, window.dilation), 0)

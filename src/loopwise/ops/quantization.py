@@ -17,10 +17,7 @@ from loopwise.kernel.views import broadcast_at
 from loopwise.ops.base import AxisLabels, Op, Tensors, Types, operator
 from loopwise.ops.byte_products import byte_convolution, byte_matrix_product
 from loopwise.ops.convolution import convolution_shapes, convolve
-from loopwise.ops.labels import (
-    mixing,
-    mixing_all_but_batch,
-)
+from loopwise.ops.labels import mixing, mixing_all_but_batch
 from loopwise.ops.lowering import require_native_type
 from loopwise.ops.matmul import product_labels
 from loopwise.ops.operands import (
@@ -33,7 +30,7 @@ from loopwise.ops.operands import (
     require_shape,
     shape_of,
 )
-from loopwise.ops.windows import Window, sliding_windows
+from loopwise.ops.windows import SlidingWindow, sliding_windows
 
 UINT8 = np.dtype(np.uint8)
 
@@ -256,7 +253,7 @@ class IntegerMatMul(IntegerProduct):
 class IntegerConv(IntegerProduct):
     """The weights may have parameters for each filter."""
 
-    def windows(self, node: Node) -> list[Window]:
+    def windows(self, node: Node) -> list[SlidingWindow]:
         shape, weights = convolution_shapes(node, self.sides(node)[1][0])
         agree(node, shape[1], weights[1] * node.get("group"), "its input's and weights' channels")
         return sliding_windows(node, shape[2:], weights[2:])

@@ -18,9 +18,7 @@ from loopwise.kernel.reductions import fold, running
 from loopwise.kernel.scalar import Const, Scalar, apply, as_scalar, minimum, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.ops.base import AxisLabels, Op, Tensors, Types, Undetermined, definition, operator
-from loopwise.ops.labels import (
-    mixing,
-)
+from loopwise.ops.labels import mixing
 from loopwise.ops.operands import require, require_order, shape_of
 from loopwise.ops.reduction import reduce_axes, widened
 

@@ -13,9 +13,7 @@ from loopwise.kernel.tensors import Load, Position, Tensor
 from loopwise.kernel.views import broadcast_at
 from loopwise.ops.base import AxisLabels, Op, Tensors, Types, Undetermined, operator
 from loopwise.ops.elements import along
-from loopwise.ops.labels import (
-    mixing,
-)
+from loopwise.ops.labels import mixing
 from loopwise.ops.normalization import Softmax
 from loopwise.ops.operands import axis_index, dim_list, require, require_order, shape_of
 from loopwise.ops.reduction import reduce_axes, reduced_shape, widened
@@ -75,12 +73,12 @@ def _sorted(node: Node, build: Builder, keys: Tensor, axis: int) -> Tensor:
     rounds = [[(2 << bit) - 1, *(1 << low for low in reversed(range(bit)))] for bit in range(bits)]
     masks = constant(np.concatenate(rounds).astype(INT64))
 
-    def step(stage: Dim, old: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def step(turn: Dim, old: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         key, place = map(build.addressable, old)
 
         def source(at: Position) -> Scalar:
             own = as_scalar(at[axis])
-            other = own ^ masks[stage,]
+            other = own ^ masks[turn,]
             other = select(other < as_scalar(size), other, own)
             there = along(at, axis, other)
             is_first = _precedes(key[at], place[at], Load(key, there), Load(place, there))

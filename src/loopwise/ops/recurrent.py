@@ -164,7 +164,9 @@ class Recurrent(Op):
         cells = [self._cell(node, build, source, rest, index) for index in range(len(backwards))]
         empty = filled((source.shape[1], cells[0].recurrence.shape[1]), 0, source.dtype)
         runs = [
-            _Run(cell, flag, [views.pick(build, s, 0, index) if s else empty for s in initial])
+            _Direction(
+                cell, flag, [views.pick(build, s, 0, index) if s else empty for s in initial]
+            )
             for index, (cell, flag) in enumerate(zip(cells, backwards, strict=True))
         ]
         room = int(_SHARED_LOOP_SHARE * build.methods.target.caches.l1) // 4
@@ -215,7 +217,7 @@ class Recurrent(Op):
         late = views.cut(build, both, 0, rows, rows)
         return Cell(node, build, inputs, recurrence, late, peepholes, activations)
 
-    def _run(self, build: Builder, runs: list["_Run"], lengths: Tensor | None) -> None:
+    def _run(self, build: Builder, runs: list["_Direction"], lengths: Tensor | None) -> None:
         steps = runs[0].cell.inputs.shape[0]
 
         def body(step: Dim, states: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -237,7 +239,7 @@ class Recurrent(Op):
 
 
 @dataclass(slots=True)
-class _Run:
+class _Direction:
     cell: Cell
     is_backward: bool
     states: list[Tensor]

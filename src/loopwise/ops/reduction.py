@@ -16,10 +16,7 @@ from loopwise.kernel.reductions import fold, running
 from loopwise.kernel.scalar import Scalar, apply, as_scalar, identity, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.ops.base import OPERATORS, Arrays, AxisLabels, Op, Tensors, Types, operator
-from loopwise.ops.labels import (
-    USE_WINDOW,
-    mixing,
-)
+from loopwise.ops.labels import USE_WINDOW, mixing
 from loopwise.ops.open_results import must_stay_open, overflows_in_file
 from loopwise.ops.operands import axis_index, axis_indexes, int_list, rank_of, require, shape_of
 
@@ -211,7 +208,7 @@ class Mean(Reduction):
 
 @operator()
 class ReduceLogSumExp(Reduction):
-    """Of integers, only the result is truncated, as in the standard's function."""
+    """With integer operands only the result is truncated, as in the standard's function."""
 
     def __init__(self) -> None:
         super().__init__(is_real=True)

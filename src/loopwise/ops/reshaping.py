@@ -9,10 +9,7 @@ from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, view
 from loopwise.kernel.tensors import Tensor
 from loopwise.ops.base import Arrays, AxisLabels, Op, Tensors, Types, Undetermined, operator
-from loopwise.ops.labels import (
-    broadcast_labels,
-    mixing,
-)
+from loopwise.ops.labels import broadcast_labels, mixing
 from loopwise.ops.operands import (
     agree,
     axis_index,

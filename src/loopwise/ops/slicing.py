@@ -12,9 +12,7 @@ from loopwise.kernel.scalar import Const
 from loopwise.kernel.tensors import Tensor
 from loopwise.kernel.views import replaced
 from loopwise.ops.base import Arrays, AxisLabels, Op, Tensors, Types, Undetermined, operator
-from loopwise.ops.labels import (
-    mixing,
-)
+from loopwise.ops.labels import mixing
 from loopwise.ops.operands import (
     agree,
     axis_index,
@@ -30,7 +28,7 @@ from loopwise.ops.operands import (
 _BEYOND_ANY_SIZE = 1 << 60
 
 
-class Span(NamedTuple):
+class AxisCut(NamedTuple):
     """The elements that a slice takes along one axis."""
 
     axis: int
@@ -45,7 +43,7 @@ class Slice(Op):
     static_operands = (1, 2, 3, 4)
 
     @staticmethod
-    def spans(node: Node) -> list[Span]:
+    def spans(node: Node) -> list[AxisCut]:
         shape = shape_of(node.input(0))
         starts, ends = dim_list(node, "starts", 1) or (), dim_list(node, "ends", 2) or ()
         axes = axis_indexes(int_list(node, "axes", 3) or range(len(starts)), len(shape))
@@ -85,7 +83,7 @@ class Slice(Op):
         return x
 
 
-def _span(node: Node, axis: int, size: Dim, start: Dim, end: Dim, step: int) -> Span:
+def _span(node: Node, axis: int, size: Dim, start: Dim, end: Dim, step: int) -> AxisCut:
     def clamp(position: Dim, low: int, high: Dim) -> Dim:
         if isinstance(position, int) and abs(position) >= _BEYOND_ANY_SIZE:
             return high if position > 0 else low
@@ -96,7 +94,7 @@ def _span(node: Node, axis: int, size: Dim, start: Dim, end: Dim, step: int) -> 
         raise Undetermined
 
     if isinstance(size, int) and size == 0:
-        return Span(axis, 0, 0, 1)
+        return AxisCut(axis, 0, 0, 1)
     if step > 0:
         first, stop = clamp(start, 0, size), clamp(end, 0, size)
         reach = stop - first
@@ -105,7 +103,7 @@ def _span(node: Node, axis: int, size: Dim, start: Dim, end: Dim, step: int) -> 
         reach = dims.minimum(first - stop, size)
     is_size = reach == size or (node.context.assumptions is None and reach in node.context.sizes)
     reach = reach if is_size else dims.maximum(reach, 0)
-    return Span(axis, first, dims.ceil_div(reach, abs(step)), step)
+    return AxisCut(axis, first, dims.ceil_div(reach, abs(step)), step)
 
 
 @operator()
@@ -114,7 +112,7 @@ class Split(Op):
     static_operands = (1,)
 
     @staticmethod
-    def spans(node: Node) -> list[Span]:
+    def spans(node: Node) -> list[AxisCut]:
         shape = shape_of(node.input(0))
         axis, count = axis_index(node.get("axis"), len(shape)), len(node.outputs)
         size, lengths = shape[axis], dim_list(node, "split", 1)
@@ -126,7 +124,7 @@ class Split(Op):
         require(len(lengths) == count, "it needs one length for each output")
         agree(node, dims.total(lengths), size, "the lengths of the parts and of the whole")
         firsts = accumulate(lengths[:-1], initial=0)
-        return [Span(axis, *pair, 1) for pair in zip(firsts, lengths, strict=True)]
+        return [AxisCut(axis, *pair, 1) for pair in zip(firsts, lengths, strict=True)]
 
     def infer(self, node: Node) -> Types:
         x = node.input(0)

@@ -13,18 +13,9 @@ from loopwise.kernel.builder import Builder, constant
 from loopwise.kernel.tensors import Tensor
 from loopwise.ops.base import Arrays, AxisLabels, Op, Tensors, Types, Undetermined, operator
 from loopwise.ops.fft import fourier, times
-from loopwise.ops.labels import (
-    mixing,
-)
+from loopwise.ops.labels import mixing
 from loopwise.ops.matmul import operand
-from loopwise.ops.operands import (
-    axis_index,
-    dim_list,
-    int_list,
-    require,
-    require_order,
-    shape_of,
-)
+from loopwise.ops.operands import axis_index, dim_list, int_list, require, require_order, shape_of
 from loopwise.ops.reduction import converted
 
 

@@ -12,7 +12,7 @@ from loopwise.kernel.tensors import Position, Tensor
 from loopwise.ops.operands import require
 
 
-class Window(NamedTuple):
+class SlidingWindow(NamedTuple):
     """Output `o` reads the inputs `o * stride + tap * dilation - before`."""
 
     size: Dim  # Of the input.
@@ -55,7 +55,7 @@ def share_padding(mode: str, amount: Dim) -> tuple[Dim, Dim]:
     return (half, amount - half) if mode == "SAME_UPPER" else (amount - half, half)
 
 
-def sliding_windows(node: Node, sizes: Shape, kernel: Sequence[int]) -> list[Window]:
+def sliding_windows(node: Node, sizes: Shape, kernel: Sequence[int]) -> list[SlidingWindow]:
     rank, mode = len(sizes), padding_mode(node)
     require(len(kernel) == rank and all(k > 0 for k in kernel), "its kernel does not fit its input")
     pads = per_axis(node, "pads", 2 * rank, 0) if mode == "NOTSET" else (0,) * (2 * rank)
@@ -76,14 +76,16 @@ def sliding_windows(node: Node, sizes: Shape, kernel: Sequence[int]) -> list[Win
             outputs = dims.minimum(outputs, dims.ceil_div(size + before, stride))
         else:
             outputs = (size + before + after - reach) // stride + 1
-        windows.append(Window(size, outputs, taps, stride, dilations[axis], before, after))
+        windows.append(SlidingWindow(size, outputs, taps, stride, dilations[axis], before, after))
     return windows
 
 
 class WindowReader:
     """Reads a tensor [batch, channel, ...] under windows, with as much padding as they touch."""
 
-    def __init__(self, build: Builder, x: Tensor, windows: Sequence[Window], fill: Scalar) -> None:
+    def __init__(
+        self, build: Builder, x: Tensor, windows: Sequence[SlidingWindow], fill: Scalar
+    ) -> None:
         self.windows = windows
         self.extents: Shape = tuple(len(window.live_taps) for window in windows)
         margins: list[tuple[Dim, Dim]] = []

@@ -24,7 +24,7 @@ from loopwise.kernel.reductions import contract
 from loopwise.kernel.scalar import Const, Scalar, apply, as_scalar, select
 from loopwise.kernel.tensors import Buffer, Position, Tensor
 from loopwise.kernel.views import replaced
-from loopwise.ops.windows import Window
+from loopwise.ops.windows import SlidingWindow
 from loopwise.ops.winograd_safety import channel_gains, uneven_tiles
 from loopwise.runtime.memory import transient_zeros
 
@@ -49,7 +49,7 @@ _LEAST_GAIN = 1.15
 _MOST_OF_SPARE = 1 / 6  # What one convolution may take of the memory that is left for all.
 
 
-class Tile(NamedTuple):
+class AxisTile(NamedTuple):
     """How one axis is transformed."""
 
     outputs: int
@@ -60,10 +60,12 @@ class Tile(NamedTuple):
         return self.outputs + self.taps - 1
 
 
-Tiles = dict[int, Tile]  # By spatial axis.
+Tiles = dict[int, AxisTile]  # By spatial axis.
 
 
-def choose_tiles(batch: Dim, weights: Tensor, windows: Sequence[Window], methods: Methods) -> Tiles:
+def choose_tiles(
+    batch: Dim, weights: Tensor, windows: Sequence[SlidingWindow], methods: Methods
+) -> Tiles:
     """The cheapest way, or no tiles if the plain sum is about as good."""
     if not isinstance(weights, Buffer) or weights.data is None or weights.dtype != FLOAT32:
         return {}
@@ -110,16 +112,16 @@ def choose_tiles(batch: Dim, weights: Tensor, windows: Sequence[Window], methods
     return min((each for each in choices if not each or weight_count(each) <= room), key=cost)
 
 
-def _tiles_for(window: Window) -> Iterator[Tile]:
+def _tiles_for(window: SlidingWindow) -> Iterator[AxisTile]:
     if window.stride == 1 and len(window.live_taps) == window.taps > 1:
         for outputs in (4, 3, 2):
             for taps in dict.fromkeys((window.taps, outputs)):
-                if taps <= window.taps and (tile := Tile(outputs, taps)).points in _POINTS:
+                if taps <= window.taps and (tile := AxisTile(outputs, taps)).points in _POINTS:
                     yield tile
 
 
 @cache
-def _transforms(tile: Tile) -> tuple[Array, Array, Array]:
+def _transforms(tile: AxisTile) -> tuple[Array, Array, Array]:
     """The matrices for inputs, for weights and for products."""
 
     def evaluation(terms: int) -> Array:
@@ -179,7 +181,7 @@ def _transformed_weights(weights: Array, tiles: Tiles) -> Buffer:
 class _Axis:
     """With a dilation, outputs that lie that far apart share a tile. Each such tile is a place."""
 
-    def __init__(self, window: Window, tile: Tile | None) -> None:
+    def __init__(self, window: SlidingWindow, tile: AxisTile | None) -> None:
         self.size, taps = tile or (1, 1)
         self.window, self.gap = window, window.dilation if tile else 1
         self.groups = -(-window.taps // taps)
@@ -201,7 +203,7 @@ class _Axis:
 
 
 def convolve_by_tiles(
-    build: Builder, x: Tensor, weights: Tensor, windows: Sequence[Window], tiles: Tiles
+    build: Builder, x: Tensor, weights: Tensor, windows: Sequence[SlidingWindow], tiles: Tiles
 ) -> Tensor | None:
     """None if the method is not safe for these weights."""
     assert isinstance(weights, Buffer)
@@ -267,7 +269,7 @@ def convolve_by_tiles(
     def output(at: Position) -> Scalar:
         place = [a.place_of(each) for a, each in zip(axes, at[2:], strict=True)]
 
-        def through(matrix_of: Callable[[Tile], Array]) -> Scalar:
+        def through(matrix_of: Callable[[AxisTile], Array]) -> Scalar:
             rows = [
                 (matrix_of(tile), at[2 + axis] // axes[axis].gap % tile.outputs)
                 for axis, tile in tiles.items()

@@ -17,7 +17,7 @@ from loopwise.kernel.builder import Builder, constant
 from loopwise.kernel.reductions import contract, fold
 from loopwise.kernel.scalar import Scalar, as_scalar, select
 from loopwise.kernel.tensors import Position, Tensor
-from loopwise.ops.windows import Window
+from loopwise.ops.windows import SlidingWindow
 
 _PATCH = 3  # Neighbouring taps along each axis. Every window holds such a patch.
 _WIDEST_RANGE = 8  # Of the loudest position of a tile over the mean of its quietest patch.
@@ -33,7 +33,7 @@ _GAINS = (2.0**-36, 2.0**24)
 _TOO_LOUD = 2.0**74
 
 
-def channel_gains(weights: Array, windows: Sequence[Window]) -> Array | None:
+def channel_gains(weights: Array, windows: Sequence[SlidingWindow]) -> Array | None:
     """How much each input channel counts towards the outputs. None if the method is unsafe."""
     for window in windows:
         reach = (window.taps - 1) * window.dilation
@@ -63,7 +63,7 @@ def uneven_tiles(
     build: Builder,
     padded: Tensor,
     gains: Array,
-    windows: Sequence[Window],
+    windows: Sequence[SlidingWindow],
     places: Shape,
     spans: Sequence[int],
     source: Callable[[Position, Position], Position],
@@ -89,7 +89,7 @@ def uneven_tiles(
 
 
 def _patch_means(
-    build: Builder, loudness: Tensor, windows: Sequence[Window], patch: Sequence[int]
+    build: Builder, loudness: Tensor, windows: Sequence[SlidingWindow], patch: Sequence[int]
 ) -> Tensor:
     """The mean of the patch that starts at each position, without its padding, or else infinity."""
     counts = [
@@ -108,7 +108,7 @@ def _patch_means(
     return build.compute((loudness.shape[0], *(each.shape[0] for each in counts)), mean)
 
 
-def _unpadded(window: Window, size: int, at: Position) -> Scalar:
+def _unpadded(window: SlidingWindow, size: int, at: Position) -> Scalar:
     """How many of `size` taps, from the position `at` on, meet the input itself."""
     places = (as_scalar(at[0] + step * window.dilation - window.before) for step in range(size))
     return reduce(add, (((n >= 0) & (n < as_scalar(window.size))).to(FLOAT32) for n in places))

@@ -20,7 +20,7 @@ _BLOCK_MULTIPLE = 24  # Whole tiles of a matrix product, and whole steps of most
 _BLOCKS_WORTH_HAVING = 8
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """What some consecutive steps of a loop read."""
 
     initial: list[Value]
@@ -28,18 +28,18 @@ class Stretch(NamedTuple):
     captures: list[Value]
 
 
-StretchWriter: TypeAlias = Callable[[Emitter, Stretch], list[Value]]
+SegmentWriter: TypeAlias = Callable[[Emitter, Segment], list[Value]]
 
 
 def block_size(emit: Emitter, steps: Dim, stored: float, caches: Caches) -> int | None:
-    """For a loop that stores so many elements a step. None if it is short enough as it is."""
+    """The steps in a block, if each stores `stored` elements. None if the loop is short enough."""
     room = _BLOCK_SHARE * caches.l2 / 4  # In float32.
     size = max(int(room // max(stored, 1)) // _BLOCK_MULTIPLE, 2) * _BLOCK_MULTIPLE
     return None if emit.context.at_most(steps, size * _BLOCKS_WORTH_HAVING) else size
 
 
 def in_blocks(
-    emit: Emitter, run: Stretch, size: int, write_block: StretchWriter, write_rest: StretchWriter
+    emit: Emitter, run: Segment, size: int, write_block: SegmentWriter, write_rest: SegmentWriter
 ) -> list[Value]:
     """A loop over whole blocks of `size` frames, and then one over the frames that are left."""
     steps, states = shape_of(run.sequences[0])[0], len(run.initial)
@@ -53,7 +53,7 @@ def in_blocks(
     outer = Recurrence(body, run.initial, blocks, [], blocks[0])
     captures = [add_capture(body, outer.captures, value) for value in run.captures]
     inner = Emitter(body, body.inputs + captures)
-    for value in write_block(inner, Stretch(outer.states, outer.frames, captures)):
+    for value in write_block(inner, Segment(outer.states, outer.frames, captures)):
         body.add_output(value, Port(value.name))
     inner.sweep()
     outputs = write_loop(emit, outer)
@@ -63,7 +63,7 @@ def in_blocks(
 
     tails = [emit.cut(sequence, whole, END) for sequence in run.sequences]
     emit.measure(tails)
-    rest = write_rest(emit, Stretch(outputs[:states], tails, list(run.captures)))
+    rest = write_rest(emit, Segment(outputs[:states], tails, list(run.captures)))
     return rest[:states] + [emit.concat(pair) for pair in zip(results, rest[states:], strict=True)]
 
 
@@ -72,7 +72,7 @@ def write_in_blocks(
 ) -> list[Value]:
     assert not loop.is_backward
 
-    def write(writer: Writer, emit: Emitter, part: Stretch) -> list[Value]:
+    def write(writer: Writer, emit: Emitter, part: Segment) -> list[Value]:
         shorter = replace(
             loop,
             body=loop.body.clone(emit.context),
@@ -83,7 +83,7 @@ def write_in_blocks(
         )
         return writer(emit, shorter)
 
-    run = Stretch(loop.initial, loop.sequences or [loop.clock], loop.captures)
+    run = Segment(loop.initial, loop.sequences or [loop.clock], loop.captures)
     return in_blocks(emit, run, size, partial(write, write_block), partial(write, write_rest))
 
 

@@ -38,7 +38,7 @@ class Tracks:
         return value is not None and (value.producer is not None or value in self._inputs)
 
     def outside(self, value: Value) -> Value:
-        """Its sequence if it varies, else itself."""
+        """What stands for `value` outside the loop: a sequence, if it varies."""
         if self.varies(value):
             return self.sequences[value]
         if value not in self.fixed:
@@ -103,7 +103,7 @@ class Phases:
 
     @property
     def stored_elements(self) -> float:
-        """For each step, in the sequences that hoisting brings into being."""
+        """The elements that each step adds to the sequences that hoisting makes."""
         read = {value for node in self.hoisted for value in node.inputs if value and value.producer}
         return sum(map(elements, read.union(*(node.outputs for node in self.hoisted))))
 

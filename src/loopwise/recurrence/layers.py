@@ -7,7 +7,7 @@ from loopwise.ops import definition
 from loopwise.ops.emitter import Emitter
 from loopwise.ops.operands import shape_of
 from loopwise.ops.recurrent import CONTINUES, Recurrent
-from loopwise.recurrence.blocks import Stretch, block_size, in_blocks
+from loopwise.recurrence.blocks import Segment, block_size, in_blocks
 from loopwise.targets.target import Caches
 
 _WEIGHT_SLOTS = (1, 2, 3, 7)
@@ -48,13 +48,13 @@ def _direction(
             index * len(node.get("activations")) // 2 :
         ]
 
-    def write(emit: Emitter, part: Stretch) -> list[Value]:
+    def write(emit: Emitter, part: Segment) -> list[Value]:
         given = dict(zip(slots, part.captures, strict=True)) | dict(enumerate(part.initial, 5))
         inputs = [*part.sequences, *map(given.get, range(1, max(given) + 1))]
         sequence, *last = emit.add(node.op_type, inputs, attributes, 1 + len(initial), node.name)
         return [*last, sequence]
 
-    whole = Stretch(
+    whole = Segment(
         [emit.cut(state, index, index + 1) for state in initial],
         [emit.flip(node.input(0)) if is_backward else node.input(0)],
         [emit.cut(node.input(slot), index, index + 1) for slot in slots],

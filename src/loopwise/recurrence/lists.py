@@ -26,7 +26,7 @@ def has_lists(root: Graph) -> bool:
 
 
 def replace_lists(root: Graph, *, for_file: bool = False) -> None:
-    """With `for_file`, the result must suit runtimes that guess shapes after a Loop of no steps."""
+    """Turn lists into tensors. `for_file` allows for runtimes' guesses after a Loop of no steps."""
     has_changed = True
     # What one round replaces gives the next one shapes to go by.
     while has_changed and has_lists(root):

@@ -6,7 +6,7 @@ from functools import partial
 from loopwise.graph import Dim, Graph, Node, Value
 from loopwise.ops import definition, infer_graph
 from loopwise.ops.emitter import Emitter
-from loopwise.ops.loops import LoopParts, Track
+from loopwise.ops.loops import LoopParts, ScanAxis
 from loopwise.ops.recurrent import Recurrent
 from loopwise.options import Options
 from loopwise.recurrence.blocks import (
@@ -126,7 +126,7 @@ class _Rewriter:
             loop.limit = None
         if self.native and loop.is_backward:
             loop = replace(loop, sequences=list(map(emit.flip, loop.sequences)), is_backward=False)
-            writes = [Track(axis, not flag) for axis, flag in writes]
+            writes = [ScanAxis(axis, not flag) for axis, flag in writes]
         earlier = len(emit.added)
         has_moved = self._prepare(emit, loop)
         change.steps, change.invariant = loop.steps, list(map(str, emit.added[earlier:]))
@@ -173,7 +173,7 @@ class _Rewriter:
 
 
 def _without_invariants(emit: Emitter, node: Node, change: LoopChange) -> list[Value] | None:
-    """For the loops that have no other form, such as those that end early."""
+    """Move only the invariants out of a loop with no other form, such as an early exit."""
     body, captures = node.get("body").clone(emit.context), node.captures
     steps = LoopParts.of(node).steps if node.op_type == "Loop" else None
     earlier = len(emit.added)

@@ -9,7 +9,7 @@ from loopwise.graph import Dim, Editor, Node, Port, Symbol, Value, dims
 from loopwise.graph.types import CODE_OF_DTYPE, INT64
 from loopwise.ops.base import Undetermined
 from loopwise.ops.emitter import END, Emitter
-from loopwise.ops.loops import LoopParts, ScanParts, Track
+from loopwise.ops.loops import LoopParts, ScanAxis, ScanParts
 from loopwise.ops.operands import rank_of, shape_of
 from loopwise.ops.slicing import Slice
 from loopwise.recurrence.counters import assume_number, derived_steps, progression
@@ -27,7 +27,7 @@ from loopwise.recurrence.invariants import hoist_invariants
 _FEW_STEPS = 1024
 
 
-def read_scan(emit: Emitter, node: Node) -> tuple[Recurrence, list[Track]] | None:
+def read_scan(emit: Emitter, node: Node) -> tuple[Recurrence, list[ScanAxis]] | None:
     """The form, and where the time of each of its results goes in the node's own."""
     body, initial, sequences, reads, writes = ScanParts.of(node)
     is_typed = all(_is_typed(value) for value in initial + sequences)
@@ -42,10 +42,10 @@ def read_scan(emit: Emitter, node: Node) -> tuple[Recurrence, list[Track]] | Non
     twin = body.clone(emit.context)
     loop = Recurrence(twin, initial, ordered, node.captures, ordered[0], node.name, is_backward)
     _tidy(loop)
-    return loop, [Track(axis, flag != is_backward) for axis, flag in writes]
+    return loop, [ScanAxis(axis, flag != is_backward) for axis, flag in writes]
 
 
-def read_counted(emit: Emitter, node: Node) -> tuple[Recurrence, list[Track]] | None:
+def read_counted(emit: Emitter, node: Node) -> tuple[Recurrence, list[ScanAxis]] | None:
     parts = LoopParts.of(node)
     limit = _limit(emit, node) if all(map(_is_typed, parts.initial)) else None
     if limit is None:
@@ -89,7 +89,7 @@ def read_counted(emit: Emitter, node: Node) -> tuple[Recurrence, list[Track]] | 
     _tidy(loop)
     if not loop.results and not is_indexing and dims.bounds(loop.steps)[1] > _FEW_STEPS:
         return None  # It needs no memory for its steps, and should not come to.
-    return loop, [Track(0, False)] * len(loop.results)
+    return loop, [ScanAxis(0, False)] * len(loop.results)
 
 
 def _limit(emit: Emitter, node: Node) -> Value | None:

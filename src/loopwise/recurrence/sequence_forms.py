@@ -46,7 +46,7 @@ class _Site:
 
     @property
     def rank(self) -> int:
-        """Of a frame of the first operand."""
+        """The rank of a frame of the first operand."""
         return rank_of(self.node.input(0))
 
     @property

@@ -24,7 +24,7 @@ def simplify(
     native: bool = False,
     growth: int = FILE_GROWTH,
     rules: Iterable[Rule] = (),
-    progress: Callable[[str], None] = lambda stage: None,
+    progress: Callable[[str], None] = lambda _: None,
 ) -> Counter[str]:
     """Infer and simplify `graph` in place. Returns how often each rule applied.
 

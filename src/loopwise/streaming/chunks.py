@@ -17,7 +17,7 @@ from loopwise.kernel.protocol import Output
 from loopwise.ops import definition
 from loopwise.ops.recurrent import Recurrent
 from loopwise.rewrite.dead_code import remove_dead_code
-from loopwise.streaming.draft import Carry, Draft
+from loopwise.streaming.draft import Carried, Draft
 from loopwise.streaming.emitter import ChunkEmitter, sizes
 from loopwise.streaming.lengths import Lengths, unlimited
 from loopwise.streaming.timeline import Timeline
@@ -64,7 +64,7 @@ class ChunkModel:
 
     @property
     def multiply_adds(self) -> int:
-        """In the contractions of one steady chunk."""
+        """The multiply-adds in the contractions of one steady chunk."""
         return _multiply_adds(self.steady)
 
     def output_length(self, name: str, length: int) -> int:
@@ -98,7 +98,7 @@ def _multiply_adds(graph: Graph) -> int:
     return total
 
 
-class Result(NamedTuple):
+class NewFrames(NamedTuple):
     """The new frames of an output."""
 
     block: Value
@@ -106,7 +106,7 @@ class Result(NamedTuple):
     line: Timeline
 
 
-def finish(draft: Draft, inputs: Mapping[str, int], results: Mapping[str, Result]) -> ChunkModel:
+def finish(draft: Draft, inputs: Mapping[str, int], results: Mapping[str, NewFrames]) -> ChunkModel:
     ports = {name: result.block for name, result in results.items()} | _progress(draft, results)
     nodes, carries = _live(draft, list(ports.values()))
     pasts: dict[Value, tuple[int, int]] = {}  # For each block: its axis, and the frames to keep.
@@ -136,7 +136,7 @@ def _state(source: str, like: Value, axis: int | None, frames: int) -> State:
     return State(source, like.dtype, shape, axis)
 
 
-def _progress(draft: Draft, results: Mapping[str, Result]) -> dict[str, Value]:
+def _progress(draft: Draft, results: Mapping[str, NewFrames]) -> dict[str, Value]:
     """The outputs that tell which frames are real, and when the last has come."""
     emit, done, ports = draft.emit, draft.has_ended, {}
     for name, (_, _, line) in results.items():
@@ -151,7 +151,7 @@ def _progress(draft: Draft, results: Mapping[str, Result]) -> dict[str, Value]:
     return ports | {"stream.done": draft.steady(done, emit.constant(False, BOOL))}
 
 
-def _live(draft: Draft, outputs: list[Value]) -> tuple[list[Node], list[Carry]]:
+def _live(draft: Draft, outputs: list[Value]) -> tuple[list[Node], list[Carried]]:
     """What the outputs of this chunk or of any later one depend on."""
     carried = {carry.now: carry.next for carry in draft.carries}
     pending = [*outputs, *(carry.now for carry in draft.carries[:2])]
@@ -173,7 +173,7 @@ class _Path:
         self,
         draft: Draft,
         states: Sequence[State],
-        carries: Sequence[Carry],
+        carries: Sequence[Carried],
         pasts: Mapping[Value, tuple[int, int]],
         is_steady: bool,
     ) -> None:

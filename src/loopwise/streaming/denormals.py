@@ -168,7 +168,7 @@ def _einsum(node: Node, *operands: Magnitudes) -> Magnitudes:
 
 
 def _sum(node: Node, x: Magnitudes, *_: object) -> Magnitudes:
-    """Over the axes that the result lacks."""
+    """The bounds on a sum over the axes that the result lacks."""
     before, after = node.input(0).shape, node.outputs[0].shape
     if before is None or after is None:
         return sizes.summed(x, _STEPS)
@@ -259,7 +259,7 @@ def _exp(_: Node, x: Magnitudes) -> Magnitudes:
 
 
 def _exact(result: Magnitudes) -> Rule:
-    """For an operator that tells a denormal from zero."""
+    """The rule for an operator that tells a denormal from zero."""
 
     def rule(_: Node, *operands: Magnitudes | None) -> Magnitudes:
         _require(not any(x.loss for x in operands if x))
@@ -304,7 +304,7 @@ def _batch_normalized(node: Node, x: Magnitudes, *parameters: Magnitudes) -> Mag
 def _recurrent_layer(
     node: Node, x: Magnitudes, w: Magnitudes, r: Magnitudes, *rest: Magnitudes | None
 ) -> list[Magnitudes]:
-    """Its gates keep or shrink a loss. Its candidate must hide one under its bias."""
+    """A layer's gates keep or shrink a loss. Its candidate must hide one under its bias."""
     usual = {"LSTM": ("sigmoid", "tanh", "tanh"), "GRU": ("sigmoid", "tanh"), "RNN": ("tanh",)}
     named = [name.lower() for name in node.get("activations") or ()]
     _require(named == list(usual[node.op_type] * 2)[: len(named)])

@@ -14,7 +14,7 @@ from loopwise.streaming.timeline import Span, Timeline
 
 
 @dataclass(slots=True)
-class Carry:
+class Carried:
     """A value that each chunk hands to the next. It starts as zeros."""
 
     source: str
@@ -23,7 +23,7 @@ class Carry:
 
 
 class Draft:
-    """It holds both paths at once: `Steady(general, steady)` marks where they differ."""
+    """The general and the steady graph in one. `Steady(general, steady)` marks a difference."""
 
     def __init__(self, context: Context, time: TimeAxis, chunk: int) -> None:
         own = replace(context, assumptions=None, sizes=set(), preserve=frozenset())
@@ -31,7 +31,7 @@ class Draft:
         self.emit = emit = ChunkEmitter(self.graph)
         self.time = time
         self.chunk = chunk
-        self.carries: list[Carry] = []
+        self.carries: list[Carried] = []
         self.warmup = 0  # The first chunk that is out of reach of the start.
         self.has_ends = True  # False while windows share frames, so that none is first or last.
         self._uncertain: dict[Dim, int] = {}
@@ -46,9 +46,9 @@ class Draft:
         self.received = received.next
         self.has_ended = emit("Less", real, chunk)
 
-    def carry(self, source: str, dtype: DType | None, shape: tuple[int, ...]) -> Carry:
+    def carry(self, source: str, dtype: DType | None, shape: tuple[int, ...]) -> Carried:
         value = Value("", dtype, shape)
-        self.carries.append(Carry(source, value, value))
+        self.carries.append(Carried(source, value, value))
         return self.carries[-1]
 
     def steady(self, general: Value, steady: Value) -> Value:

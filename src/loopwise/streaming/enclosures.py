@@ -71,7 +71,7 @@ def _repeat(*parts: Enclosure) -> int:
 
 
 def anything(*parts: Enclosure) -> Enclosure:
-    """Of some function of `parts`."""
+    """The enclosure of an unknown function of `parts`."""
     return between(-math.inf, math.inf, _repeat(*parts))
 
 
@@ -88,7 +88,7 @@ def _common(parts: tuple[Enclosure, ...]) -> tuple[int, bool]:
 
 
 def either(*parts: Enclosure) -> Enclosure:
-    """Of elements that are each taken from one of `parts`, in the same way in every chunk."""
+    """The enclosure of elements taken from `parts`, in the same way in every chunk."""
     low, high = _each(min, (x.low for x in parts)), _each(max, (x.high for x in parts))
     return _made(low, high, *_common(parts))
 

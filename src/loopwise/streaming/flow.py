@@ -83,7 +83,7 @@ class Flow:
                 self.tracks[value] = stored(self.draft, block, axis, line, None)
 
     def timeline(self, length: Dim) -> Timeline:
-        """Of an axis that is made from the input's length alone."""
+        """The timeline of an axis that is made from the input's length alone."""
         frames = self.time.rate(length) * self.draft.chunk
         if frames <= 0:
             raise Refusal(f"makes an axis of {length} elements, which the final length decides")

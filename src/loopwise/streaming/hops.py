@@ -10,7 +10,7 @@ from contextlib import suppress
 from loopwise.errors import OptionError
 from loopwise.graph import Graph, Node, Symbol, Value, dims
 from loopwise.ops.operands import shape_of
-from loopwise.streaming.chunks import ChunkModel, Result, finish
+from loopwise.streaming.chunks import ChunkModel, NewFrames, finish
 from loopwise.streaming.draft import Draft
 from loopwise.streaming.emitter import sizes
 from loopwise.streaming.errors import Refusal, StreamError
@@ -39,7 +39,7 @@ def slide_window(graph: Graph, axes: Mapping[str, int], hop: int) -> ChunkModel:
     emit = draft.emit
 
     def whole(value: Value) -> Value:
-        """As it is in the latest complete window."""
+        """`value` as it is in the latest complete window."""
         if value not in flow.tracks:
             return emit.copy_of(value)
         track = flow.tracks[value]
@@ -65,7 +65,7 @@ def slide_window(graph: Graph, axes: Mapping[str, int], hop: int) -> ChunkModel:
             )
         block = emit.reshape(whole(value), sizes(value) or (1,))
         rows = sizes(block)[0]
-        outputs[port.name] = Result(block, 0, Timeline(rows, count * rows, late * rows))
+        outputs[port.name] = NewFrames(block, 0, Timeline(rows, count * rows, late * rows))
     return finish(draft, axes, outputs)
 
 

@@ -62,7 +62,7 @@ class TimeAxis:
         return _slope(self.eventual(dim))
 
     def largest(self, dim: Dim) -> int:
-        """Of a size that does not grow."""
+        """The largest value of a size that does not grow with the input."""
         settled = self.eventual(dim)
         lengths = self.example + np.arange(self.period(settled))
         return int(np.max(dims.evaluate(settled, {self.symbol: lengths})))
@@ -136,7 +136,7 @@ class Lengths:
     period: int
 
     def accepts(self, length: Any) -> Any:
-        """Of an integer, or of each in an array."""
+        """Whether a length is exact. An array of lengths gives an array of answers."""
         result = length >= 0
         for condition in self.conditions:
             result = result & (dims.evaluate(condition, {self.symbol: length}) >= 0)
@@ -178,7 +178,7 @@ class Lengths:
 
     @cached_property
     def minimum(self) -> int:
-        """From this length on, all with the right remainder are exact."""
+        """The length from which all those with the right remainder are exact."""
         lengths = np.arange(1, self.example + 1)
         lengths = lengths[np.isin(lengths % self.multiple, self.remainders)]
         refused = lengths[~self.accepts(lengths)]

@@ -150,7 +150,7 @@ def smaller(x: Magnitudes, y: Magnitudes) -> Magnitudes:
 
 
 def summed(x: Magnitudes, count: float) -> Magnitudes:
-    """Of up to `count` terms, each of them within `x`."""
+    """The bounds on a sum of up to `count` terms, each of them within `x`."""
     low, high = min(x.low, times(x.low, count)), max(x.high, times(x.high, count))
     least = x.least if x.low >= 0 else x.least * ROUNDING
     return Magnitudes(times(x.loss, count), low, high, least, True, x.is_proved).rounded()

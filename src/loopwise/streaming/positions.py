@@ -61,7 +61,7 @@ def first_cycle(period_from: Callable[[int], int], first: int, frames: int) -> i
 
 
 class Prover:
-    """It recurses along tracks, whose depth `Flow` bounds."""
+    """Encloses functions of positions. It recurses along tracks, whose depth `Flow` bounds."""
 
     def __init__(self, flow: Flow) -> None:
         self.flow = flow

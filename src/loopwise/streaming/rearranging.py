@@ -15,15 +15,7 @@ from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import Flow, streams
 from loopwise.streaming.framewise import framewise
 from loopwise.streaming.timeline import Span, Window
-from loopwise.streaming.tracks import (
-    Track,
-    look_up,
-    mirrored,
-    padded,
-    prefixed,
-    suffixed,
-    windowed,
-)
+from loopwise.streaming.tracks import Track, look_up, mirrored, padded, prefixed, suffixed, windowed
 
 
 @streams(slicing.Slice)
@@ -40,7 +32,7 @@ def split(flow: Flow, node: Node) -> Sequence[Track | None]:
     return [_cut(flow, x, [span], part) if part.uses else None for span, part in parts]
 
 
-def _cut(flow: Flow, x: Value, cuts: Sequence[slicing.Span], result: Value) -> Track:
+def _cut(flow: Flow, x: Value, cuts: Sequence[slicing.AxisCut], result: Value) -> Track:
     """A part of a track, or as much of a table as there are frames."""
     time, emit, source = flow.time, flow.emit, flow.tracks.get(x)
     table = None if source else flow.fixed(x)

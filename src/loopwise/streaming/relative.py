@@ -125,7 +125,7 @@ class _Skew:
         return table, first
 
     def _kept_axis(self, node: Node, x: Value) -> int:
-        """Of the result of a node that treats each row of `x` alone."""
+        """The time axis of the result of a node that treats each row of `x` alone."""
         _expect(len(node.outputs) == node.inputs.count(x) == 1)
         y = node.outputs[0]
         old, new = (self.time.axes_of(value) for value in (x, y))

@@ -10,7 +10,6 @@ import numpy as np
 
 from loopwise.graph import Node, Value, dims
 from loopwise.ops import definition
-from loopwise.ops import windows as geometry
 from loopwise.ops.convolution import Conv, ConvTranspose
 from loopwise.ops.emitter import Operand
 from loopwise.ops.framing import ShortTimeFourier
@@ -19,6 +18,7 @@ from loopwise.ops.operands import shape_of
 from loopwise.ops.pooling import Pool
 from loopwise.ops.quantization import IntegerConv
 from loopwise.ops.resize import Resize, Stretch
+from loopwise.ops.windows import SlidingWindow, padding_mode
 from loopwise.streaming.emitter import sizes
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import Flow, streams
@@ -40,14 +40,14 @@ def _slides(flow: Flow, node: Node, first_axis: int = 2) -> bool:
     return track is not None and max(track.lines) >= first_axis
 
 
-def _own_pads(windows: Sequence[geometry.Window], index: int) -> dict[str, Any]:
+def _own_pads(windows: Sequence[SlidingWindow], index: int) -> dict[str, Any]:
     """Attributes that pad every axis as before, but not time."""
     margins = [(0, 0) if at == index else (w.before, w.after) for at, w in enumerate(windows)]
     return {"pads": tuple(pair[end] for end in (0, 1) for pair in margins), "auto_pad": None}
 
 
 def _slide(
-    flow: Flow, node: Node, windows: Sequence[geometry.Window], fill: Value | float, **changes: Any
+    flow: Flow, node: Node, windows: Sequence[SlidingWindow], fill: Value | float, **changes: Any
 ) -> tuple[Track, Window]:
     source, rest = flow.plain(node), flow.rest(node)
     own = windows[source.axis - 2]
@@ -88,7 +88,7 @@ def pooling(flow: Flow, node: Node) -> Sequence[Track]:
     windows, dtype, fill = Pool.windows(node), node.input(0).dtype, 0.0
     if node.op_type == "MaxPool" and dtype is not None:
         fill = -math.inf if dtype.kind == "f" else np.iinfo(dtype).min
-    changes = {} if geometry.padding_mode(node) == "NOTSET" else {"ceil_mode": None}
+    changes = {} if padding_mode(node) == "NOTSET" else {"ceil_mode": None}
     pooled, window = _slide(flow, node, windows, fill, **changes)
     own = windows[pooled.axis - 2]
     if node.op_type == "AveragePool":
@@ -97,7 +97,7 @@ def pooling(flow: Flow, node: Node) -> Sequence[Track]:
 
 
 def _without_padding(
-    flow: Flow, node: Node, pooled: Track, window: Window, own: geometry.Window
+    flow: Flow, node: Node, pooled: Track, window: Window, own: SlidingWindow
 ) -> Track:
     """Corrects an average for the taps at either end that it should not have counted."""
     draft, emit, line = flow.draft, flow.emit, flow.plain(node).line
@@ -160,7 +160,7 @@ def transposed_convolution(flow: Flow, node: Node) -> Sequence[Track]:
 
 @streams(Col2Im)
 def overlap_add(flow: Flow, node: Node) -> Sequence[Track]:
-    """As a transposed convolution. `fold` spells the end of an inverse STFT this way."""
+    """Col2Im streams as a transposed convolution does. It often ends an inverse STFT."""
     if not _slides(flow, node):
         return framewise(flow, node)
     source, windows = flow.plain(node), Col2Im.windows(node)

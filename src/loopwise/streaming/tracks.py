@@ -185,7 +185,7 @@ def padded(draft: Draft, source: Track, fill: Value | float, before: bool, after
 
 
 def guarded(draft: Draft, source: Track, fill: float) -> Track:
-    """For operators that would fail on, or spread, whatever lies beyond the ends."""
+    """`source` with `fill` beyond its ends, for operators that would fail on what lies there."""
     return unfolded(draft, source, lambda plain: padded(draft, plain, fill, True, True))
 
 

@@ -13,7 +13,7 @@ from loopwise.graph import Graph, Value
 from loopwise.options import Options
 from loopwise.rewrite.simplify import simplify
 from loopwise.rewrite.specialize import apply_options
-from loopwise.streaming.chunks import ChunkModel, Result, finish
+from loopwise.streaming.chunks import ChunkModel, NewFrames, finish
 from loopwise.streaming.denormals import may_flush_denormals
 from loopwise.streaming.draft import Draft
 from loopwise.streaming.errors import Refusal, StreamError
@@ -105,5 +105,5 @@ def _cut_into_chunks(
             )
         line = draft.certain(track.line).at_least(0)
         line = replace(line, delay=line.due)
-        results[port.name] = Result(track.read(line.block(line.due)), track.axis, line)
+        results[port.name] = NewFrames(track.read(line.block(line.due)), track.axis, line)
     return finish(draft, axes, results)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from loopwise.errors import ModelError, UnsupportedError, quoted
-from loopwise.frontends.kaldi.descriptors import Call, Descriptor, Read, deciding_reads, reads
+from loopwise.frontends.kaldi.descriptors import Compound, Descriptor, Read, deciding_reads, reads
 from loopwise.frontends.kaldi.network import Layer
 from loopwise.graph.components import is_cycle, strong_components
 
@@ -44,7 +44,7 @@ class Times(NamedTuple):
         )
 
 
-class Plan:
+class TimePlan:
     def __init__(self, layers: Mapping[str, Layer], subsampling: int, timed: Iterable[str]) -> None:
         """`timed` names the inputs that have a row for each frame."""
         self.layers = layers
@@ -178,7 +178,7 @@ def extent_of(term: Descriptor, extents: Mapping[str, Extent]) -> Extent:
     if isinstance(term, Read):
         first, last = extents[term.node]
         return Extent(first - term.offset, last - term.offset)
-    if not isinstance(term, Call) or not deciding_reads(term):
+    if not isinstance(term, Compound) or not deciding_reads(term):
         return Extent()
     firsts, lasts = zip(*(extent_of(operand, extents) for operand in term.operands), strict=True)
     if term.kind == "Failover":

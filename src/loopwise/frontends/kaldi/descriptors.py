@@ -27,24 +27,24 @@ class Read:
 
 
 @dataclass(frozen=True, slots=True)
-class Const:
+class Filler:
     value: float
     dim: int
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class Compound:
     kind: str  # Append, Sum, IfDefined or Failover. The others are folded into the reads.
     operands: tuple[Descriptor, ...]
 
 
-Descriptor: TypeAlias = Read | Const | Call
+Descriptor: TypeAlias = Read | Filler | Compound
 
 
 def moved(term: Descriptor, offset: int = 0, scale: float = 1, pin: bool = False) -> Descriptor:
-    if isinstance(term, Call):
-        return Call(term.kind, tuple(moved(each, offset, scale, pin) for each in term.operands))
-    if isinstance(term, Const):
+    if isinstance(term, Compound):
+        return Compound(term.kind, tuple(moved(each, offset, scale, pin) for each in term.operands))
+    if isinstance(term, Filler):
         return replace(term, value=term.value * scale)
     return Read(term.node, term.offset + offset, term.scale * scale, term.is_pinned or pin)
 
@@ -52,14 +52,14 @@ def moved(term: Descriptor, offset: int = 0, scale: float = 1, pin: bool = False
 def reads(term: Descriptor) -> Iterator[Read]:
     if isinstance(term, Read):
         yield term
-    elif isinstance(term, Call):
+    elif isinstance(term, Compound):
         for operand in term.operands:
             yield from reads(operand)
 
 
 def deciding_reads(term: Descriptor) -> list[Read]:
     """The reads that decide at which times `term` can be computed."""
-    if not isinstance(term, Call):
+    if not isinstance(term, Compound):
         return list(reads(term))
     groups = [deciding_reads(operand) for operand in term.operands]
     if term.kind == "IfDefined" or (term.kind == "Failover" and not all(groups)):
@@ -126,7 +126,7 @@ class _Parser:
 
     def _call(self, name: str, depth: int) -> Descriptor:
         if name == "Const":
-            return Const(self.real(), self.next_integer(1, LARGEST_DIM))
+            return Filler(self.real(), self.next_integer(1, LARGEST_DIM))
         if name == "Scale":
             scale = self.real()
             self.expect(",")
@@ -148,4 +148,4 @@ class _Parser:
             operands.append(self.term(depth))
         if len(operands) != {"IfDefined": 1, "Failover": 2}.get(name, len(operands)):
             self.fail(f"gives {name} {len(operands)} operands")
-        return Call(name, tuple(operands))
+        return Compound(name, tuple(operands))

@@ -8,9 +8,9 @@ from loopwise.errors import ModelError, UnsupportedError, quoted
 from loopwise.frontends.kaldi.columns import columns
 from loopwise.frontends.kaldi.components import READERS, Component
 from loopwise.frontends.kaldi.descriptors import (
-    Call,
-    Const,
+    Compound,
     Descriptor,
+    Filler,
     Read,
     moved,
     parse_descriptor,
@@ -27,7 +27,7 @@ class Layer(NamedTuple):
 
     dim: int
     component: Component | None = None
-    source: Descriptor = Call("Append", ())
+    source: Descriptor = Compound("Append", ())
 
 
 class _Line(NamedTuple):
@@ -157,17 +157,17 @@ def _layer(line: _Line, components: Mapping[str, tuple[str, Fields]]) -> Layer:
         )
     component = READERS[kind](fields)
     taps = [
-        Call("IfDefined", (moved(source, tap),))
+        Compound("IfDefined", (moved(source, tap),))
         if tap in component.optional_taps
         else moved(source, tap)
         for tap in (component.taps if component.input_dim else ())
     ]
-    return Layer(component.output_dim, component, Call("Append", tuple(taps)))
+    return Layer(component.output_dim, component, Compound("Append", tuple(taps)))
 
 
 def _dim_of(term: Descriptor, layers: Mapping[str, Layer], line: _Line) -> int:
-    if not isinstance(term, Call):
-        return term.dim if isinstance(term, Const) else layers[term.node].dim
+    if not isinstance(term, Compound):
+        return term.dim if isinstance(term, Filler) else layers[term.node].dim
     sizes = [_dim_of(operand, layers, line) for operand in term.operands]
     if term.kind != "Append" and len(set(sizes)) > 1:
         line.fail(f"has a {term.kind} of the sizes {sizes}")

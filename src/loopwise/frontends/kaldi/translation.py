@@ -15,8 +15,8 @@ from loopwise.frontends.kaldi.columns import (
     scaled,
     width,
 )
-from loopwise.frontends.kaldi.context import Extent, Plan, Times, extent_of
-from loopwise.frontends.kaldi.descriptors import Call, Const, Descriptor, Read
+from loopwise.frontends.kaldi.context import Extent, TimePlan, Times, extent_of
+from loopwise.frontends.kaldi.descriptors import Compound, Descriptor, Filler, Read
 from loopwise.frontends.kaldi.network import Layer, parse_network
 from loopwise.frontends.onnx.schemas import find_schema
 from loopwise.graph import Context, Dim, Graph, Node, Port, Symbol, Value
@@ -70,7 +70,7 @@ class _Translation:
     def __init__(self, layers: dict[str, Layer], subsampling: int, online_ivectors: bool) -> None:
         timed = ["input", "ivector"] if online_ivectors else ["input"]
         self.layers, self.subsampling = layers, subsampling
-        self.plan = Plan(layers, subsampling, timed)
+        self.plan = TimePlan(layers, subsampling, timed)
         self.emit = _LayerEmitter(Graph(Context({"": 18}, find_schema), "nnet3"))
         frames = Symbol("T")
         self.inputs: dict[str, Value] = {
@@ -140,7 +140,7 @@ class _Translation:
 
     def _evaluate(self, term: Descriptor, times: Times) -> Columns:
         emit = self.emit
-        if isinstance(term, Const):
+        if isinstance(term, Filler):
             return [filled(term.value, term.dim)]
         if isinstance(term, Read):
             return scaled(emit, self._read(term, times), term.scale)
@@ -161,7 +161,7 @@ class _Translation:
         other = join(emit, operands[1]) if term.kind == "Failover" else 0.0
         return [emit("Where", exists, join(emit, operands[0]), other)]
 
-    def _is_zero_outside(self, term: Call, blocks: Columns, times: Times) -> bool:
+    def _is_zero_outside(self, term: Compound, blocks: Columns, times: Times) -> bool:
         """Whether padding and delays give the zeros of an IfDefined by themselves."""
         operand, extents = term.operands[0], self.plan.extents
         if term.kind != "IfDefined" or not isinstance(operand, Read):
