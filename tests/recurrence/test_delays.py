@@ -4,7 +4,7 @@ import pytest
 import loopwise as lw
 from loopwise.graph import verify
 from loopwise.graph.components import strong_components
-from loopwise.recurrence import find_loops
+from loopwise.recurrence import order_loops
 from loopwise.recurrence.delays import DelayLoop
 from tests.recurrence.cells import bodies, hoisted, weights
 from tests.support import assert_close, noise, reference
@@ -124,7 +124,7 @@ def test_a_delay_that_feeds_itself_is_a_loop():
     delay.graph.unlink(delay)
     delay.inputs[0] = delay.outputs[0]
     delay.graph.link(delay)
-    assert find_loops(delay.graph) == [DelayLoop([delay], is_backward=False)]
+    assert order_loops(delay.graph) == [DelayLoop([delay], is_backward=False)]
 
 
 def test_reshapes_inside_a_loop():

@@ -279,6 +279,11 @@ class Graph:
             del value.uses[self.sink, slot]
         self.sink.inputs, self.ports = [], []
 
+    def set_outputs(self, outputs: Iterable[tuple[Value, Port]]) -> None:
+        self.clear_outputs()
+        for value, port in outputs:
+            self.add_output(value, port)
+
     def add_output(self, value: Value, port: Port) -> None:
         value.uses[self.sink, len(self.ports)] = None
         self.sink.inputs.append(value)
@@ -295,8 +300,7 @@ class Graph:
         twin.defaults = {twins[value]: weights for value, weights in self.defaults.items()}
         for node in self.nodes():
             twin.append(copy_node(node, twin, twins))
-        for value, port in zip(self.outputs, self.ports, strict=True):
-            twin.add_output(twins[value], port)
+        twin.set_outputs(zip(map(twins.__getitem__, self.outputs), self.ports, strict=True))
         return twin
 
 

@@ -110,6 +110,12 @@ class Editor:
         for node, slot in list(old.uses):
             self.set_input(node, slot, new)
 
+    def replace_node(self, node: Node, results: Iterable[Value]) -> None:
+        """Remove `node`, whose readers get `results`. These may end after the last that is read."""
+        for old, new in zip(node.outputs, results, strict=False):
+            self.replace(old, new)
+        self.remove(node)
+
     def keep_captures(self, node: Node, positions: Sequence[int]) -> None:
         """Drop the other captures of `node`, which its subgraphs must not read."""
         outer = node.captures

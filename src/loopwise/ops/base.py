@@ -34,16 +34,14 @@ class AxisLabels(NamedTuple):
     remedy: str = USE_BOUNDED
     sized_by: int | None = None  # The operand that must change if an unmixed axis changes size.
 
-    def of_operand(self, slot: int, axis: int) -> Hashable:
-        labels = self.operands[slot] if slot < len(self.operands) else ()
-        return labels[axis] if axis < len(labels) else None
+    def of_operand(self, slot: int) -> Sequence[Hashable]:
+        return self.operands[slot] if slot < len(self.operands) else ()
 
     def of_result(self, index: int) -> Sequence[Hashable]:
         return self.results[min(index, len(self.results) - 1)]
 
     def axes_with(self, slot: int, label: Hashable) -> list[int]:
-        labels = self.operands[slot] if slot < len(self.operands) else ()
-        return [axis for axis, own in enumerate(labels) if own == label]
+        return [axis for axis, own in enumerate(self.of_operand(slot)) if own == label]
 
 
 class Op:

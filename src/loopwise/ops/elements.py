@@ -6,13 +6,14 @@ from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, filled
 from loopwise.kernel.scalar import Scalar, as_scalar, maximum, select
 from loopwise.kernel.tensors import Load, Position, Tensor
-from loopwise.ops.base import AxisLabels, Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.base import AxisLabels, Op, Tensors, Types, operator
 from loopwise.ops.indexing import checked_positions, require_reduction, scatter_updates
 from loopwise.ops.labels import mixing
 from loopwise.ops.operands import (
     agree,
     axis_index,
     dim_list,
+    fixed,
     rank_of,
     require,
     require_order,
@@ -93,9 +94,7 @@ class GatherND(Op):
     @staticmethod
     def indexed_axes(node: Node) -> range:
         shape, indices = (shape_of(node.input(slot), at_least=1) for slot in range(2))
-        first, depth = node.get("batch_dims", 0), indices[-1]
-        if not isinstance(depth, int):
-            raise Undetermined
+        first, depth = node.get("batch_dims", 0), fixed(indices[-1])
         require(0 <= first < len(indices), f"it cannot have {first} batch axes")
         require(first + depth <= len(shape), "its indices have more entries than there are axes")
         for ours, theirs in zip(shape[:first], indices, strict=False):

@@ -13,7 +13,7 @@ from loopwise.ops.base import Arrays, AxisLabels, Op, Tensors, Types, Undetermin
 from loopwise.ops.fft import fourier
 from loopwise.ops.labels import mixing, mixing_all_but_batch
 from loopwise.ops.matmul import operand
-from loopwise.ops.operands import int_list, require, require_order, require_shape, shape_of
+from loopwise.ops.operands import fixed, int_list, require, require_order, require_shape, shape_of
 from loopwise.ops.reduction import converted
 
 
@@ -58,9 +58,7 @@ class ShortTimeFourier(Op):
             shape_of(node.outputs[0]),
             reshape(build, operand(build, x), _signal_shape(node)),
         )
-        bins, parts = shape[2], signal.shape[2]
-        if not isinstance(bins, int) or not isinstance(parts, int):
-            raise Undetermined
+        bins, parts = fixed(shape[2]), fixed(signal.shape[2])
 
         def windowed(at: Position) -> Scalar:
             sample = signal[at[0], at[1] * step + at[2], at[3]]

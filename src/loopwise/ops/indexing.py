@@ -18,10 +18,9 @@ from loopwise.ops.base import (
     Op,
     Tensors,
     Types,
-    Undetermined,
     operator,
 )
-from loopwise.ops.operands import axis_index, rank_of, require, require_shape, shape_of
+from loopwise.ops.operands import axis_index, fixed, rank_of, require, require_shape, shape_of
 
 
 def checked_positions(node: Node, build: Builder, indices: Tensor, size: Dim, axis: int) -> Tensor:
@@ -192,9 +191,7 @@ class ScatterND(Op):
     def lower(
         self, node: Node, build: Builder, x: Tensor, indices: Tensor, updates: Tensor
     ) -> Tensors:
-        depth, outer = indices.shape[-1], indices.rank - 1
-        if not isinstance(depth, int):
-            raise Undetermined
+        depth, outer = fixed(indices.shape[-1]), indices.rank - 1
         box = self.box(node, x.shape)
         if box is not None:
             return views.overwrite(build, x, box[0], views.reshape(build, updates, box[1]))

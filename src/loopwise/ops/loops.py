@@ -15,7 +15,7 @@ from loopwise.kernel.tensors import Load, Position, Tensor
 from loopwise.ops.base import Op, Tensors, Types, operator
 from loopwise.ops.inference import infer_graph, infer_subgraph
 from loopwise.ops.lowering import lower_graph, require_native_type
-from loopwise.ops.operands import agree, axis_index, require, shape_of
+from loopwise.ops.operands import agree, axis_index, require, require_single, shape_of
 
 # An attribute of ours: the Loop's results have room for its limit, however early it ends.
 PADDED = "padded"
@@ -277,8 +277,7 @@ class WhileLoop(Op):
         require(
             again.dtype is None or again.dtype == BOOL, f"its condition {again} is not a boolean"
         )
-        if again.shape is not None:
-            agree(node, dims.product(again.shape), 1, f"the number of elements in {again} and 1")
+        require_single(node, again)
         finals = [value.type for value in states]
         stacks = [
             TensorType(v.dtype, _stacked(v, 0, count)) for v in body.outputs[len(states) + 1 :]

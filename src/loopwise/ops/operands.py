@@ -27,6 +27,12 @@ def rank_of(value: Value) -> int:
     return len(shape_of(value))
 
 
+def fixed(size: Dim) -> int:
+    if not isinstance(size, int):
+        raise Undetermined
+    return size
+
+
 def unknown_shape(rank: int) -> Shape:
     return tuple(Symbol() for _ in range(rank))
 
@@ -81,6 +87,12 @@ def require_shape(node: Node, value: Value | None, shape: Shape) -> None:
         for actual, expected in zip(shape_of(value, len(shape)), shape, strict=True):
             if actual != expected:
                 agree(node, actual, expected, f"the sizes of {value} and of {list(shape)}")
+
+
+def require_single(node: Node, *values: Value | None) -> None:
+    for value in values:
+        if value and value.shape is not None:
+            agree(node, dims.product(value.shape), 1, f"the number of elements in {value} and 1")
 
 
 def require_order(node: Node, low: Dim, high: Dim, reason: str) -> None:

@@ -28,6 +28,7 @@ from loopwise.ops.operands import (
     require,
     require_broadcast_to,
     require_shape,
+    require_single,
     shape_of,
 )
 from loopwise.ops.windows import SlidingWindow, sliding_windows
@@ -158,10 +159,7 @@ class IntegerProduct(Op):
         return [node.input(7).dtype if self.requantizes(node) else INT32]
 
     def require_single(self, node: Node, *slots: int | None) -> None:
-        for slot in slots:
-            value = None if slot is None else node.optional(slot)
-            if value and value.shape is not None:
-                agree(node, dims.product(value.shape), 1, f"the size of {value} and 1")
+        require_single(node, *(node.optional(slot) for slot in slots if slot is not None))
 
     @staticmethod
     def centred(build: Builder, x: Tensor, zero: Tensor | None) -> Tensor:

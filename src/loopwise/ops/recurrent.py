@@ -13,9 +13,9 @@ from loopwise.kernel.reductions import contract
 from loopwise.kernel.scalar import Scalar, apply, as_scalar, maximum, minimum, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.ops.activations import ACTIVATIONS
-from loopwise.ops.base import AxisLabels, Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.base import AxisLabels, Op, Tensors, Types, operator
 from loopwise.ops.matmul import operand
-from loopwise.ops.operands import require, require_shape, shape_of, unknown_shape
+from loopwise.ops.operands import fixed, require, require_shape, shape_of, unknown_shape
 from loopwise.ops.reduction import converted
 
 Activation: TypeAlias = Callable[[Scalar], Scalar]
@@ -194,9 +194,7 @@ class Recurrent(Op):
         )
         assert weights is not None
         assert recurrence is not None
-        rows, units = recurrence.shape
-        if not isinstance(units, int):
-            raise Undetermined
+        rows, units = recurrence.shape[0], fixed(recurrence.shape[1])
         both = bias or filled((2 * rows,), 0, x.dtype)
         early = rows - self.late_bias(node) * units
 

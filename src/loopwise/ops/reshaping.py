@@ -16,6 +16,7 @@ from loopwise.ops.operands import (
     axis_indexes,
     broadcast,
     dim_list,
+    fixed,
     int_list,
     rank_of,
     require,
@@ -60,10 +61,7 @@ class Identity(Reshaping):
 
 
 def _length_of_list(node: Node, slot: int) -> int:
-    (length,) = shape_of(node.input(slot), 1)
-    if not isinstance(length, int):
-        raise Undetermined
-    return length
+    return fixed(shape_of(node.input(slot), 1)[0])
 
 
 @operator()

@@ -21,6 +21,7 @@ from loopwise.ops.operands import (
     int_list,
     require,
     require_order,
+    require_single,
     shape_of,
     unknown_shape,
 )
@@ -191,8 +192,7 @@ class Pad(Op):
     def infer(self, node: Node) -> Types:
         x, mode, fill = node.input(0), node.get("mode"), node.optional(2)
         require(mode in ("constant", "reflect", "edge", "wrap"), f'it has no mode "{mode}"')
-        if fill and fill.shape is not None:
-            agree(node, dims.product(fill.shape), 1, f"the number of elements in {fill} and 1")
+        require_single(node, fill)
         try:
             margins = self.margins(node)
         except Undetermined:

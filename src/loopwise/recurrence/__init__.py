@@ -1,6 +1,6 @@
 """Finds recurrent loops, and moves out of them all that is not truly sequential."""
 
-from loopwise.recurrence.delays import find_loops, resolve_delays
+from loopwise.recurrence.delays import order_loops, resolve_delays
 from loopwise.recurrence.lists import has_lists
 from loopwise.recurrence.open_ended import settle_loops
 from loopwise.recurrence.passes import (
@@ -19,10 +19,10 @@ __all__ = [
     "NextStage",
     "convert_to_scans",
     "end_stage",
-    "find_loops",
     "has_lists",
     "has_loops",
     "optimize_loops",
+    "order_loops",
     "resolve_delays",
     "settle_loops",
     "standardize_loops",

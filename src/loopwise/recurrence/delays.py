@@ -37,12 +37,14 @@ class DelayLoop:
         return int(min(delay.get("steps") for delay in self.delays))
 
 
-def find_loops(graph: Graph) -> list[Node | DelayLoop]:
-    """The nodes in an order that can run, in which each loop is one block."""
-    return [
+def order_loops(graph: Graph) -> list[Node | DelayLoop]:
+    """Rank the nodes in an order that can run. Gives it, with each loop as one block."""
+    blocks = [
         _as_loop(component) if is_cycle(component, _sources) else component[0]
         for component in strong_components(graph.nodes(), _sources)
     ]
+    graph.reorder(n for each in blocks for n in ([each] if isinstance(each, Node) else each.nodes))
+    return blocks
 
 
 def _sources(node: Node) -> Iterator[Node]:
@@ -98,11 +100,7 @@ def resolve_delays(graph: Graph) -> None:
     """Replace every Delay, given a graph whose values have their types."""
     if not any(node.is_delay for node in graph.members):
         return
-    blocks = find_loops(graph)
-    graph.reorder(
-        node for block in blocks for node in ([block] if isinstance(block, Node) else block.nodes)
-    )
-    for block in blocks:
+    for block in order_loops(graph):
         if isinstance(block, DelayLoop):
             _LoopWriter(graph, block).write()
         elif block.is_delay:

@@ -81,9 +81,7 @@ def _add_counting_state(scan: Node, initial: Value) -> Value:
     graph, body, state, last = scan.graph, scan.get("body"), _new_key(), _new_key()
     body.inputs.insert(0, state)
     outputs = list(zip(body.outputs, body.ports, strict=True))
-    body.clear_outputs()
-    for value, port in [(Emitter(body)("Add", state, 1), Port(KEY)), *outputs]:
-        body.add_output(value, port)
+    body.set_outputs([(Emitter(body)("Add", state, 1), Port(KEY)), *outputs])
     graph.unlink(scan)
     scan.inputs.insert(0, None)
     scan.outputs, last.producer = (last, *scan.outputs), scan

@@ -94,8 +94,7 @@ def bypass_identities(body: Graph) -> None:
     editor = Editor(body)
     for node in body.nodes():
         if node.op_type == "Identity" and node.schema and node.input(0).dtype is not None:
-            editor.replace(node.outputs[0], node.input(0))
-            editor.remove(node)
+            editor.replace_node(node, [node.input(0)])
 
 
 def extract_body(
@@ -152,8 +151,7 @@ def _write_counted(emit: Emitter, loop: Recurrence) -> list[Value]:
     ]
     outer = [add_capture(body, captures, value) for value in loop.captures]
     outputs = inner.inline(loop.body, [*states, *frames, *outer])
-    for value, port in zip([again, *outputs], [Port("again"), *loop.body.ports], strict=True):
-        body.add_output(value, port)
+    body.set_outputs(zip([again, *outputs], [Port("again"), *loop.body.ports], strict=True))
     inputs = [loop.limit, Value.constant(np.array(True)), *loop.initial, *captures]
     results = emit.add("Loop", inputs, {"body": body}, len(outputs), loop.name, len(captures))
     for slot, frame in enumerate(loop.results, len(states)):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from loopwise.graph import Node, Value, dims
-from loopwise.graph.types import CODE_OF_DTYPE, INT64
+from loopwise.graph.types import INT64
 from loopwise.kernel import views
 from loopwise.ops.emitter import END, Emitter, integers
 from loopwise.ops.operands import rank_of, shape_of
@@ -71,8 +71,7 @@ class Frames:
         return emit("Gather", emit("Shape", self.whole), self.axis)
 
     def at(self, emit: Emitter, position: Value) -> Value:
-        scalar = emit.reshape(position, ())
-        frame = emit("Gather", self.whole, scalar, axis=self.axis)
+        frame = emit("Gather", self.whole, emit.reshape(position, ()), axis=self.axis)
         return emit.unsqueeze(frame, self.axis) if self.keeps_axis else frame
 
     def joined(self, emit: Emitter, axis: int, *, is_new_axis: bool) -> Value | None:
@@ -90,10 +89,8 @@ class Frames:
         if is_new_axis:
             return moved
         shape = emit("Shape", moved)
-        tail, sizes = (
-            emit.cut(shape, axis + 2, END),
-            dims.static(views.replaced(shape_of(stack), own)),
-        )
+        tail = emit.cut(shape, axis + 2, END)
+        sizes = dims.static(views.replaced(shape_of(stack), own))
         if (sizes is not None and all(sizes)) or emit.context.opset < _RESHAPE_ALLOWS_ZERO:
             return emit("Reshape", moved, emit.concat([integers([0] * axis + [-1]), tail]))
         # Frames may be empty, and 0 and -1 would then be misread.
@@ -134,8 +131,7 @@ def pieces_of(emit: Emitter, split: Node) -> KnownList | None:
         return Items(tuple(emit.add("Split", [whole], attributes, count)))
     if emit.context.opset < _SPLIT_TAKES_OPERAND:
         return None
-    wide = sizes if sizes.dtype == INT64 else emit("Cast", sizes, to=CODE_OF_DTYPE[INT64])
-    return Items(tuple(emit.add("Split", [whole, wide], {"axis": axis}, count)))
+    return Items(tuple(emit.add("Split", [whole, emit.cast(sizes, INT64)], {"axis": axis}, count)))
 
 
 def _size(value: Value, axis: int) -> int | None:

@@ -27,8 +27,8 @@ def layer_in_blocks(emit: Emitter, node: Node, caches: Caches) -> list[Value] | 
     size = block_size(emit, steps, max(dims.bounds(batch * rows)[0], dims.bounds(rows)[0]), caches)
     if size is None or 0 in shape_of(node.input(0)) or not emit.context.at_most(1, steps):
         return None
-    zeros = Value.constant(np.zeros((), node.input(0).dtype))
-    zeros = emit("Expand", zeros, emit.sizes((len(backwards), batch, units)))
+    zero = np.zeros((), node.input(0).dtype)
+    zeros = emit("Expand", zero, emit.sizes((len(backwards), batch, units)))
     initial = [node.optional(5 + slot) or zeros for slot in range(op.states)]
     runs = [
         _direction(emit, node, initial, index, size, is_backward=is_backward)

@@ -68,8 +68,7 @@ class _Replacer:
 
     def _replace(self, reader: Node, result: Value | None) -> None:
         if result is not None:
-            self.emit.editor.replace(reader.outputs[0], result)
-            self.emit.editor.remove(reader)
+            self.emit.editor.replace_node(reader, [result])
             self.has_changed = True
 
     def _list_from(self, node: Node) -> KnownList | None:
@@ -192,9 +191,7 @@ def _giving_frames(loop: Node, slot: int, insert: Node) -> Node:
     body, frame = loop.get("body"), insert.input(1)
     outputs = [*zip(body.outputs, body.ports, strict=True), (frame, Port(frame.name))]
     del outputs[1 + slot], body.inputs[2 + slot]
-    body.clear_outputs()
-    for output in outputs:
-        body.add_output(*output)
+    body.set_outputs(outputs)
     Editor(body).remove(insert)
     inputs, results = list(loop.inputs), [*loop.outputs, Value()]
     del inputs[2 + slot], results[slot]

@@ -70,12 +70,8 @@ def _gather_windows(node: Node) -> None:
             axis, start, length = window
             stride, offset = dims.split_linear(start, step)
             if isinstance(stride, int) and isinstance(offset, int):
-                moved = emit("Mul", counter, stride)
-                positions = emit("Add", moved, range(offset, offset + length))
-                emit.editor.replace(
-                    each.outputs[0], emit("Gather", each.input(0), positions, axis=axis)
-                )
-                emit.editor.remove(each)
+                places = emit("Add", emit("Mul", counter, stride), range(offset, offset + length))
+                emit.editor.replace_node(each, [emit("Gather", each.input(0), places, axis=axis)])
     infer_node(node)
 
 
@@ -116,9 +112,7 @@ def _counting(emit: Emitter, node: Node, stacks: list[Value]) -> tuple[dict[Valu
     again = body.outputs[0]
     body.inputs.insert(2, Value("steps", INT64, (1,)))
     count = Emitter(body)("Add", body.inputs[2], [1])
-    body.clear_outputs()
-    for value in (again, count, *map(frames.__getitem__, kept)):
-        body.add_output(value, Port(value.name))
+    body.set_outputs((y, Port(y.name)) for y in (again, count, *map(frames.__getitem__, kept)))
     drop_unused(body, captures)
     inputs = [node.optional(0), node.optional(1), integers([0]), *node.operands[2:], *captures]
     attributes = {"body": body, PADDED: 1}

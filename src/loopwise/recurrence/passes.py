@@ -56,7 +56,7 @@ def optimize_loops(
 ) -> list[LoopChange]:
     """Leave in each loop only what is sequential. With `native`, the result is not for export."""
     standardize_loops(graph, for_file=not native)
-    rewriter = _Rewriter(options, native=native, scans_only=native, caches=caches)
+    rewriter = _LoopRewriter(options, native=native, scans_only=native, caches=caches)
     rewriter.run(graph)
     if native and options.runs("block_loops"):
         for node in graph.nodes():
@@ -69,7 +69,7 @@ def optimize_loops(
 def convert_to_scans(graph: Graph) -> None:
     """Turn Delay cycles and counted Loops into Scans, and move nothing else."""
     standardize_loops(graph)
-    _Rewriter(Options(skip=frozenset({"all"})), native=False, scans_only=True).run(graph)
+    _LoopRewriter(Options(skip=frozenset({"all"})), native=False, scans_only=True).run(graph)
 
 
 def has_loops(graph: Graph) -> bool:
@@ -81,7 +81,7 @@ def _is_loop(node: Node) -> bool:
 
 
 @dataclass(slots=True)
-class _Rewriter:
+class _LoopRewriter:
     options: Options
     native: bool
     scans_only: bool
@@ -190,6 +190,5 @@ def _replace(emit: Emitter, node: Node, results: list[Value] | None) -> None:
         for old, new in zip(node.outputs, results, strict=True):
             if new.producer in emit.added and not new.name:
                 new.name = old.name
-            emit.editor.replace(old, new)
-        emit.editor.remove(node)
+        emit.editor.replace_node(node, results)
     emit.sweep()

@@ -38,11 +38,9 @@ def _detach_addends(emit: Emitter, loop: Recurrence) -> None:
         return
     cycles = Cycles(loop)
     for node in products:
-        addend, result = node.optional(2), node.outputs[0]
+        addend = node.optional(2)
         if addend and node.get("beta") == 1 and _is_real(node) and cycles.is_on_cycle(node):
-            total = emit("Add", *emit.like(node, node.inputs[:2]), addend)
-            emit.editor.replace(result, total)
-            emit.editor.remove(node)
+            emit.editor.replace_node(node, [emit("Add", *emit.like(node, node.inputs[:2]), addend)])
 
 
 def _is_real(node: Node) -> bool:

@@ -6,7 +6,6 @@ Loop(T) { f(Gather(x, i, axis=1)) }    =>    Scan(Transpose(x)) { f(frame) }
 import numpy as np
 
 from loopwise.graph import Dim, Editor, Node, Port, Symbol, Value, dims
-from loopwise.graph.types import CODE_OF_DTYPE, INT64
 from loopwise.ops.base import Undetermined
 from loopwise.ops.emitter import END, Emitter
 from loopwise.ops.loops import LoopParts, ScanAxis, ScanParts
@@ -107,9 +106,7 @@ def _scan_what_counts(emit: Emitter, loop: Recurrence, step: Symbol) -> dict[Val
     frames: dict[Value, Dim] = {}
     for (state, update), initial in zip(loop.updates.items(), loop.initial, strict=True):
         if found := progression(state, update, initial):
-            assert state.dtype is not None
-            offsets = emit("Mul", loop.clock, found[1])
-            offsets = emit("Cast", offsets, to=CODE_OF_DTYPE[state.dtype])
+            offsets = emit.cast(emit("Mul", loop.clock, found[1]), state.dtype)
             sequence = emit("Add", emit.unsqueeze(offsets, *range(1, rank_of(state) + 1)), initial)
             frames[_read_instead(loop, state, sequence)] = found[0] + found[1] * step
     return frames
@@ -202,6 +199,5 @@ def _windows(
             moved = emit.move_axis(run, axis, 0)
             return emit.unsqueeze(moved if stride > 0 else emit.flip(moved), axis + 1)
     firsts = emit("Add", emit("Mul", loop.clock, stride), emit.sizes([start]))
-    offsets = Value.constant(np.arange(length, dtype=INT64))
-    positions = emit("Add", emit.unsqueeze(firsts, 1), offsets)
+    positions = emit("Add", emit.unsqueeze(firsts, 1), range(length))
     return emit.move_axis(emit("Gather", source, positions, axis=axis), axis, 0)

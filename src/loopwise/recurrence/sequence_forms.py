@@ -24,7 +24,7 @@ from loopwise.ops.elementwise import Elementwise
 from loopwise.ops.emitter import Emitter, elements, integers
 from loopwise.ops.labels import axis_labels
 from loopwise.ops.normalization import Softmax
-from loopwise.ops.operands import int_list, rank_of, shape_of
+from loopwise.ops.operands import fixed, int_list, rank_of, shape_of
 from loopwise.ops.reduction import Cumulative, Reduction
 from loopwise.ops.reshaping import Reshaping, Transpose
 from loopwise.ops.slicing import Pad
@@ -283,9 +283,7 @@ def _cumulative(site: _Site) -> SequenceForm:
 def _spread(site: _Site) -> SequenceForm:
     """Expand and Tile, which leave the time axis alone if their list starts with a 1."""
     emit, rank = site.emit, rank_of(site.node.outputs[0])
-    (count,) = shape_of(site.node.input(1))
-    if not isinstance(count, int):
-        raise Undetermined
+    (count,) = map(fixed, shape_of(site.node.input(1)))
 
     def form(xs: Operands) -> list[Value]:
         sizes = emit.concat([integers([1] * (rank + 1 - count)), xs[1]])

@@ -60,9 +60,7 @@ def infer(node: Node, for_file: bool) -> None:
 def inline_node(editor: Editor, node: Node, body: Graph, arguments: list[Value]) -> list[Node]:
     """Replace `node` by a copy of `body`. Returns the new nodes, in order."""
     added, results = editor.inline(body, arguments, node.rank)
-    for old, new in zip(node.outputs, results, strict=False):
-        editor.replace(old, new)
-    editor.remove(node)
+    editor.replace_node(node, results)
     return added
 
 

@@ -23,8 +23,7 @@ def standard_graph(graph: Graph) -> Graph:
         expand = {"History": _history, "Edge": _edge}.get(node.op_type, ChunkEmitter.like)
         results = expand(emit, node, emit.operands_of(node))
         emit.copies.update(zip(node.outputs, results, strict=True))
-    for value, port in zip(graph.outputs, graph.ports, strict=True):
-        emit.graph.add_output(emit.copy_of(value), port)
+    emit.graph.set_outputs(zip(map(emit.copy_of, graph.outputs), graph.ports, strict=True))
     return emit.graph
 
 

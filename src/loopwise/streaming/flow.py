@@ -7,6 +7,7 @@ from loopwise.graph import Dim, Graph, Node, Value, dims
 from loopwise.ops import Op, definition
 from loopwise.ops.generators import OfShape
 from loopwise.ops.operands import shape_of
+from loopwise.ops.random import draws
 from loopwise.streaming.draft import Draft
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.timeline import Band, Timeline
@@ -18,6 +19,7 @@ Family: TypeAlias = type[Op] | str
 _Rule = TypeVar("_Rule", bound=Rule)
 
 _RULES: dict[Family, Rule] = {}
+_RANDOM = ("Random", "Bernoulli", "Multinomial")  # As other domains name theirs.
 _LONGEST_CHAIN = 24  # Of tracks that read one another. It bounds the recursion.
 
 
@@ -93,7 +95,7 @@ class Flow:
         op = definition(node)
         if all(value.weights is not None for value in node.outputs):
             return
-        if _is_random(node):
+        if draws(node) or (not op and node.op_type.startswith(_RANDOM)):
             raise Refusal(
                 "draws random numbers, which chunks would draw differently",
                 "Feed the noise as an input",
@@ -141,14 +143,6 @@ class Flow:
             return track
         is_cheap = track.is_view or track.line.delay is None
         return track if is_cheap and track.depth < _LONGEST_CHAIN else keep(self.draft, track)
-
-
-def _is_random(node: Node) -> bool:
-    if node.op_type == "Dropout":
-        training = node.optional(2)
-        return training is not None and (training.array is None or bool(training.array.any()))
-    op = definition(node)
-    return not op.pure if op else node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
 
 
 def unknown_operator() -> Refusal:

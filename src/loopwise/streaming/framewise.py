@@ -28,7 +28,6 @@ class Operands:
         if labels is None:
             raise unknown_operator()
         self.flow, self.node, self.labels = flow, node, labels
-        self.label = labels.of_operand
         self.tracks = {
             slot: self._safe(slot, flow.tracks[value])
             for slot, value in enumerate(node.inputs)
@@ -50,6 +49,9 @@ class Operands:
             if self.node.op_type != "Gather":
                 raise Refusal("divides or indexes by integers that have two time axes")
         return track
+
+    def label(self, slot: int, axis: int) -> Hashable:
+        return next(iter(self.labels.of_operand(slot)[axis:]), None)
 
     def mixed(self) -> list[tuple[int, int]]:
         """The slots and time axes that the operator works along."""

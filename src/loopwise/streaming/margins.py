@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from loopwise.graph import Dim, Graph, Node, Value, dims
 from loopwise.ops.base import Undetermined
-from loopwise.ops.emitter import Emitter, integers
-from loopwise.ops.operands import rank_of, shape_of
+from loopwise.ops.emitter import Emitter
+from loopwise.ops.operands import fixed, rank_of, shape_of
 from loopwise.ops.slicing import Slice
 from loopwise.recurrence.form import count_to
 from loopwise.rewrite.dead_code import remove_dead_code
@@ -54,7 +54,7 @@ def _rewrite(emit: Emitter, node: Node, time: TimeAxis) -> None:
 
 
 def _pad(emit: Emitter, node: Node, x: Value, place: int, count: int, mode: str | None) -> Value:
-    pads = integers([count * (at == place) for at in range(2 * rank_of(x))])
+    pads = [count * (at == place) for at in range(2 * rank_of(x))]
     return emit.add("Pad", [x, pads], {"mode": mode}, name=node.name)[0]
 
 
@@ -99,9 +99,7 @@ class _Copies:
         is_alike = shape[:axis] + shape[axis + 1 :] == whole[:axis] + whole[axis + 1 :]
         if node is None or node.schema is None or depth > _DEEPEST or not is_alike:
             raise Undetermined
-        count = eventual(shape[axis])
-        if not isinstance(count, int):
-            raise Undetermined
+        count = fixed(eventual(shape[axis]))
         if node.op_type == "Concat" and node.get("axis") % len(shape) == axis:
             return self.of(node.inputs, depth)
         if node.op_type in ("Expand", "Tile", "Identity"):

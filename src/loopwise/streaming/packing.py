@@ -37,9 +37,7 @@ def pack_state(graph: Graph, pairs: Mapping[str, str], results: Collection[str])
             start += count
 
     outputs = {port.name: value for port, value in zip(graph.ports, graph.outputs, strict=True)}
-    graph.clear_outputs()
-    for name in results:
-        graph.add_output(outputs[name], Port(name))
+    graph.set_outputs((outputs[name], Port(name)) for name in results)
     for dtype, states in by_type.items():
         rows = (emit.reshape(outputs[pairs[s.name]], [math.prod(sizes(s))]) for s in states)
         graph.add_output(emit("Concat", *rows, axis=0), Port(packed_names(dtype)[1]))

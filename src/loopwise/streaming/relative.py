@@ -16,7 +16,7 @@ from loopwise.ops import definition
 from loopwise.ops.base import Undetermined
 from loopwise.ops.emitter import Emitter
 from loopwise.ops.labels import axis_labels
-from loopwise.ops.operands import rank_of, shape_of
+from loopwise.ops.operands import fixed, rank_of, shape_of
 from loopwise.ops.reshaping import Reshaping
 from loopwise.ops.slicing import Pad, Slice
 from loopwise.recurrence.form import count_to
@@ -89,9 +89,7 @@ class _Skew:
         queries, window = product.input(0), product.input(1)
         _expect(queries.rank == window.rank == len(shape))
         table, first = self._whole_table(window)
-        centre = first + length - 1
-        if not isinstance(centre, int):
-            raise Undetermined
+        centre = fixed(first + length - 1)
         frames = count_to(emit, emit("Gather", emit("Shape", queries), -2))
         distances = emit("Sub", frames, emit.unsqueeze(frames, 1))
         rows = emit("Gather", table, emit("Add", distances, centre), axis=-1)

@@ -1,7 +1,7 @@
 """Operators that slide a window along time: convolution, pooling, STFT and resizing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -46,6 +46,13 @@ def _own_pads(windows: Sequence[SlidingWindow], index: int) -> dict[str, Any]:
     return {"pads": tuple(pair[end] for end in (0, 1) for pair in margins), "auto_pad": None}
 
 
+def _on_frames(
+    flow: Flow, node: Node, rest: Sequence[Operand], **changes: Any
+) -> Callable[[Value], Value]:
+    """`node` as a function of its first operand."""
+    return lambda frames: flow.emit.like(node, [frames, *rest], **changes)[0]
+
+
 def _slide(
     flow: Flow, node: Node, windows: Sequence[SlidingWindow], fill: Value | float, **changes: Any
 ) -> tuple[Track, Window]:
@@ -56,10 +63,7 @@ def _slide(
     overhang = flow.time.largest((own.outputs - 1) * own.stride - window.before + reach - own.size)
     source = padded(flow.draft, source, fill, window.before > 0, overhang > 0)
     changes |= _own_pads(windows, source.axis - 2)
-
-    def compute(frames: Value) -> Value:
-        return flow.emit.like(node, [frames, *rest], **changes)[0]
-
+    compute = _on_frames(flow, node, rest, **changes)
     return windowed(flow.draft, source, window, node.outputs[0].type, own.outputs, compute), window
 
 
@@ -151,10 +155,7 @@ def transposed_convolution(flow: Flow, node: Node) -> Sequence[Track]:
     }
     overhang = (own.outputs - 1 + window.crop) // own.stride + 1 - source.line.length
     source = padded(flow.draft, source, 0, earlier > 0, flow.time.largest(overhang) > 0)
-
-    def compute(frames: Value) -> Value:
-        return flow.emit.like(node, [frames, *rest], **changes)[0]
-
+    compute = _on_frames(flow, node, rest, **changes)
     return [windowed(flow.draft, source, window, node.outputs[0].type, own.outputs, compute)]
 
 
@@ -190,10 +191,7 @@ def shuffle_blocks(flow: Flow, node: Node) -> Sequence[Track]:
         return framewise(flow, node)
     source, block, result = flow.plain(node), node.get("blocksize"), node.outputs[0]
     window = Window(burst=block) if node.op_type == "DepthToSpace" else Window(block, block)
-
-    def compute(frames: Value) -> Value:
-        return flow.emit.like(node, [frames])[0]
-
+    compute = _on_frames(flow, node, [])
     length = shape_of(result)[source.axis]
     return [windowed(flow.draft, source, window, result.type, length, compute)]
 
@@ -204,10 +202,7 @@ def short_time_fourier(flow: Flow, node: Node) -> Sequence[Track]:
         return framewise(flow, node)
     source, rest, result = flow.plain(node), flow.rest(node), node.outputs[0]
     reach, step = ShortTimeFourier.framing(node)
-
-    def compute(frames: Value) -> Value:
-        return flow.emit.like(node, [frames, *rest])[0]
-
+    compute = _on_frames(flow, node, rest)
     length = shape_of(result)[1]
     return [windowed(flow.draft, source, Window(reach, step), result.type, length, compute)]
 

@@ -17,7 +17,7 @@ from loopwise.ops import OPERATORS, infer_node
 from loopwise.ops.delay import make_delay
 from loopwise.ops.elementwise import Elementwise
 from loopwise.ops.emitter import Emitter
-from loopwise.recurrence import find_loops, resolve_delays
+from loopwise.recurrence import order_loops, resolve_delays
 from loopwise.rewrite.dead_code import remove_dead_code
 
 _OPSET = 18
@@ -143,12 +143,8 @@ class Builder:
             if any(v.name == name and v is not self._value(term) for v in graph.inputs):
                 raise ModelError(f'The output "{name}" has the name of an input.')
         values = [self._value(term) for term in outputs.values()]
-        blocks = find_loops(graph)
-        graph.reorder(
-            n for each in blocks for n in ([each] if isinstance(each, Node) else each.nodes)
-        )
-        for name, value in zip(outputs, values, strict=True):
-            graph.add_output(value, Port(name))
+        order_loops(graph)
+        graph.set_outputs(zip(values, map(Port, outputs), strict=True))
         result = graph.clone()
         graph.clear_outputs()
         resolve_delays(result)

@@ -27,14 +27,9 @@ def _number(number: float | None, like: Value) -> Array | None:
         return None if number is None else np.array(number).astype(_dtype(like))
 
 
-@TO_OPSET_13.of("ReduceSum", "Squeeze", "Unsqueeze", before=13)
-def feed_axes(emit: Upgrader) -> Sequence[Value]:
-    return emit.again(emit.node.input(0), emit.node.get("axes") or None)
-
-
-@TO_OPSET_13.of("Split", before=13)
-def feed_lengths(emit: Upgrader) -> Sequence[Value]:
-    return emit.again(emit.node.input(0), emit.node.get("split") or None)
+@TO_OPSET_13.of("ReduceSum", "Squeeze", "Unsqueeze", "Split", before=13)
+def feed_list(emit: Upgrader) -> Sequence[Value]:
+    return emit.again(emit.node.input(0), emit.node.get("axes") or emit.node.get("split") or None)
 
 
 @TO_OPSET_13.of("Slice", before=10)

@@ -88,5 +88,4 @@ class Upgrades:
         for old, new in zip(node.outputs, results, strict=False):
             new.name, new.origin = old.name, old.origin
             new.learn_from(old)
-            emit.editor.replace(old, new)
-        emit.editor.remove(node)
+        emit.editor.replace_node(node, results)

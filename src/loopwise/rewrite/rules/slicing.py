@@ -25,7 +25,7 @@ from loopwise.rewrite.rules.facts import (
 _MOST_PARTS = 64  # Keeps the work for each node bounded on long chains and wide fans.
 
 
-class _Taken(NamedTuple):
+class _Slab(NamedTuple):
     """Consecutive positions along one axis of a static size."""
 
     axis: int
@@ -33,7 +33,7 @@ class _Taken(NamedTuple):
     stop: int
 
 
-def _range_read(node: Node, slot: int = 0) -> _Taken | None:
+def _range_read(node: Node, slot: int = 0) -> _Slab | None:
     """What a Slice, a Gather of one index or one result of a Split takes from its input."""
     shape = node.input(0).shape
     if shape is None:
@@ -43,7 +43,7 @@ def _range_read(node: Node, slot: int = 0) -> _Taken | None:
         size = shape[axis]
         if index is None or not isinstance(size, int) or not -size <= index < size:
             return None
-        return _Taken(axis, index % size, index % size + 1)
+        return _Slab(axis, index % size, index % size + 1)
     try:
         spans = [Split.spans(node)[slot]] if node.op_type == "Split" else Slice.spans(node)
     except Undetermined:
@@ -52,10 +52,10 @@ def _range_read(node: Node, slot: int = 0) -> _Taken | None:
     if len(spans) != 1 or spans[0].step != 1:
         return None
     numbers = dims.static((spans[0].first, spans[0].length, shape[spans[0].axis]))
-    return _Taken(spans[0].axis, numbers[0], sum(numbers[:2])) if numbers and numbers[1] else None
+    return _Slab(spans[0].axis, numbers[0], sum(numbers[:2])) if numbers and numbers[1] else None
 
 
-def _cut(x: Value, part: _Taken, opset: int) -> Any:
+def _cut(x: Value, part: _Slab, opset: int) -> Any:
     if x.shape and (part.start, part.stop) == (0, x.shape[part.axis]):
         return x
     return sliced(x, [(*part, 1)], opset)
@@ -105,7 +105,7 @@ def read_through_concat(node: Node, concat: Node) -> Outcome:
         return None
     for part, size, offset in zip(parts, sizes, accumulate(sizes, initial=0), strict=False):
         if offset <= read.start and read.stop <= offset + size:
-            inside = _Taken(read.axis, read.start - offset, read.stop - offset)
+            inside = _Slab(read.axis, read.start - offset, read.stop - offset)
             if node.op_type == "Gather":
                 return like(node, part, integers([inside.start]).reshape(node.input(1).shape))
             result: Outcome = _cut(part, inside, node.context.opset)
@@ -174,7 +174,7 @@ def slices_to_split(node: Node) -> Outcome:
     return dict(zip((value for _, value in parts), split.results(len(parts)), strict=True))
 
 
-def _range_written(node: Node) -> _Taken | None:
+def _range_written(node: Node) -> _Slab | None:
     """The slab that a ScatterND overwrites in order: exporters spell `x[:, 2:6] = y` this way."""
     shape = node.input(0).shape
     box = None if shape is None else ScatterND.box(node, shape)
@@ -182,7 +182,7 @@ def _range_written(node: Node) -> _Taken | None:
         return None
     axes = [axis for axis, size in enumerate(box[1]) if size != shape[axis]] or [0]
     numbers = dims.static((box[0][axes[0]], box[1][axes[0]], shape[axes[0]]))
-    return _Taken(axes[0], numbers[0], sum(numbers[:2])) if numbers and len(axes) == 1 else None
+    return _Slab(axes[0], numbers[0], sum(numbers[:2])) if numbers and len(axes) == 1 else None
 
 
 @rule((op.Slice | op.Gather)(op.ScatterND("x", ..., bind="scatter"), ...), shared=True)
@@ -208,7 +208,7 @@ def scatters_to_concat(node: Node) -> Term | None:
     """Updates of slabs along one axis are a Concat of them and of what lies between."""
     if any(reader.op_type == "ScatterND" and not slot for reader, slot in node.outputs[0].uses):
         return None
-    slabs: dict[_Taken, Node] = {}
+    slabs: dict[_Slab, Node] = {}
     step: Node | None = node
     while step and (slab := _range_written(step)) and slab not in slabs:
         if slabs and slab.axis != next(iter(slabs)).axis:
@@ -221,11 +221,11 @@ def scatters_to_concat(node: Node) -> Term | None:
     axis, opset = next(iter(slabs)).axis, node.context.opset
     (size,) = dims.static([shape[axis]]) or (0,)
     parts, position, added = [], 0, 1
-    for slab in [*sorted(slabs), _Taken(axis, size, size)]:
+    for slab in [*sorted(slabs), _Slab(axis, size, size)]:
         if slab.start < position:
             return None
         if slab.start > position:
-            parts.append(_cut(x, _Taken(axis, position, slab.start), opset))
+            parts.append(_cut(x, _Slab(axis, position, slab.start), opset))
             added += 1
         if slab in slabs:
             update = slabs[slab].input(2)
