@@ -31,7 +31,7 @@ def rebuild_shape_arithmetic(graph: Graph) -> bool:
     editor = Editor(graph)
     before = len(graph.members)
     with suppress(EditError), editor.transaction():
-        _Builder(editor).run()
+        _Rebuilder(editor).run()
         if len(graph.members) >= before:
             raise EditError("The new shape arithmetic is no shorter.")
     return len(graph.members) < before
@@ -44,7 +44,7 @@ def _is_arithmetic(node: Node) -> bool:
     return known is not None and known.ndim <= 1 and node.outputs[0].dtype == INT64
 
 
-class _Builder:
+class _Rebuilder:
     def __init__(self, editor: Editor) -> None:
         self.editor = editor
         self.opset = editor.graph.context.opset

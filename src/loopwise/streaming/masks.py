@@ -50,7 +50,7 @@ _LOW, _HIGH = _Within(-math.inf, -_HIDING_SCORE), _Within(_HIDING_SCORE, math.in
 _DIMMED = {_LOW: _Within(-math.inf, -_SHOWING_SCORE), _HIGH: _Within(_SHOWING_SCORE, math.inf)}
 
 
-class _Term(NamedTuple):
+class _MaskTerm(NamedTuple):
     """A value with two time axes, and the elements of it that hide a key."""
 
     value: Value
@@ -72,7 +72,7 @@ class _Reach(NamedTuple):
     keys: float = math.inf  # How many there can be.
 
 
-def _terms(flow: Flow, root: _Term) -> Iterator[_Term]:
+def _terms(flow: Flow, root: _MaskTerm) -> Iterator[_MaskTerm]:
     """The functions of positions that hide a key in `root`, whatever the input is."""
     pending, seen, first = [root], set(), Span(0, 1, opening=True)
     while pending:
@@ -88,12 +88,12 @@ def _terms(flow: Flow, root: _Term) -> Iterator[_Term]:
             pending += _causes(flow, node, term)
 
 
-def _causes(flow: Flow, node: Node, term: _Term) -> Iterator[_Term]:
+def _causes(flow: Flow, node: Node, term: _MaskTerm) -> Iterator[_MaskTerm]:
     """The operands that hide a key in the result of `node` if they hide it themselves."""
     op, kind, hides = definition(node), node.op_type, term.hides
     arrays = [value.array if value else None for value in node.inputs]
 
-    def operand(slot: int, test: _Within = hides) -> _Term:
+    def operand(slot: int, test: _Within = hides) -> _MaskTerm:
         return term._replace(value=node.input(slot), hides=test)
 
     if isinstance(op, Reshaping | Expand) or kind == "Dropout":
@@ -128,7 +128,7 @@ def find_band(flow: Flow, value: Value, key_axis: int, *, are_scores: bool) -> B
     """The band outside which scores are minus infinity, or weights are zero."""
     lines = flow.tracks[value].lines
     (query_axis,) = set(lines) - {key_axis}
-    root = _Term(value, key_axis < query_axis, _LOW if are_scores else _FALSE)
+    root = _MaskTerm(value, key_axis < query_axis, _LOW if are_scores else _FALSE)
     terms, queries, keys = list(_terms(flow, root)), lines[query_axis], lines[key_axis]
     known = (*terms, are_scores, queries.frames, queries.length, keys.frames, keys.length)
     if known not in flow.bands:
@@ -138,7 +138,7 @@ def find_band(flow: Flow, value: Value, key_axis: int, *, are_scores: bool) -> B
 
 class _Mask:
     def __init__(
-        self, flow: Flow, value: Value, terms: list[_Term], queries: Timeline, keys: Timeline
+        self, flow: Flow, value: Value, terms: list[_MaskTerm], queries: Timeline, keys: Timeline
     ) -> None:
         self.flow, self.value, self.terms = flow, value, terms
         self.queries, self.keys = queries, keys
@@ -171,7 +171,7 @@ class _Mask:
     def _sees_the_end(self) -> Refusal:
         return Refusal(f"may let the frames of {self.value} attend to the last one", _REMEDY)
 
-    def _enclose(self, term: _Term, query: Enclosure, key: Enclosure) -> Enclosure:
+    def _enclose(self, term: _MaskTerm, query: Enclosure, key: Enclosure) -> Enclosure:
         return self.prover.enclose(term.value, (key, query) if term.swapped else (query, key))
 
     def _distance(self, *, is_ahead: bool) -> int | None:

@@ -21,17 +21,17 @@ from loopwise.recurrence import order_loops, resolve_delays
 from loopwise.rewrite.dead_code import remove_dead_code
 
 _OPSET = 18
-Operand: TypeAlias = "Term | ArrayLike"
+Operand: TypeAlias = "Expression | ArrayLike"
 
 
 def _binary(op_type: str, *, reflected: bool = False) -> Any:
-    def method(self: Term, other: Operand) -> Term:
+    def method(self: Expression, other: Operand) -> Expression:
         return self.builder.op(op_type, *((other, self) if reflected else (self, other)))
 
     return method
 
 
-class Term:
+class Expression:
     """A tensor of a graph that is being built. Python's arithmetic and `@` work on it."""
 
     __array_ufunc__ = None  # So that `array @ term` comes here too.
@@ -50,7 +50,7 @@ class Term:
     __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", reflected=True)
     __matmul__, __rmatmul__ = _binary("MatMul"), _binary("MatMul", reflected=True)
 
-    def __neg__(self) -> Term:
+    def __neg__(self) -> Expression:
         return self.builder.op("Neg", self)
 
     def __repr__(self) -> str:
@@ -72,20 +72,24 @@ class Builder:
         self._symbols: dict[str, Symbol] = {}
         self._undefined: dict[Value, None] = {}
 
-    def input(self, name: str, shape: Sequence[int | str], dtype: DTypeLike = FLOAT32) -> Term:
+    def input(
+        self, name: str, shape: Sequence[int | str], dtype: DTypeLike = FLOAT32
+    ) -> Expression:
         """An input. A text in `shape` names a size that each run may choose."""
         if any(value.name == name for value in self._graph.inputs):
             raise ModelError(f'There is already an input "{name}".')
         self._graph.inputs.append(self._declare(name, shape, dtype))
-        return Term(self, self._graph.inputs[-1])
+        return Expression(self, self._graph.inputs[-1])
 
-    def forward(self, name: str, shape: Sequence[int | str], dtype: DTypeLike = FLOAT32) -> Term:
+    def forward(
+        self, name: str, shape: Sequence[int | str], dtype: DTypeLike = FLOAT32
+    ) -> Expression:
         """A value that can be read now and defined later."""
         value = self._declare(name, shape, dtype)
         self._undefined[value] = None
-        return Term(self, value)
+        return Expression(self, value)
 
-    def define(self, reference: Term, term: Term) -> None:
+    def define(self, reference: Expression, term: Expression) -> None:
         """Say what a forward reference stands for."""
         declared, value = self._value(reference), self._value(term)
         if declared not in self._undefined:
@@ -98,23 +102,23 @@ class Builder:
         del self._undefined[declared]
         self._graph.append(Node(self._graph, "Identity", [value], [declared], {}, declared.name))
 
-    def past(self, x: Term, steps: int = 1, initial: Operand | None = None) -> Term:
+    def past(self, x: Expression, steps: int = 1, initial: Operand | None = None) -> Expression:
         """`x[t - steps]`. Before the start that is `initial`, or zero."""
         return self._delay(x, steps, initial, "past")
 
-    def future(self, x: Term, steps: int = 1, initial: Operand | None = None) -> Term:
+    def future(self, x: Expression, steps: int = 1, initial: Operand | None = None) -> Expression:
         """`x[t + steps]`. Beyond the end that is `initial`, or zero."""
         return self._delay(x, steps, initial, "future")
 
     def op(
         self, op_type: str, *operands: Operand | None, name: str = "", **attributes: Any
-    ) -> Term:
+    ) -> Expression:
         """Apply an ONNX operator. Arrays and numbers become constants."""
         return self.ops(op_type, *operands, outputs=1, name=name, **attributes)[0]
 
     def ops(
         self, op_type: str, *operands: Operand | None, outputs: int, name: str = "", **given: Any
-    ) -> list[Term]:
+    ) -> list[Expression]:
         """Apply an operator that has several results."""
         schema = find_schema(op_type, _OPSET)
         if schema is None:
@@ -127,9 +131,11 @@ class Builder:
             if type(item) is int and isinstance(schema.defaults.get(key), float):
                 attributes[key] = float(item)
         inputs = self._values(op_type, operands)
-        return [Term(self, y) for y in self._emit.add(op_type, inputs, attributes, outputs, name)]
+        return [
+            Expression(self, y) for y in self._emit.add(op_type, inputs, attributes, outputs, name)
+        ]
 
-    def build(self, **outputs: Term) -> Graph:
+    def build(self, **outputs: Expression) -> Graph:
         """The finished graph, with its loops as Scans. The builder can go on being used."""
         if self._undefined:
             raise ModelError(
@@ -164,7 +170,7 @@ class Builder:
         return Value(name, np.dtype(dtype), tuple(sizes))
 
     def _value(self, operand: Operand, dtype: DType | None = None) -> Value:
-        if isinstance(operand, Term):
+        if isinstance(operand, Expression):
             if operand.builder is not self:
                 raise ModelError(f"{operand} belongs to another builder.")
             return operand.value
@@ -176,12 +182,12 @@ class Builder:
 
     def _values(self, op_type: str, operands: Sequence[Operand | None]) -> list[Value | None]:
         """Constants take the type of the terms beside them, except for indexes and sizes."""
-        dtypes = [each.value.dtype for each in operands if isinstance(each, Term)]
+        dtypes = [each.value.dtype for each in operands if isinstance(each, Expression)]
         real = next((dtype for dtype in dtypes if dtype and dtype.kind == "f"), None)
         is_arithmetic = isinstance(OPERATORS.get(op_type), Elementwise) or op_type == "MatMul"
         values: list[Value | None] = []
         for operand in operands:
-            kind = "" if isinstance(operand, Term | None) else np.asarray(operand).dtype.kind
+            kind = "" if isinstance(operand, Expression | None) else np.asarray(operand).dtype.kind
             dtype = (real or FLOAT32) if kind == "f" else None
             if kind in ("i", "u") and is_arithmetic and dtypes and op_type != "Where":
                 dtype = dtypes[0]
@@ -190,13 +196,15 @@ class Builder:
             values.append(None if operand is None else self._value(operand, dtype))
         return values
 
-    def _delay(self, x: Term, steps: int, initial: Operand | None, direction: str) -> Term:
+    def _delay(
+        self, x: Expression, steps: int, initial: Operand | None, direction: str
+    ) -> Expression:
         value = self._value(x)
         first = None if initial is None else self._value(initial, value.dtype)
         name = f"{direction}_{value.name or len(self._graph.members)}"
         steps = int(steps) if isinstance(steps, np.integer) else steps
         delay = make_delay(self._graph, value, first, steps, direction, name)
-        return Term(self, self._emit.insert(delay)[0])
+        return Expression(self, self._emit.insert(delay)[0])
 
 
 class _CheckingEmitter(Emitter):
