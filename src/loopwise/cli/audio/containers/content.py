@@ -13,7 +13,7 @@ CUT_SHORT = "it is cut short", "Copy it again, or save what is left of it from a
 DAMAGED = "it is damaged", CUT_SHORT[1]
 JOINED = (
     "it is several files joined end to end, of which only the first would be read",
-    "AudioRun them one by one, or join their samples in an audio editor.",
+    "Run them one by one, or join their samples in an audio editor.",
 )
 
 _SEARCHED_BYTES = 1 << 16
