@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from loopwise.cli.audio.job import Job, Wishes
-from loopwise.cli.audio.runs import AudioRun, Chunks, Steps, Whole, Windows, multiple_near
+from loopwise.cli.audio.runs import AudioRun, Chunks, StatefulSteps, Whole, Windows, multiple_near
 from loopwise.errors import FeedError, ModelError, OptionError, UnsupportedError
 from loopwise.graph import dims
 from loopwise.options import Options
@@ -50,7 +50,7 @@ def _steps(job: Job, wishes: Wishes, window: int | None) -> AudioRun:
         )
     if not 0 < (hop := window if wishes.hop is None else wishes.hop) <= window:
         raise OptionError(f"--hop must be from 1 to {window}, the samples in a step; it is {hop}.")
-    return Steps(job, window, hop, request)
+    return StatefulSteps(job, window, hop, request)
 
 
 def _windows(job: Job, wishes: Wishes, window: int | None, say: Callable[[str], None]) -> AudioRun:

@@ -128,7 +128,7 @@ def _opened(layout: AudioLayout) -> AudioLayout:
     return layout._replace(shape=tuple(sizes))
 
 
-class Steps(_Stepwise):
+class StatefulSteps(_Stepwise):
     """A one-step model with state. Where windows overlap, silence comes before the start."""
 
     def __init__(self, job: Job, window: int, hop: int, request: Request) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from loopwise.graph import Array
 from loopwise.tools.export.header import c_type
-from loopwise.tools.export.interface import Interface, Tensor
+from loopwise.tools.export.interface import ExportedTensor, Interface
 from loopwise.tools.export.text import c_string, template
 
 # Of each tensor. A prime, so that an input which repeats them does not repeat with any axis.
@@ -75,7 +75,7 @@ def example(interface: Interface, vector: Vector) -> str:
     )
 
 
-def _step(size: int, tensor: Tensor) -> int:
+def _step(size: int, tensor: ExportedTensor) -> int:
     """Shares no factor with any axis, so that the samples come from all rows and columns."""
     step = max(math.ceil(size / MOST_STORED), 1)
     while size and math.gcd(step, tensor.elements) > 1:
@@ -83,7 +83,7 @@ def _step(size: int, tensor: Tensor) -> int:
     return step
 
 
-def _description(tensor: Tensor) -> str:
+def _description(tensor: ExportedTensor) -> str:
     kinds = f"{tensor.dtype.kind == 'f':d}, {tensor.axis is not None:d}"
     sizes = f"{tensor.dtype.itemsize}, {tensor.outer}, {tensor.frames}, {tensor.inner}"
     return f"    {{{c_string(tensor.name[:200])}, {kinds}, {sizes}, NULL, 0, 0, NULL, NULL}},"

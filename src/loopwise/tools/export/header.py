@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from loopwise.graph import DType
-from loopwise.tools.export.interface import STATUSES, Interface, Tensor
+from loopwise.tools.export.interface import STATUSES, ExportedTensor, Interface
 from loopwise.tools.export.text import c_string, template
 
 _C_TYPES = {"float16": "uint16_t", "float32": "float", "float64": "double", "bool": "uint8_t"}
@@ -45,7 +45,7 @@ def header(interface: Interface) -> str:
     )
 
 
-def _macros(upper: str, side: str, tensor: Tensor) -> Iterator[str]:
+def _macros(upper: str, side: str, tensor: ExportedTensor) -> Iterator[str]:
     """Each suffix is one word, so that the macros of two tensors cannot meet."""
     sizes = {"COUNT": tensor.elements}
     about = f"{tensor.dtype}{list(tensor.shape)}{_TYPE_NOTES.get(tensor.dtype.name, '')}"

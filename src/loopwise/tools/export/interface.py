@@ -21,7 +21,7 @@ STATUSES = {"cpu": -1, "memory": -2, "argument": -3, "length": WRONG_LENGTH, "or
 _CONTROL_BYTES = 32  # Of %Control in common.ll.
 
 
-class Tensor(NamedTuple):
+class ExportedTensor(NamedTuple):
     """Dense and row-major, so that it is an array [outer][frames][inner]."""
 
     name: str
@@ -68,8 +68,8 @@ class Layout(NamedTuple):
 class Interface:
     prefix: str
     target: Target
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
+    inputs: tuple[ExportedTensor, ...]
+    outputs: tuple[ExportedTensor, ...]
     layout: Layout
     chunks: ChunkModel | None  # Set for a stream.
     seed: int | None  # Set for a model that takes a key for random draws.
@@ -91,9 +91,9 @@ def describe(
     return Interface(prefix, target, inputs, outputs, layout, chunks, seed if has_key else None)
 
 
-def _tensors(buffers: Sequence[Buffer], axes: Mapping[str, int]) -> tuple[Tensor, ...]:
+def _tensors(buffers: Sequence[Buffer], axes: Mapping[str, int]) -> tuple[ExportedTensor, ...]:
     words = identifiers(buffer.origin for buffer in buffers)
     return tuple(
-        Tensor(b.origin, word, b.dtype, dims.static(b.shape) or (), axes.get(b.origin))
+        ExportedTensor(b.origin, word, b.dtype, dims.static(b.shape) or (), axes.get(b.origin))
         for b, word in zip(buffers, words, strict=True)
     )

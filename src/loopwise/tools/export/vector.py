@@ -13,7 +13,7 @@ from loopwise.jit.streaming import stream
 from loopwise.options import Options
 from loopwise.streaming import ChunkModel, Request
 from loopwise.tools.export.example import MOST_STORED, Tolerance, Vector
-from loopwise.tools.export.interface import Interface, Tensor
+from loopwise.tools.export.interface import ExportedTensor, Interface
 
 Feeds = Mapping[str, Array]
 
@@ -73,7 +73,7 @@ def _test_length(chunks: ChunkModel) -> int:
     return int(inside[-1] if inside.size else exact[-1])
 
 
-def _file_shape(x: Tensor, length: int) -> tuple[int, ...]:
+def _file_shape(x: ExportedTensor, length: int) -> tuple[int, ...]:
     return x.shape if x.axis is None else (length, *x.shape[: x.axis], *x.shape[x.axis + 1 :])
 
 
