@@ -134,14 +134,10 @@ class GrowingArray:
             "shape": (*before, self._length, *after),
         }
         np.lib.format.write_array_header_1_0(file, header)
-        rows, width, origin = (
-            math.prod(before),
-            math.prod(after) * self._dtype.itemsize,
-            file.tell(),
-        )
+        rows, width = math.prod(before), math.prod(after) * self._dtype.itemsize
         if not rows * width:
             return
-        count = max(_COPIED_BYTES // (rows * width), 1)
+        origin, count = file.tell(), max(_COPIED_BYTES // (rows * width), 1)
         self._spill.seek(0)
         for start in range(0, self._length, count):
             frames = np.frombuffer(self._spill.read(count * rows * width), np.uint8)
@@ -153,15 +149,19 @@ class GrowingArray:
 @contextmanager
 def growing_results(
     path: Path, axes: Mapping[str, int], like: Mapping[str, Array]
-) -> Iterator[dict[str, GrowingArray]]:
-    """Writes results as `write_results` does, where they need not fit in memory."""
+) -> Iterator[Callable[[Mapping[str, Array]], None]]:
+    """Gives a function that takes each block of results, which need not fit in memory together."""
     with drafted(path) as draft, ExitStack() as files:
 
         def scratch() -> IO[bytes]:
             return files.enter_context(tempfile.TemporaryFile(dir=draft.parent))
 
+        def append(results: Mapping[str, Array]) -> None:
+            for name, frames in results.items():
+                arrays[name].append(frames)
+
         arrays = {name: GrowingArray(scratch(), axes[name], like[name]) for name in like}
-        yield arrays
+        yield append
         with _members(path, draft) as place:
             for name, array in arrays.items():
                 with place(name) as member:

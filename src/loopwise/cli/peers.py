@@ -61,7 +61,7 @@ _PEERS: dict[str, tuple[str, Callable[[Path, Feeds, int], PeerRun]]] = {
 
 
 def load_peers(path: Path, feeds: Feeds, threads: int = 1) -> dict[str, PeerRun | str]:
-    """For each peer that is installed: a runner that has worked once, or why there is none."""
+    """A runner that has worked once for each peer that is installed, or why there is none."""
     peers: dict[str, Any] = {}
     for name, (package, load) in _PEERS.items():
         if find_spec(package):

@@ -9,7 +9,6 @@ import typer
 import loopwise
 from loopwise.cli import options
 from loopwise.cli.arrays import feed_paths, read_feeds, require_writable_form, write_results
-from loopwise.cli.audio.formats import is_audio
 from loopwise.cli.audio.recording import is_recording
 from loopwise.cli.options import console
 from loopwise.cli.summary import Summary, selected
@@ -69,12 +68,12 @@ def run(
         require_inputs_kept(out, model, feed_paths(feeds))
     if feeds and any(map(is_recording, feed_paths(feeds))):
         from loopwise.cli.audio.command import run_recordings
-        from loopwise.cli.audio.job import Wishes
+        from loopwise.cli.audio.job import Wishes, prepare_job
 
         given = options.stream_keywords(time, chunk, hop, state)
         axes, pairs = given["time"] or {}, given["state"] or {}
-        wishes = Wishes(axes, chunk, hop, pairs, pad, out is not None and is_audio(out))
-        summary = run_recordings(model, feeds, keywords, wishes, out, select or (), encoding)
+        wishes = Wishes(axes, chunk, hop, pairs, pad, out, encoding)
+        summary = run_recordings(prepare_job(model, feeds, keywords, wishes), select or ())
     elif time or state or pad or encoding or chunk is not None or hop is not None:
         raise OptionError(
             "--time, --chunk, --hop, --state, --pad and --encoding need an audio file as a feed.\n"

@@ -9,11 +9,7 @@ _WARM_UP_SHARE = 0.2
 
 
 def median_seconds(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
-    return {name: statistics.median(times) for name, times in time_calls(calls, seconds).items()}
-
-
-def time_calls(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, list[float]]:
-    """The times of single calls of each, from about `seconds` of calls each.
+    """The median time of one call of each, from about `seconds` of calls each.
 
     They take turns, so that a change in the machine's speed meets all alike. The start of each
     turn only warms the caches.
@@ -32,7 +28,7 @@ def time_calls(calls: Mapping[str, Callable[[], object]], seconds: float) -> dic
                 samples[name].append((end := clock()) - start)
                 if end - begin >= turn:
                     break
-    return samples
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def format_seconds(seconds: float) -> str:

@@ -1,9 +1,9 @@
 """Chooses the way in which a job runs."""
 
-from collections.abc import Callable
-
-from loopwise.cli.audio.job import Job, Wishes
+from loopwise.cli.audio.job import Job
+from loopwise.cli.audio.recording import is_audio
 from loopwise.cli.audio.runs import AudioRun, Chunks, StatefulSteps, Whole, Windows, multiple_near
+from loopwise.cli.options import error_console
 from loopwise.errors import FeedError, ModelError, OptionError, UnsupportedError
 from loopwise.graph import dims
 from loopwise.options import Options
@@ -12,23 +12,24 @@ from loopwise.streaming.preparation import settle
 from loopwise.streaming.request import time_axes
 
 _CHUNK = 1 << 10  # Samples in a native call, unless the user says.
+_say = error_console.print
 
 
-def choose_run(job: Job, wishes: Wishes, say: Callable[[str], None]) -> AudioRun:
-    """A stream wherever that gives the offline result. Anything else is told through `say`."""
+def choose_run(job: Job) -> AudioRun:
+    """A stream wherever that gives the offline result. Anything else is told to the user."""
     if len(windows := {layout.window for layout in job.layouts.values()}) > 1:
         raise FeedError(
             "The inputs that take audio differ in length, so the files cannot advance together.\n"
             "  Feed .npy files instead."
         )
-    [window] = windows
+    [window], wishes = windows, job.wishes
     run: AudioRun
     if wishes.state:
-        run = _steps(job, wishes, window)
+        run = _steps(job, window)
     elif wishes.hop is not None:
-        run = _windows(job, wishes, window, say)
+        run = _windows(job, window)
     elif window is None:
-        run = _offline(job, wishes, say)
+        run = _offline(job)
     elif window == job.first.length:
         run = Whole(job)
     else:
@@ -37,11 +38,12 @@ def choose_run(job: Job, wishes: Wishes, say: Callable[[str], None]) -> AudioRun
             f"{job.first.length}.\n  Slide it along with --hop {window}, or a smaller hop."
         )
     if run.padding:
-        say(f"Silence of {run.padding} samples follows the recording, to fit the model.")
+        _say(f"Silence of {run.padding} samples follows the recording, to fit the model.")
     return run
 
 
-def _steps(job: Job, wishes: Wishes, window: int | None) -> AudioRun:
+def _steps(job: Job, window: int | None) -> AudioRun:
+    wishes = job.wishes
     request = Request(chunk=wishes.chunk, state=wishes.state)
     window = window or wishes.hop
     if window is None:
@@ -53,24 +55,26 @@ def _steps(job: Job, wishes: Wishes, window: int | None) -> AudioRun:
     return StatefulSteps(job, window, hop, request)
 
 
-def _windows(job: Job, wishes: Wishes, window: int | None, say: Callable[[str], None]) -> AudioRun:
+def _windows(job: Job, window: int | None) -> AudioRun:
+    wishes = job.wishes
     hop = Request(chunk=wishes.chunk, hop=wishes.hop).hop
     if window is None or hop is None:
         raise OptionError(
             "--hop needs a fixed window, and the model takes any length.\n"
             "  Give the window's length with --shapes, or leave out --hop."
         )
-    run = Windows(job, window, hop, wishes.pads or wishes.writes_audio)
+    run = Windows(job, window, hop, wishes.pads or bool(wishes.out and is_audio(wishes.out)))
     if left := (job.first.length + run.padding - window) % hop:
-        say(f"The last {left} samples complete no window. --pad adds silence until they do.")
+        _say(f"The last {left} samples complete no window. --pad adds silence until they do.")
     return run
 
 
-def _offline(job: Job, wishes: Wishes, say: Callable[[str], None]) -> AudioRun:
+def _offline(job: Job) -> AudioRun:
     def whole(reason: str) -> AudioRun:
-        say(f"{reason}\nIt runs on the whole recording at once, in memory that grows with it.")
+        _say(f"{reason}\nIt runs on the whole recording at once, in memory that grows with it.")
         return Whole(job)
 
+    wishes = job.wishes
     for name in sorted(job.arrays.keys() & time_axes(job.graph, {**wishes.time, **job.axes})):
         return whole(f'The model does not stream, because the array for "{name}" has time too.')
     try:
@@ -86,11 +90,8 @@ def _offline(job: Job, wishes: Wishes, say: Callable[[str], None]) -> AudioRun:
         if (padded := _next_length(lengths, length)) is None:
             raise FeedError(f"{reason}\n  Cut it into shorter files.")
         padding = padded - length
-    # A table of positions may be shorter than our usual chunk.
-    chunk = wishes.chunk or multiple_near(
-        model.chunk, min(_CHUNK, (lengths.maximum or 1 << 30) // 4)
-    )
-    return Chunks(job, model, chunk, padding)
+    usual = min(_CHUNK, (lengths.maximum or 1 << 30) // 4)  # A table of positions may be shorter.
+    return Chunks(job, model, wishes.chunk or multiple_near(model.chunk, usual), padding)
 
 
 def _takes_length(job: Job) -> bool:

@@ -27,7 +27,8 @@ class AudioLayout(NamedTuple):
         return samples.reshape(*front, *self.with_length(length))
 
     def with_length(self, length: int) -> tuple[int, ...]:
-        return tuple(length if size is None else size for size in self.shape)
+        sizes = enumerate(self.shape)
+        return tuple(length if n is None or at == self.time_axis else n for at, n in sizes)
 
     @property
     def window(self) -> int | None:
@@ -53,9 +54,8 @@ def layout_of(
         axis = _time_axis(graph, value, fixed, in_steps)
     channel_axis = _channel_axis(value, axis, fixed, recording)
     sizes = {channel_axis: recording.channels, axis: fixed.get(axis)}
-    return AudioLayout(
-        tuple(sizes.get(at, 1) for at in range(len(value.shape))), axis, channel_axis
-    )
+    shape = tuple(sizes.get(at, 1) for at in range(len(value.shape)))
+    return AudioLayout(shape, axis, channel_axis)
 
 
 def _time_axis(graph: Graph, value: Value, fixed: Mapping[int, int], in_steps: bool) -> int:

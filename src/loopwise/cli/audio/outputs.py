@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 from loopwise.cli.arrays import growing_results, write_results
-from loopwise.cli.audio.formats import is_audio
 from loopwise.cli.audio.job import Arrays
 from loopwise.cli.audio.layout import MOST_CHANNELS
+from loopwise.cli.audio.recording import is_audio
 from loopwise.cli.audio.runs import AudioRun, Waveform, Whole
 from loopwise.cli.audio.writer import AudioWriter
+from loopwise.cli.options import error_console
 from loopwise.errors import OptionError, quoted
 from loopwise.runtime.drafts import drafted
 from loopwise.runtime.memory import Array
@@ -18,38 +20,21 @@ from loopwise.runtime.memory import Array
 _LOWEST_RATE = 1000  # Slower series are features.
 
 
-@contextmanager
-def writing(
-    path: Path | None,
-    run: AudioRun,
-    first: Arrays,
-    encoding: str | None,
-    say: Callable[[str], None],
-) -> Iterator[Callable[[Arrays], None]]:
+def writing(run: AudioRun, first: Arrays) -> AbstractContextManager[Callable[[Arrays], None]]:
     """Gives a function that takes each block of results, `first` too."""
-    if path is None:
-        yield lambda _: None
-    elif is_audio(path):
-        with _writing_audio(path, run, first, encoding, say) as write:
-            yield write
-    elif isinstance(run, Whole):
-        yield lambda results: write_results(path, results)
-    else:
-        with growing_results(path, {name: run.axis(name) for name in first}, first) as arrays:
-
-            def append(results: Arrays) -> None:
-                for name, frames in results.items():
-                    arrays[name].append(frames)
-
-            yield append
+    if (path := run.job.wishes.out) is None:
+        return nullcontext(lambda _: None)
+    if is_audio(path):
+        return _writing_audio(path, run, first)
+    if isinstance(run, Whole):
+        return nullcontext(partial(write_results, path))
+    return growing_results(path, {name: run.axis(name) for name in first}, first)
 
 
 @contextmanager
-def _writing_audio(
-    path: Path, run: AudioRun, first: Arrays, encoding: str | None, say: Callable[[str], None]
-) -> Iterator[Callable[[Arrays], None]]:
+def _writing_audio(path: Path, run: AudioRun, first: Arrays) -> Iterator[Callable[[Arrays], None]]:
     name, like = _audible_output(path, run, first)
-    recording = run.job.first
+    recording, encoding = run.job.first, run.job.wishes.encoding
     rate, length = int(recording.rate * like.ratio), math.ceil(recording.length * like.ratio)
     left = length if run.padding else None
 
@@ -66,7 +51,7 @@ def _writing_audio(
         with closing(writer):
             yield write
         writer.verify(draft)
-    say(f'"{name}" is {rate} Hz audio, stored as {writer.encoding.lower()}.')
+    error_console.print(f'"{name}" is {rate} Hz audio, stored as {writer.encoding.lower()}.')
 
 
 def _in_channels(samples: Array) -> Array:

@@ -18,15 +18,39 @@ from loopwise.cli.audio.containers.content import (
     Splice,
     UnreadableError,
 )
-from loopwise.cli.audio.formats import BLOCK, Sequential, is_audio
 from loopwise.errors import FeedError
 from loopwise.frontends.paths import require_file
 from loopwise.runtime.memory import Array
 
 T = TypeVar("T")
 
+# For each suffix: libsndfile's name for the format, and the encoding that loses least in it.
+FORMATS = {
+    ".wav": ("WAV", "FLOAT"),
+    ".w64": ("W64", "FLOAT"),
+    ".rf64": ("RF64", "FLOAT"),
+    ".aif": ("AIFF", "FLOAT"),
+    ".aiff": ("AIFF", "FLOAT"),
+    ".au": ("AU", "FLOAT"),
+    ".caf": ("CAF", "FLOAT"),
+    ".flac": ("FLAC", "PCM_24"),
+    ".ogg": ("OGG", "VORBIS"),
+    ".opus": ("OGG", "OPUS"),
+    ".mp3": ("MP3", "MPEG_LAYER_III"),
+}
+BLOCK = 1 << 14  # Vorbis's encoder keeps a whole write on the stack.
 _UNKNOWN_LENGTH = 1 << 62
 _LOST = "it is cut short or damaged", CUT_SHORT[1]
+
+
+def is_audio(path: str | Path) -> bool:
+    return Path(path).suffix.lower() in FORMATS
+
+
+class Sequential(soundfile.SoundFile):  # type: ignore[misc]
+    def seekable(self) -> bool:
+        """Stops soundfile from seeking after every read, which makes MP3's decoder drop samples."""
+        return False
 
 
 def is_recording(path: Path) -> bool:

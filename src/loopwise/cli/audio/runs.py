@@ -12,9 +12,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import loopwise
 from loopwise.cli.audio.job import Arrays, Job
-from loopwise.cli.audio.layout import AudioLayout
 from loopwise.errors import FeedError, LoopwiseError
 from loopwise.options import Options
+from loopwise.runtime.feeds import frames_of
 from loopwise.runtime.memory import Array
 from loopwise.streaming import ChunkModel, Request, to_chunks
 from loopwise.streaming.errors import Refusal
@@ -37,7 +37,7 @@ class AudioRun(ABC):
         """How many samples have been read, and the next frames of each output."""
 
     def axis(self, name: str) -> int:
-        """Along which the frames of an output are joined."""
+        """The axis along which the frames of an output are joined."""
         return 0
 
     @abstractmethod
@@ -60,10 +60,9 @@ class Chunks(AudioRun):
         }
 
         def trimmed(results: Arrays) -> Arrays:
-            for name, frames in results.items() if self.padding else ():
-                axis = self.axis(name)
-                results[name] = frames[(slice(None),) * axis + (slice(left[name]),)]
-                left[name] -= results[name].shape[axis]
+            for name in list(results) if self.padding else ():
+                results = frames_of(results, {name: self.axis(name)}, 0, left[name])
+                left[name] -= results[name].shape[self.axis(name)]
             return results
 
         for done, samples in job.blocks(multiple_near(self._chunk, _BLOCK), self.padding):
@@ -81,18 +80,13 @@ class Chunks(AudioRun):
 
 
 class _Stepwise(AudioRun):
-    """Each `hop` samples give one result, made from the latest `window`."""
+    """Each `hop` samples give one result, made from the latest `window`. Each result is a row."""
 
     window: int
     hop: int
 
-    @abstractmethod
-    def _stacked(self, name: str, frames: Array) -> Array:
-        """The results, with one in each row."""
-
     def waveform(self, name: str, frames: Array) -> Waveform | None:
-        steps = self._stacked(name, frames)
-        steps = steps if steps.ndim > 1 else steps[:, None]
+        steps = frames if frames.ndim > 1 else frames[:, None]
         size = max(steps.shape[1:])
         if self.hop != self.window and size != self.hop:
             return None  # The results overlap, or leave gaps.
@@ -114,18 +108,12 @@ class Windows(_Stepwise):
         job = self.job
         stream = loopwise.stream(job.model, time=job.axes, hop=self.hop, **job.shaped())
         for done, samples in job.blocks(multiple_near(self.hop, _BLOCK), self.padding):
-            opened = {n: _opened(job.layouts[n]).arrange(x) for n, x in samples.items()}
-            yield done, stream.push(job.arrays | opened)
+            yield done, stream.push(job.feeds(samples))
         yield job.first.length, stream.flush()
 
-    def _stacked(self, name: str, frames: Array) -> Array:
-        rows = self._model.outputs[name].frames
-        return frames.reshape(len(frames) // rows, rows, *frames.shape[1:])
-
-
-def _opened(layout: AudioLayout) -> AudioLayout:
-    sizes = (None if at == layout.time_axis else n for at, n in enumerate(layout.shape))
-    return layout._replace(shape=tuple(sizes))
+    def waveform(self, name: str, frames: Array) -> Waveform | None:
+        rows = self._model.outputs[name].frames  # Of one window's result.
+        return super().waveform(name, frames.reshape(len(frames) // rows, rows, *frames.shape[1:]))
 
 
 class StatefulSteps(_Stepwise):
@@ -148,9 +136,6 @@ class StatefulSteps(_Stepwise):
                 windows = sliding_window_view(joined, self.window, axis=1)[:, :: self.hop]
                 samples[name] = windows.swapaxes(0, 1)
             yield done, stream.push(job.feeds(samples))
-
-    def _stacked(self, name: str, frames: Array) -> Array:
-        return frames
 
 
 class Whole(AudioRun):

@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from loopwise.cli.audio.formats import BLOCK, FORMATS, Sequential, is_audio
-from loopwise.cli.audio.recording import Recording
+from loopwise.cli.audio.recording import BLOCK, FORMATS, Recording, Sequential, is_audio
 from loopwise.errors import FeedError, OptionError, quoted
 from loopwise.runtime.memory import Array
 
@@ -74,9 +73,7 @@ class AudioWriter:
             for start in range(0, len(samples), BLOCK):
                 self._file.write(samples[start : start + BLOCK])
         except (soundfile.LibsndfileError, AssertionError) as error:  # It asserts a whole write.
-            raise OptionError(
-                f'Cannot write "{self._path}".\n  Check the free space in its folder.'
-            ) from error
+            raise self._no_room() from error
         self._written += len(samples)
 
     def close(self) -> None:
@@ -91,6 +88,7 @@ class AudioWriter:
         except FeedError:
             is_whole = False
         if not is_whole:
-            raise OptionError(
-                f'Cannot write "{self._path}".\n  Check the free space in its folder.'
-            )
+            raise self._no_room()
+
+    def _no_room(self) -> OptionError:
+        return OptionError(f'Cannot write "{self._path}".\n  Check the free space in its folder.')

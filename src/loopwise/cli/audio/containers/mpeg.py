@@ -109,7 +109,7 @@ def parts(content: Content, start: int, stop: int | None = None) -> list[AudioPa
         streams[-1].add(at, header.size)
     if not streams:
         raise UnreadableError("it holds no MP3 frames of a standard bit rate", CONVERT)
-    if streams[-1].count < streams[-1].declared and _header(content.read(end, 4)):
+    if streams[-1].count < streams[-1].declared and _header_at(content, end):
         raise UnreadableError(*CUT_SHORT)
     _require_no_audio(content, end, stop, is_inside=False)
     return [stream.part() for stream in streams if stream.count or stream.declared]
@@ -156,7 +156,7 @@ def _is_run(content: Content, at: int) -> bool:
 
 
 def _require_no_audio(content: Content, start: int, stop: int, *, is_inside: bool) -> None:
-    """Between frames there may be tags. At either end of a recording, a piece of a frame too."""
+    """Allows tags between frames, and at either end of a recording a piece of a frame too."""
     rest = after_tags(content, start)
     if is_inside:  # Zeros alone are a hole.
         is_harmless = rest >= stop and any(content.read(start, 1))
