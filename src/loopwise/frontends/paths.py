@@ -3,8 +3,11 @@
 import os
 import stat
 from pathlib import Path, PurePosixPath
+from typing import TypeAlias
 
 from loopwise.errors import LoopwiseError, ModelError
+
+Extent: TypeAlias = tuple[str, int, int]  # The location, offset and length of external data.
 
 
 def require_file(path: str | os.PathLike[str], refusal: type[LoopwiseError]) -> None:

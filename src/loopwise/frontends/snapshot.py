@@ -11,15 +11,13 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal
 
 from loopwise.errors import ModelError
-from loopwise.frontends.paths import external_file, require_file
+from loopwise.frontends.paths import Extent, external_file, require_file
 
 if TYPE_CHECKING:
     import onnx
-
-Extent: TypeAlias = tuple[str, int, int]  # Of external data: location, offset and length.
 
 # How finding or reading external data fails. `load_graph` explains these, if the data is needed.
 EXTERNAL_ERRORS = (OSError, ValueError, TypeError, RuntimeError, ModelError)

@@ -19,8 +19,8 @@ from loopwise.frontends.kaldi.columns import (
     split,
     width,
 )
-from loopwise.frontends.kaldi.scanner import LARGEST_DIM, Array, Fields
-from loopwise.graph import Value
+from loopwise.frontends.kaldi.scanner import LARGEST_DIM, Fields
+from loopwise.graph import Array, Value
 from loopwise.ops.emitter import Emitter
 
 _NORM_FLOOR = 2.0**-66
@@ -232,15 +232,13 @@ def _two_norm(fields: Fields) -> Component:
     inputs, outputs = fields.size("InputDim"), fields.size("OutputDim")
     shape = [0, outputs, _ratio(fields, inputs, outputs)]
     return _whole(
-        inputs,
-        outputs,
-        lambda emit, x: emit("ReduceL2", emit.reshape(x, shape), [2], keepdims=0),
+        inputs, outputs, lambda emit, x: emit("ReduceL2", emit.reshape(x, shape), [2], keepdims=0)
     )
 
 
 @_reads("LstmNonlinearity")
 def _lstm(fields: Fields) -> Component:
-    """From the four gates' inputs, the last cell and perhaps three masks, to cell and output."""
+    """The cell and the output, from the four gates' inputs, the last cell and perhaps 3 masks."""
     peepholes, masks = fields.matrix("Params"), 3 * fields.flag("UseDropout")
     rows, cells = peepholes.shape
     if rows != 3:

@@ -5,14 +5,13 @@ import math
 import re
 import struct
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias
+from typing import NoReturn, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from loopwise.errors import ModelError
+from loopwise.graph import Array
 
-Array: TypeAlias = NDArray[Any]
 # A binary number stays as bytes, because only its tag tells whether it is an integer.
 Item: TypeAlias = bool | float | bytes | Array
 

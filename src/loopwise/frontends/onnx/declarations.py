@@ -7,6 +7,7 @@ t: float[1, 5] = Relu(x: float[1, T])    =>    t: float[1, ?] = Relu(x)
 """
 
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import replace
 
 import onnx
@@ -48,7 +49,7 @@ class _Names:
 
     def follow(self, info: onnx.ValueInfoProto, value: Value) -> onnx.ValueInfoProto:
         """`info` without the claims that a name's new meaning would add to it."""
-        result = _copy(info)
+        result = deepcopy(info)
         for declared, size in _pairs(result, value):
             if declared.dim_param in self.moved:
                 declared.ClearField("value")
@@ -86,7 +87,7 @@ def _local_values(graph: Graph) -> Iterator[Value]:
 
 
 def _proved_part(info: onnx.ValueInfoProto, value: Value, names: _Names) -> onnx.ValueInfoProto:
-    result = _copy(info)
+    result = deepcopy(info)
     tensor = result.type.tensor_type
     if tensor.HasField("shape") and value.rank not in (None, len(tensor.shape.dim)):
         tensor.ClearField("shape")
@@ -123,9 +124,3 @@ def _pairs(info: onnx.ValueInfoProto | None, value: Value) -> Iterator[tuple[_De
     if value.shape is None or len(value.shape) != len(declared):
         return ((each, Symbol()) for each in declared)
     return zip(declared, value.shape, strict=True)
-
-
-def _copy(info: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
-    result = onnx.ValueInfoProto()
-    result.CopyFrom(info)
-    return result

@@ -10,14 +10,14 @@ from loopwise.graph import Graph
 
 
 def drop_functions(graph: Graph) -> None:
-    """Once nothing calls them. The model that `graph` came from stays as it is."""
+    """Drop the functions, once nothing calls them. The source model stays as it is."""
     model = write_model(Graph(graph.context))
     del model.functions[:]
     graph.context.origin = model
 
 
 def add_metadata(graph: Graph, entries: Mapping[str, object]) -> None:
-    """The model that `graph` came from stays as it is."""
+    """Add `entries` to the metadata. The source model stays as it is."""
     model = write_model(Graph(graph.context))
     kept = {as_text(entry.key): as_text(entry.value) for entry in model.metadata_props}
     onnx.helper.set_model_props(model, kept | {key: str(text) for key, text in entries.items()})

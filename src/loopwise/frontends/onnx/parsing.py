@@ -8,7 +8,8 @@ from google.protobuf.message import DecodeError
 
 from loopwise.errors import ModelError
 from loopwise.frontends.onnx.sizes import require_within_limits
-from loopwise.frontends.onnx.tensors import extent_of
+from loopwise.frontends.onnx.tensors import extent_of, place_outside
+from loopwise.frontends.paths import Extent
 
 _LEAST_SHARED = 1 << 16  # Smaller tensors are simply copied.
 
@@ -61,7 +62,7 @@ def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def share_weights(
     model: onnx.ModelProto, content: bytes
-) -> tuple[onnx.ModelProto, dict[tuple[str, int, int], memoryview]]:
+) -> tuple[onnx.ModelProto, dict[Extent, memoryview]]:
     """`model` with its large weights as external data, and those as views of its `content`.
 
     The message and the arrays would otherwise each hold another copy. `model` is used up.
@@ -76,14 +77,11 @@ def share_weights(
             shared["", start, len(data)] = memoryview(content)[start:end]
             tensor.ClearField("raw_data")
             tensor.ClearField("external_data")
-            tensor.data_location = tensor.EXTERNAL
-            tensor.external_data.add(key="offset", value=str(start))
-            tensor.external_data.add(key="length", value=str(len(data)))
+            place_outside(tensor, start, len(data))
     return copy_of(model), shared  # Only a new message gives the memory back.
 
 
-def external_extents(model: onnx.ModelProto) -> list[tuple[str, int, int]]:
-    """The location, offset and length of each piece of external data."""
+def external_extents(model: onnx.ModelProto) -> list[Extent]:
     return list(dict.fromkeys(map(extent_of, _external_tensors(model))))
 
 

@@ -179,9 +179,8 @@ class _Cutter:
         )
 
     def _is_text(self, name: str) -> bool:
-        return (
-            name in self.types and self.types[name].tensor_type.elem_type == onnx.TensorProto.STRING
-        )
+        kind = self.types.get(name)
+        return kind is not None and kind.tensor_type.elem_type == onnx.TensorProto.STRING
 
     def evaluate_constants(self) -> None:
         """Weights of a rare type are converted once, here, and not in every run."""
@@ -198,9 +197,8 @@ class _Cutter:
                 rest.append(node)
         if chosen:
             model = self.model_of(chosen, [node.output[0] for node in chosen])
-            for name, array in (
-                Reference(model, ", ".join(map(label_of, chosen[:_MOST_NAMED]))).run({}).items()
-            ):
+            label = ", ".join(map(label_of, chosen[:_MOST_NAMED]))
+            for name, array in Reference(model, label).run({}).items():
                 self.weights[name] = numpy_helper.from_array(array, name)
             self.nodes = rest
 

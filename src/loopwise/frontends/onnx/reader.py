@@ -52,19 +52,12 @@ def read_model(model: onnx.ModelProto, outside: Outside = None) -> Graph:
     return graph
 
 
-class _Captures:
-    """The outer values that the subgraphs of one node read."""
-
-    def __init__(self, outer: "_ValueScope") -> None:
-        self.outer = outer
-        self.values: dict[str, Value] = {}
-
-
 class _ValueScope:
-    def __init__(self, captures: _Captures | None) -> None:
+    def __init__(self, outer: "_ValueScope | None", captures: dict[str, Value]) -> None:
+        """`captures` collects the values of `outer` that the subgraphs of one node read."""
         self.values: dict[str, Value] = {}
         self.captured: dict[str, Value] = {}
-        self.captures = captures
+        self.outer, self.captures = outer, captures
 
     def define(self, value: Value) -> Value:
         if not isinstance(value.name, str):
@@ -75,8 +68,8 @@ class _ValueScope:
 
     def find(self, name: str) -> Value | None:
         value = self.values.get(name) or self.captured.get(name)
-        if value is None and self.captures and (outer := self.captures.outer.find(name)):
-            self.captures.values[name] = outer
+        if value is None and self.outer and (outer := self.outer.find(name)):
+            self.captures[name] = outer
             value = self.captured[name] = Value(name)
         return value
 
@@ -96,7 +89,7 @@ class Reader:
 
     def graph(self, proto: onnx.GraphProto, scope: _ValueScope | None = None) -> Graph:
         is_root = scope is None
-        scope = scope or _ValueScope(None)
+        scope = scope or _ValueScope(None, {})
         graph = Graph(self.context, as_text(proto.name))
         graph.origin = proto
         stored = {t.name: read_weights(t, self.outside) for t in proto.initializer}
@@ -147,31 +140,25 @@ class Reader:
     ) -> Node:
         if not isinstance(proto.op_type, str):
             raise ModelError(f"The operator name {proto.op_type!r} is not UTF-8 text.{_REEXPORT}")
-        node = Node(
-            graph,
-            proto.op_type,
-            (),
-            results,
-            {},
-            as_text(proto.name),
-            standard_domain(proto.domain),
-        )
+        name, domain = as_text(proto.name), standard_domain(proto.domain)
+        node = Node(graph, proto.op_type, (), results, {}, name, domain)
         node.origin = proto
         names = list(proto.input)
         if node.schema and (objection := node.schema.origin.objection(proto, names)):
             raise ModelError(f"{node} is malformed: {objection}.{_REEXPORT}")
         node.inputs = [scope.require(name, node) if name else None for name in names]
         if proto.attribute:
-            self._read_attributes(node, proto.attribute, _Captures(scope))
+            self._read_attributes(node, proto.attribute, scope)
         return node
 
     def _read_attributes(
-        self, node: Node, protos: Sequence[AttributeProto], captures: _Captures
+        self, node: Node, protos: Sequence[AttributeProto], outer: _ValueScope
     ) -> None:
+        captures: dict[str, Value] = {}
         scopes: dict[Graph, _ValueScope] = {}
 
         def subgraph(proto: onnx.GraphProto) -> Graph:
-            scope = _ValueScope(captures)
+            scope = _ValueScope(outer, captures)
             graph = self.graph(proto, scope)
             scopes[graph] = scope
             return graph
@@ -192,10 +179,10 @@ class Reader:
             return proto.SerializeToString() if plain is None else plain
 
         node.attributes = {as_text(proto.name): attribute(proto) for proto in protos}
-        node.inputs += captures.values.values()
-        node.captured = len(captures.values)
+        node.inputs += captures.values()
+        node.captured = len(captures)
         for graph, scope in scopes.items():
-            graph.captures = [scope.captured.get(name) or Value(name) for name in captures.values]
+            graph.captures = [scope.captured.get(name) or Value(name) for name in captures]
 
 
 def _append_in_order(graph: Graph, nodes: list[Node]) -> None:

@@ -3,7 +3,12 @@
 import onnx
 
 from loopwise.frontends.onnx.reader import read_model
-from loopwise.frontends.onnx.tensors import describe_weights, raw_bytes, write_weights
+from loopwise.frontends.onnx.tensors import (
+    describe_weights,
+    place_outside,
+    raw_bytes,
+    write_weights,
+)
 from loopwise.frontends.onnx.writer import write_model
 from loopwise.graph import Graph, Weights
 
@@ -21,9 +26,7 @@ def write_with_references(graph: Graph, source: bytes) -> Referring:
             write_weights(weights, proto)
             return
         describe_weights(weights, proto)
-        proto.data_location = onnx.TensorProto.EXTERNAL
-        for key, number in (("offset", offset), ("length", len(data))):
-            proto.external_data.add(key=key, value=str(number))
+        place_outside(proto, offset, len(data))
         ranges.append((offset, len(data)))
 
     return write_model(graph, store).SerializeToString(), ranges

@@ -9,7 +9,13 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from loopwise.errors import OptionError
-from loopwise.frontends.onnx.tensors import describe_weights, is_sparse, raw_bytes, write_weights
+from loopwise.frontends.onnx.tensors import (
+    describe_weights,
+    is_sparse,
+    place_outside,
+    raw_bytes,
+    write_weights,
+)
 from loopwise.frontends.onnx.writer import write_model
 from loopwise.frontends.snapshot import is_text_path
 from loopwise.graph import Graph, Weights
@@ -83,9 +89,7 @@ def _write_with_data(graph: Graph, draft: Path) -> tuple[onnx.ModelProto, list[s
                 return
             describe_weights(weights, proto)
             padding, data = bytes(-file.tell() % _PAGE), raw_bytes(weights)
-            proto.data_location = onnx.TensorProto.EXTERNAL
-            proto.external_data.add(key="offset", value=str(file.tell() + len(padding)))
-            proto.external_data.add(key="length", value=str(len(data)))
+            place_outside(proto, file.tell() + len(padding), len(data))
             for part in (padding, data):
                 file.write(part)
                 digest.update(part)

@@ -9,16 +9,8 @@ from loopwise.graph import Dim, Node, Symbol
 
 # ONNX's inference has been wrong about sizes that take arithmetic. These operators only copy them.
 _COPY_SIZES = frozenset(
-    {
-        "Bernoulli",
-        "CastLike",
-        "Shrink",
-        "NonZero",
-        "GroupNormalization",
-        "RMSNormalization",
-        "Swish",
-    }
-    | {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+    {"CastLike", "GroupNormalization", "NonZero", "RMSNormalization", "Shrink", "Swish"}
+    | {"Bernoulli", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
 
 

@@ -11,11 +11,11 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 from loopwise import limits
 from loopwise.errors import ModelError
 from loopwise.frontends.onnx.schemas import as_text
-from loopwise.frontends.paths import external_file
+from loopwise.frontends.paths import Extent, external_file
 from loopwise.graph import Array, DType, Weights
 
 # Where external data lies: with the model's file, or in memory under its extents.
-Outside: TypeAlias = Path | Mapping[tuple[str, int, int], bytes | memoryview] | None
+Outside: TypeAlias = Path | Mapping[Extent, bytes | memoryview] | None
 
 
 def dtype_of(code: int) -> DType | None:
@@ -73,13 +73,19 @@ def _decode(proto: TensorProto) -> Array:
         ) from error
 
 
-def extent_of(proto: TensorProto) -> tuple[str, int, int]:
-    """The location, offset and length of external data."""
+def extent_of(proto: TensorProto) -> Extent:
     entries = {entry.key: entry.value for entry in proto.external_data}
     dtype = dtype_of(proto.data_type)
     whole = 0 if dtype is None else math.prod(proto.dims) * dtype.itemsize
     offset, length = int(entries.get("offset", 0)), int(entries.get("length", whole))
     return entries.get("location", ""), offset, length
+
+
+def place_outside(proto: TensorProto, offset: int, length: int) -> None:
+    """Mark the data as external, at this range of some file."""
+    proto.data_location = TensorProto.EXTERNAL
+    proto.external_data.add(key="offset", value=str(offset))
+    proto.external_data.add(key="length", value=str(length))
 
 
 def _read_external(proto: TensorProto, dtype: DType, outside: Outside) -> Array:

@@ -1,4 +1,4 @@
-"""From opsets 7 to 12 to opset 13, in which streams are written. The graph must be inferred.
+"""Raises opsets 7 to 12 to opset 13, in which streams are written. The graph must be inferred.
 
 Softmax<axis=1>(x[N, H, W])    =>    Reshape(Softmax<axis=-1>(Reshape(x, [N, -1])), Shape(x))
 """
@@ -17,7 +17,7 @@ _NO_CLASS = 1 << 30
 
 
 def _dtype(value: Value) -> DType:
-    """Behind a custom operator it is a guess, and a wrong one is refused as a mix of types."""
+    """The element type. Behind a custom operator it is a guess; a wrong one is refused as a mix."""
     declared = dtype_of(value.origin.type.tensor_type.elem_type) if value.origin else None
     return next(each for each in (value.dtype, declared, FLOAT32) if each is not None)
 
@@ -72,7 +72,7 @@ def keep_type_of_mask(emit: Upgrader) -> Sequence[Value]:
 
 @TO_OPSET_13.of("OneHot", before=11)
 def leave_negative_classes_out(emit: Upgrader) -> Sequence[Value]:
-    """They would now count from the end."""
+    """Negative classes would now count from the end."""
     indices, rest = emit.node.input(0), emit.node.operands[1:]
     whole = emit.cast(indices, INT64)
     is_negative = emit("Less", whole, 0)
@@ -81,7 +81,7 @@ def leave_negative_classes_out(emit: Upgrader) -> Sequence[Value]:
 
 @TO_OPSET_13.of("Softmax", "LogSoftmax", "Hardmax", before=13)
 def join_trailing_axes(emit: Upgrader) -> Sequence[Value]:
-    """They worked on all the axes from the named one on, and now work on one."""
+    """These operators worked on all the axes from the named one on, and now work on one."""
     x, axis = emit.node.input(0), emit.node.get("axis")
     if axis == -1 or axis + 1 == x.rank:
         return emit.again(x, axis=-1)
@@ -127,7 +127,7 @@ def spell_out_statistics_per_element(emit: Upgrader) -> Sequence[Value]:
 
 @TO_OPSET_13.of("Scan", before=9)
 def scan_each_row(emit: Upgrader) -> Sequence[Value]:
-    """Its operands had a batch as their first axis. One whose size nothing fixes must be 1."""
+    """The old Scan had a batch as its first axis. A batch whose size nothing fixes must be 1."""
     node = emit.node
     lengths, *operands = node.operands
     if lengths is not None:

@@ -1,4 +1,4 @@
-"""From opsets 1 to 6 to opset 7, the oldest that operators are defined for.
+"""Raises opsets 1 to 6 to opset 7, the oldest that operators are defined for.
 
 Nothing is inferred yet, so what depends on a rank is computed from shapes, and folded later.
 
@@ -54,10 +54,7 @@ def put_slopes_on_channels(emit: Upgrader) -> Sequence[Value]:
         return emit.again(x, slope)
     sizes = emit("Concat", emit("Shape", x), [1], axis=0)
     count = emit("Sub", _rank(emit, x), [2])
-    for pair in (
-        (_rank(emit, slope), [1]),
-        (emit("Size", slope), emit("Gather", sizes, [1])),
-    ):
+    for pair in ((_rank(emit, slope), [1]), (emit("Size", slope), emit("Gather", sizes, [1]))):
         holds = emit("Cast", emit("Equal", *pair), to=TensorProto.INT64)
         count = emit("Mul", count, holds)
     return emit.again(x, _with_trailing_ones(emit, slope, count))

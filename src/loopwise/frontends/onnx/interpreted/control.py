@@ -26,11 +26,8 @@ def _if(_: Attributes, bodies: Bodies, condition: Array) -> Sequence[Any]:
 
 
 def _loop(_: Attributes, bodies: Bodies, *operands: Any) -> Sequence[Any]:
-    (graph, run), (limit, condition), states = (
-        bodies["body"],
-        (*operands, None, None)[:2],
-        operands[2:],
-    )
+    graph, run = bodies["body"]
+    (limit, condition), states = (*operands, None, None)[:2], operands[2:]
     # A body may take its counter and its condition as vectors of one element.
     counter, flag = ((1,) * bool(info.type.tensor_type.shape.dim) for info in graph.input[:2])
     carried, frames = len(states), list[list[Array]]()
@@ -75,7 +72,7 @@ def _sequence_map(_: Attributes, bodies: Bodies, *operands: Any) -> Sequence[Any
 
 
 def _stacks(frames: list[list[Array]], infos: Sequence[onnx.ValueInfoProto]) -> list[Array]:
-    """After no steps, only declarations give shapes. An open size is 0, as in ONNX Runtime."""
+    """The scan outputs. After no steps they are as declared, open sizes 0, as in ONNX Runtime."""
     if frames:
         return [np.stack(column) for column in zip(*frames, strict=True)]
     kinds = [info.type.tensor_type for info in infos]

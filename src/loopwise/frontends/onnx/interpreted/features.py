@@ -73,10 +73,8 @@ def binarizer(attributes: Attributes) -> Function:
 def imputer(attributes: Attributes) -> Function:
     def run(x: Array) -> Array:
         kind = "float" if x.dtype.kind == "f" else "int64"
-        replaced, values = (
-            attributes[f"replaced_value_{kind}"],
-            attributes[f"imputed_value_{kind}s"],
-        )
+        replaced = attributes[f"replaced_value_{kind}"]
+        values = attributes[f"imputed_value_{kind}s"]
         is_missing = np.isnan(x) if math.isnan(replaced) else x == replaced
         return np.where(is_missing, _per_feature(values, x).astype(x.dtype), x)
 
@@ -133,15 +131,13 @@ def label_encoder(attributes: Attributes) -> Function:
         attributes.one_of(*(f"{side}_{kind}" for kind in ("strings", "int64s", "floats", "tensor")))
         for side in ("keys", "values")
     )
-    default = attributes[
-        {"O": "default_string", "f": "default_float"}.get(values.dtype.kind, "default_int64")
-    ]
+    kind = {"O": "string", "f": "float"}.get(values.dtype.kind, "int64")
+    default = attributes[f"default_{kind}"]
     if "default_tensor" in attributes:
         default = attributes["default_tensor"].item()
     has_nan = keys.dtype.kind == "f" and np.isnan(keys).any()
-    require(
-        attributes.version >= 4 or not has_nan, "runtimes disagree on NaN as a key before opset 4"
-    )
+    is_agreed = attributes.version >= 4 or not has_nan
+    require(is_agreed, "runtimes disagree on NaN as a key before opset 4")
     # Here ONNX Runtime takes the first of equal keys.
     return _lookup(keys[::-1], values[::-1], default)
 
@@ -179,10 +175,9 @@ def cast_map(attributes: Attributes) -> Function:
         return f"{np.float32(item):f}" if dtype == STRING else np.float32(item)
 
     def run(table: Mapping[int, Any]) -> Array:
-        require(
-            attributes["map_form"] == "DENSE" or min(table, default=0) >= 0, "a key is negative"
-        )
-        keys = sorted(table) if attributes["map_form"] == "DENSE" else range(attributes["max_map"])
+        is_dense = attributes["map_form"] == "DENSE"
+        require(is_dense or min(table, default=0) >= 0, "a key is negative")
+        keys = sorted(table) if is_dense else range(attributes["max_map"])
         blank = "0.f" if dtype == STRING else 0
         return np.array([[converted(table[key]) if key in table else blank for key in keys]], dtype)
 

@@ -111,10 +111,8 @@ def _respelled_in_set(match: re.Match[str]) -> str:
 
 @defines("TfIdfVectorizer")
 def tf_idf_vectorizer(attributes: Attributes) -> Function:
-    pool, columns = (
-        attributes.one_of("pool_strings", "pool_int64s").tolist(),
-        attributes["ngram_indexes"],
-    )
+    pool = attributes.one_of("pool_strings", "pool_int64s").tolist()
+    columns = attributes["ngram_indexes"]
     spans = enumerate(pairwise([*attributes["ngram_counts"], len(pool)]), 1)
     grams = [tuple(pool[at : at + n]) for n, span in spans for at in range(*span, n)]
     column_of, width = dict(zip(grams, columns.tolist(), strict=True)), columns.max() + 1
@@ -136,9 +134,8 @@ def tf_idf_vectorizer(attributes: Attributes) -> Function:
             for reach, stride in windows
             for at in range(len(words) - reach + 1)
         )
-        return np.bincount(
-            np.array([each for each in found if each is not None], int), minlength=width
-        )
+        known = np.array([each for each in found if each is not None], int)
+        return np.bincount(known, minlength=width)
 
     def run(x: Array) -> Any:
         table = np.array(list(map(counts, as_rows(np.atleast_1d(x)).tolist())), np.float32)
@@ -155,9 +152,8 @@ def cast_strings(x: Array, dtype: DType) -> Array:
     if dtype == STRING:
         return each_element(_as_text, x, STRING)
     if dtype.kind in "biu" or "int" in dtype.name:
-        return each_element(_as_integer, x, np.uint64 if dtype == np.uint64 else np.int64).astype(
-            dtype
-        )
+        widest = np.uint64 if dtype == np.uint64 else np.int64
+        return each_element(_as_integer, x, widest).astype(dtype)
     return each_element(float, x, np.float64).astype(dtype)
 
 
