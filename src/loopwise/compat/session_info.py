@@ -3,7 +3,6 @@
 import math
 from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property
 
 import onnx
 from onnx import helper, shape_inference
@@ -42,10 +41,6 @@ class ModelInfo:
         return [_node_arg(info, self._dim_names) for info in chosen]
 
     def outputs(self) -> list[NodeArg]:
-        return [_node_arg(info, self._dim_names) for info in self._inferred_outputs]
-
-    @cached_property
-    def _inferred_outputs(self) -> list[onnx.ValueInfoProto]:
         """ONNX Runtime narrows the declared shapes by inference, before and after optimizing."""
         given = {dim.dim_param for info in self._model.graph.input for dim in _dims(info.type)}
         given.discard("")
@@ -58,7 +53,7 @@ class ModelInfo:
                 _feed_large_weights(model.graph)
                 _forget_other_names(model.graph, self._dim_names)
                 model = shape_inference.infer_shapes(optimize(model))
-        return list(model.graph.output)
+        return [_node_arg(info, self._dim_names) for info in model.graph.output]
 
     def metadata(self) -> ModelMetadata:
         model = self._model

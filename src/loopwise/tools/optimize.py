@@ -56,7 +56,7 @@ def optimize_file(
     transforms: Iterable[TransformSource] = (),
     external_data: bool = False,
 ) -> list[Path]:
-    """As `optimize`, for models of any size. Writes `path` atomically and returns the files."""
+    """Optimizes a model of any size, writes it to `path` atomically, and returns the files."""
     require_inputs_kept(path, model, may_replace_onnx=True)
     options = Options.of(shapes, constants, skip, preserve)
     graph = prepared_graph(model, options)

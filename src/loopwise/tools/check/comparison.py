@@ -1,12 +1,16 @@
 """The comparison of two sets of results."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from loopwise.runtime.memory import Array
 
-_BOUND = 1e-4
+
+def promised_bound(dtype: np.dtype[Any]) -> float:
+    """The largest relative error that results of this type may have."""
+    return max(1e-4, 2 * float(np.finfo(dtype).eps))
 
 
 def relative_errors(actual: Array, expected: Array) -> Array:
@@ -30,8 +34,7 @@ def disagreement(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> 
                 f"instead of {wanted.dtype}{list(wanted.shape)}"
             )
         if wanted.dtype.kind == "f":
-            bound = max(_BOUND, 2 * float(np.finfo(wanted.dtype).eps))
-            is_wrong = relative_errors(got, wanted) > bound
+            is_wrong = relative_errors(got, wanted) > promised_bound(wanted.dtype)
         else:
             is_wrong = got != wanted
         if is_wrong.any():

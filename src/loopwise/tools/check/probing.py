@@ -66,12 +66,8 @@ class FeedSearch:
             for at, size in enumerate(each.shape or ())
             if isinstance(size, str)
         }
-        self.long = {
-            (each.name, at)
-            for each in required
-            for at in range(len(each.shape or ()))
-            if (each.name, at) in self.names and is_long(each, at, {})
-        }
+        by_name = {each.name: each for each in required}
+        self.long = {(name, at) for name, at in self.names if is_long(by_name[name], at, {})}
         self.defaults = {value.name: weights for value, weights in graph.defaults.items()}
         self.choices = {value.name: _choices(value) for value in graph.inputs}
         self.deadline = time.monotonic() + _SECONDS_TO_START
@@ -199,11 +195,8 @@ def _choices(value: Value) -> list[int]:
         return [1, 0] if value.dtype.kind == "b" else []
     numbers = [*[16_000] * bool(_RATE.search(value.name)), *_compared_numbers(value)]
     if numbers:
-        numbers = [
-            *list(dict.fromkeys(numbers))[:_MOST_CHOICES],
-            min(numbers) // 2,
-            max(numbers) + 1,
-        ]
+        likeliest = list(dict.fromkeys(numbers))[:_MOST_CHOICES]
+        numbers = [*likeliest, min(numbers) // 2, max(numbers) + 1]
     limits = np.iinfo(value.dtype)
     return [number for number in dict.fromkeys(numbers) if limits.min <= number <= limits.max]
 
@@ -223,12 +216,9 @@ def _compared_numbers(value: Value) -> Iterator[int]:
 
 
 def _number(value: Value) -> Any:
-    node = value.producer
-    content = (
-        next(iter(node.attributes.values()), None)
-        if node and node.op_type == "Constant"
-        else value.weights
-    )
+    content: Any = value.weights
+    if (node := value.producer) and node.op_type == "Constant":
+        content = next(iter(node.attributes.values()), None)
     if isinstance(content, Weights) and math.prod(content.shape) == 1:
         content = content.array.item()
     return content if isinstance(content, int | float) else None

@@ -12,40 +12,30 @@ _COUNTERS = 2  # The first states count chunks and frames, and remember no input
 
 
 def streaming_of(model: ChunkModel) -> Streaming:
-    graph = model.steady
-    values = dict(zip((port.name for port in graph.ports), graph.outputs, strict=True))
+    pairs = zip(model.steady.ports, model.steady.outputs, strict=True)
+    values = {port.name: value for port, value in pairs}
+    outputs = (_timing(model, name, values[name]) for name in model.outputs)
+    return Streaming(model.chunk, dict(model.inputs), tuple(outputs))
+
+
+def _timing(model: ChunkModel, name: str, output: Value) -> OutputTiming:
+    y, reach = model.outputs[name], _reach(model.steady, output)
+    ages = [(value.name, age) for value, age in reach.items() if not value.producer]
     carried = {
         f"stream.state.{at}"
         for at, state in enumerate(model.states)
         if at >= _COUNTERS and state.axis is None
     }
-    outputs = []
-    for name, y in model.outputs.items():
-        reach = _reach(graph, values[name])
-        ahead = Fraction(y.delay * model.chunk, y.frames)
-        chunks = max((n for value, n in reach.items() if _is_input(value, model)), default=0)
-        context = max(math.ceil(chunks * model.chunk - ahead), 0)
-        is_endless = any(value.name in carried and not value.producer for value in reach)
-        lookahead = math.ceil(ahead)
-        outputs.append(
-            OutputTiming(
-                name,
-                y.axis,
-                y.frames,
-                None if is_endless else context,
-                lookahead,
-                lookahead + model.chunk,
-            )
-        )
-    return Streaming(model.chunk, dict(model.inputs), tuple(outputs))
-
-
-def _is_input(value: Value, model: ChunkModel) -> bool:
-    return value.producer is None and value.name in model.inputs
+    ahead = Fraction(y.delay * model.chunk, y.frames)
+    chunks = max((age for source, age in ages if source in model.inputs), default=0)
+    is_endless = any(source in carried for source, _ in ages)
+    context = None if is_endless else max(math.ceil(chunks * model.chunk - ahead), 0)
+    lookahead = math.ceil(ahead)
+    return OutputTiming(name, y.axis, y.frames, context, lookahead, lookahead + model.chunk)
 
 
 def _reach(graph: Graph, output: Value) -> dict[Value, Fraction]:
-    """For each value, how many chunks old the oldest of it is that a chunk's first frame needs."""
+    """The age, in chunks, of the oldest part of each value that a chunk's first frame needs."""
     reach = {output: Fraction(0)}
     for node in reversed(graph.nodes()):
         if needed := [reach[value] for value in node.outputs if value in reach]:

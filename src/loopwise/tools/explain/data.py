@@ -1,8 +1,11 @@
-"""An explanation as plain data."""
+"""An explanation: plain data, which can show itself as a page of HTML."""
 
 from dataclasses import dataclass
 
-from loopwise.tools.explain.page import render
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from loopwise.errors import printable
+from loopwise.tools.explain import wording
 from loopwise.tools.explain.records import (
     FeedSummary,
     KernelTiming,
@@ -39,4 +42,24 @@ class Explanation:
 
     def html(self) -> str:
         """One page that needs no other file."""
-        return render(self)
+        environment = Environment(
+            loader=PackageLoader("loopwise.tools.explain", "."),
+            autoescape=True,
+            undefined=StrictUndefined,
+            finalize=_shown,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        template = environment.get_template("page.html")
+        return template.render(found=self, say=wording, outline=_outline)
+
+
+def _shown(value: object) -> object:
+    """What a macro gives is a subclass, and has been through here already."""
+    return printable(value) if type(value) is str else value
+
+
+def _outline(stage: Stage) -> str:
+    """The live bytes as an SVG path of steps, in a box that is 1000 high."""
+    heights = [1000 * (1 - live / stage.arena_bytes) for live in stage.live_bytes]
+    return f"M0 {heights[0]:.1f}" + "".join(f"V{height:.1f}h1" for height in heights)

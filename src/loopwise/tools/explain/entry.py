@@ -1,7 +1,6 @@
 """`explain`: compiles and runs a model as a user would, while a recorder listens."""
 
 import math
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ import numpy as np
 
 from loopwise import pipeline
 from loopwise.errors import FeedError, LoopwiseError, ModelError, OptionError, UnsupportedError
+from loopwise.frontends.snapshot import path_of
 from loopwise.frontends.sources import ModelSource
 from loopwise.jit.mixed import ReferenceWarning, sections_of
 from loopwise.jit.model import compile
@@ -90,10 +90,8 @@ def explain(
     parts = sections_of(pipeline.load(model, options)) if is_mixed else []
     machine, stages, kernels = findings(timing.tallies, native_target())
     return Explanation(
-        model=_name(model),
-        feeds=tuple(
-            FeedSummary(name, _type(feed), name not in given) for name, feed in fed.items()
-        ),
+        model=Path(path_of(model) or "model").name,
+        feeds=tuple(FeedSummary(name, _type(x), name not in given) for name, x in fed.items()),
         is_stream=is_stream,
         seconds=timing.seconds,
         machine=machine,
@@ -104,11 +102,6 @@ def explain(
         streaming=streaming,
         why_no_stream=refusal,
     )
-
-
-def _name(model: ModelSource) -> str:
-    is_path = isinstance(model, os.PathLike | str) and "=>" not in str(model)
-    return Path(str(model)).name if is_path else "model"
 
 
 def _type(feed: Any) -> str:
@@ -161,9 +154,8 @@ def _one_push(
         # A whole number, such as a sample rate, holds for all steps.
         held = [i._replace(shape=()) if _is_setting(i) else i for i in inputs]
         return complete(held, given, {each.name: 0 for each in inputs}, request.chunk or 1)
-    fed = checked_feeds(
-        complete(inputs, given, chunks.inputs, chunks.chunk), inputs, options.constants
-    )
+    fed = complete(inputs, given, chunks.inputs, chunks.chunk)
+    fed = checked_feeds(fed, inputs, options.constants)
     for name, axis in chunks.inputs.items():
         if not fed[name].shape[axis]:
             raise FeedError(f'The feed for "{name}" has no frames.\n  Give a chunk, or no feed.')

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from loopwise.codegen.probes import AMOUNTS, CALLS, TICKS, CallSite
 from loopwise.graph import Array, dims
 from loopwise.graph.types import FLOAT32
-from loopwise.kernel.program import Command, Kernel, Loop, flatten, kernels
+from loopwise.kernel.program import Kernel, Loop, flatten, kernels
 from loopwise.kernel.tensors import Buffer
 from loopwise.schedule.listing import is_in_place
 from loopwise.schedule.memory.arena import buffers_of
@@ -38,7 +38,7 @@ def findings(
 
 
 class _SteadyCommands:
-    """The commands of a build. Of a stream's, it leaves out those for the start and the end."""
+    """The commands of a build, without those for the start and the end of a stream."""
 
     def __init__(self, build: Build, tallies: Array) -> None:
         self.build, self.program = build, build.program
@@ -89,19 +89,15 @@ class _SteadyCommands:
         return buffer if offset is None else (buffer.role, offset)
 
     def _trip_bytes(self) -> dict[Kernel, float]:
-        """For each kernel in a loop that repeats, what one trip of the innermost such touches."""
+        """The bytes that one trip touches, of the innermost repeating loop around each kernel."""
         found: dict[Kernel, float] = {}
         for loop in flatten(self.commands):
-            if isinstance(loop, Loop):
-                found |= self._trip_of(loop.body)
+            inside = kernels(loop.body) if isinstance(loop, Loop) else []
+            rows = [self.rows[at][1] for at in {self.positions[kernel] for kernel in inside}]
+            trips = min((row[AMOUNTS] for row in rows if row[AMOUNTS]), default=0)
+            if trips > 1:
+                found |= dict.fromkeys(inside, sum(row[AMOUNTS + 2] for row in rows) / trips)
         return found
-
-    def _trip_of(self, body: Sequence[Command]) -> dict[Kernel, float]:
-        inside = kernels(body)
-        rows = [self.rows[at][1] for at in {self.positions[kernel] for kernel in inside}]
-        trips = min((row[AMOUNTS] for row in rows if row[AMOUNTS]), default=0)
-        touched = sum(row[AMOUNTS + 2] for row in rows)
-        return dict.fromkeys(inside, touched / trips) if trips > 1 else {}
 
     def timed(
         self, stage: int, target: Target, machine: Machine, tick: float

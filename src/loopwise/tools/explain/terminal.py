@@ -46,10 +46,6 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[str]], numbers: rang
     return table
 
 
-def _stage(found: Explanation, number: int) -> str:
-    return f"stage {number + 1}" if len(found.stages) > 1 else "program"
-
-
 def _overview(found: Explanation) -> Table:
     times = (
         f"{duration(found.seconds)}; kernels {duration(found.kernel_seconds)}, "
@@ -60,14 +56,14 @@ def _overview(found: Explanation) -> Table:
         ("steady push" if found.is_stream else "run", times),
         ("machine", wording.machine(found.machine)),
     ]
-    for number, stage in enumerate(found.stages):
+    for number, stage in enumerate(found.stages, 1):
         facts = (
             f"{counted(stage.kernels, 'kernel')}, {stage.inplace} in place; "
             f"arena {size(stage.arena_bytes)}, {size(max(stage.live_bytes, default=0))} live at "
             f"most; weights {size(stage.weight_bytes)}"
         )
         state = f"; state {size(stage.state_bytes)}" if stage.state_bytes else ""
-        rows.append((_stage(found, number), facts + state))
+        rows.append((f"stage {number}" if len(found.stages) > 1 else "program", facts + state))
     rows += [("in Python", f"slowly, not in kernels: {s}") for s in found.reference_stages]
     return _table(("", ""), rows, range(0))
 
@@ -75,12 +71,8 @@ def _overview(found: Explanation) -> Table:
 def _passes(found: Explanation) -> Iterator[RenderableType]:
     def row(each: Pass, prefix: str = "") -> tuple[str, ...]:
         what = wording.firings(each.rules) or wording.changes(each.operators)
-        return (
-            prefix + each.name,
-            f"{each.nodes_before:,}",
-            f"{each.nodes_after:,}",
-            listed(what, 3),
-        )
+        counts = f"{each.nodes_before:,}", f"{each.nodes_after:,}"
+        return prefix + each.name, *counts, listed(what, 3)
 
     rows = list(map(row, found.passes))
     for number, stage in enumerate(found.stages, 1):

@@ -1,7 +1,7 @@
 """`export`: a model or a stream as an object file, a C header and an example."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from loopwise import pipeline
 from loopwise.codegen.driver import Driver
 from loopwise.codegen.program import ModuleGenerator
 from loopwise.errors import OptionError, UnsupportedError, quoted
+from loopwise.frontends.snapshot import path_of
 from loopwise.frontends.sources import ModelSource
 from loopwise.graph import Array, Graph, dims
 from loopwise.jit.step_compiler import scan
@@ -76,7 +77,8 @@ def export(
     request = Request(time, chunk, hop, state)
     options = Options.of(shapes, constants, skip, preserve, 1, cycle_detection, seed)
     options = replace(options, seed=options.seed or 0)
-    processor, prefix = export_target(target), _default_name(model) if name is None else name
+    processor = export_target(target)
+    prefix = default_prefix(Path(path_of(model) or "model").stem) if name is None else name
     require_prefix(prefix)
     if not isinstance(out, str | os.PathLike):
         raise OptionError(f"`out` must be the path of a folder, not {out!r}.")
@@ -98,21 +100,11 @@ def export(
     interface = describe(prefix, generator, chunks, options.seed or 0)
     code = object_file(interface, generator, initial)
     source = example(interface, make_vector(graph, request, options, interface))
-    contents: list[Sequence[bytes | memoryview]] = [
-        code,
-        [header(interface).encode()],
-        [source.encode()],
-    ]
+    contents = code, [header(interface).encode()], [source.encode()]
     write_folder(folder, dict(zip(names, contents, strict=True)))
     obj, head, demo = (folder / each for each in names)
     memory_bytes = interface.layout.memory_bytes
     return Export(prefix, processor.name, obj, head, demo, memory_bytes, program.weight_bytes)
-
-
-def _default_name(model: ModelSource) -> str:
-    if isinstance(model, str | os.PathLike) and "=>" not in str(model):  # Not ONNX text.
-        return default_prefix(Path(model).stem)
-    return "model"
 
 
 def _native_graph(model: ModelSource, request: Request, options: Options) -> Graph:

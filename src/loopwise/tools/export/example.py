@@ -12,7 +12,7 @@ from loopwise.tools.export.header import c_type
 from loopwise.tools.export.interface import ExportedTensor, Interface
 from loopwise.tools.export.text import c_string, template
 
-# Of each tensor. A prime, so that an input which repeats them does not repeat with any axis.
+# Elements stored of each tensor. A prime, so that repeating them keeps in step with no axis.
 MOST_STORED = 16381
 
 _MODEL_USAGE = """\
@@ -40,7 +40,6 @@ class Vector(NamedTuple):
 
 def example(interface: Interface, vector: Vector) -> str:
     prefix, is_stream = interface.prefix, interface.chunks is not None
-    names = {"prefix": prefix, "PREFIX": prefix.upper()}
     given = (f"({c_type(x.dtype)} *)inputs[{i}].data" for i, x in enumerate(interface.inputs))
     results = (
         f"({c_type(y.dtype)} *)outputs[{i}].data" + f", &valid[{i}]" * is_stream
@@ -48,7 +47,7 @@ def example(interface: Interface, vector: Vector) -> str:
     )
     process = template(
         "stream.c" if is_stream else "model.c",
-        **names,
+        prefix,
         given="".join(f",\n                {each}" for each in given),
         results="".join(f",\n                {each}" for each in results),
         reads_input=int(any(x.nbytes for x in interface.inputs)),
@@ -60,7 +59,7 @@ def example(interface: Interface, vector: Vector) -> str:
         stored.append((whole[::step], whole.size, step, vector.tolerances[y.name]))
     return template(
         "example.c",
-        **names,
+        prefix,
         usage=_STREAM_USAGE if is_stream else _MODEL_USAGE,
         inputs=len(interface.inputs),
         outputs=len(interface.outputs),

@@ -30,8 +30,7 @@ def header(interface: Interface) -> str:
     sides = (("in", interface.inputs), ("out", interface.outputs))
     return template(
         "header.h",
-        prefix=interface.prefix,
-        PREFIX=upper,
+        interface.prefix,
         processor=interface.target.description,
         memory_bytes=interface.layout.memory_bytes,
         errors="\n".join(
@@ -69,14 +68,13 @@ def _calls(interface: Interface) -> str:
         return ",\n    ".join(["void *memory", *declarations])
 
     if chunks is None:
-        text = template("model.h", prefix=prefix, run=parameters(*inputs, *outputs))
+        text = template("model.h", prefix, run=parameters(*inputs, *outputs))
         if interface.seed is not None:
-            text += template("seed.h", prefix=prefix, seed=interface.seed % 2**64)
+            text += template("seed.h", prefix, seed=interface.seed % 2**64)
         return text
     return template(
         "stream.h",
-        prefix=prefix,
-        PREFIX=prefix.upper(),
+        prefix,
         chunk=chunks.chunk,
         lookahead=math.ceil(chunks.lookahead),
         lengths=chunks.lengths,

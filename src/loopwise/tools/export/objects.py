@@ -40,9 +40,12 @@ def object_file(
     # LLVM gets zeros after a mark, since weights in its text form would take many times their size.
     digest = hashlib.sha256(f"{interface.prefix} {kernels} {generator.messages}".encode()).digest()
     mark = STAMP.encode() + digest
-    common = template(
+    common = _llvm(
         "common.ll",
-        **_shared(interface),
+        interface,
+        end=interface.layout.end,
+        memory_bytes=interface.layout.memory_bytes,
+        alignment=ALIGNMENT,
         tag=int.from_bytes(digest[:7]) | 1,
         mark=llvm_bytes(mark),
         mark_bytes=len(mark),
@@ -62,27 +65,24 @@ def object_file(
     return [code[:start], weights, code[start + len(weights) :]]
 
 
-def _shared(interface: Interface) -> dict[str, object]:
+def _llvm(file: str, interface: Interface, **values: object) -> str:
+    """A template of LLVM text, filled in with `values` and with what all of them share."""
     layout = interface.layout
-    return {
+    blocks = (
+        f"%arena = getelementptr i8, ptr %base, i64 {layout.arena}",
+        f"%weights = getelementptr i8, ptr @export.weights, i64 {SLACK}",
+        f"%state = getelementptr i8, ptr %base, i64 {layout.state}",
+        f"%workspace = getelementptr i8, ptr %base, i64 {layout.workspace}",
+    )
+    return template(
+        file,
+        interface.prefix,
+        **values,
         **{f"error_{name}": status for name, status in STATUSES.items()},
-        **layout._asdict(),
-        "memory_bytes": layout.memory_bytes,
-        "prefix": interface.prefix,
-        "alignment": ALIGNMENT,
-        "run": RUN,
-        "blocks": "\n".join(
-            f"%{name} = getelementptr i8, ptr {base}, i64 {offset}"
-            for name, base, offset in (
-                ("arena", "%base", layout.arena),
-                ("weights", "@export.weights", SLACK),
-                ("state", "%base", layout.state),
-                ("workspace", "%base", layout.workspace),
-            )
-        ),
-        "inputs": len(interface.inputs),
-        "outputs": len(interface.outputs),
-    }
+        blocks="\n".join(blocks),
+        inputs=len(interface.inputs),
+        outputs=len(interface.outputs),
+    )
 
 
 def _messages(interface: Interface, checks: Sequence[str]) -> str:
@@ -102,9 +102,8 @@ def _messages(interface: Interface, checks: Sequence[str]) -> str:
         for index, text in enumerate(texts)
     ]
     table = ", ".join(f"ptr @export.message.{index}" for index in range(len(texts)))
-    return "\n".join(
-        [*lines, f"@export.messages = private constant [{len(texts)} x ptr] [{table}]"]
-    )
+    lines.append(f"@export.messages = private constant [{len(texts)} x ptr] [{table}]")
+    return "\n".join(lines)
 
 
 def _names(kind: str, count: int) -> list[str]:
@@ -132,15 +131,16 @@ def _model_calls(interface: Interface, program: Program) -> str:
     inputs, outputs = _names("in", len(interface.inputs)), _names("out", len(interface.outputs))
     given = iter(inputs)
     fed = ["%key" if buffer.origin == KEY else next(given) for buffer in program.inputs]
-    return template(
+    return _llvm(
         "model.ll",
-        **_shared(interface),
+        interface,
         parameters=_parameters(inputs + outputs),
         arrays=_table("arrays", inputs + outputs),
         count=len(inputs + outputs),
         sizes=_numbers([tensor.nbytes for tensor in (*interface.inputs, *interface.outputs)]),
         words=_table("words", ["%arena", "%weights", *fed, *outputs]),
         seed=(interface.seed or 0) % 2**64,
+        run=RUN,
         spread=SPREAD,
         seed_linkage="internal" if interface.seed is None else "",
     )
@@ -154,9 +154,9 @@ def _stream_calls(interface: Interface, facts: StreamFacts, initial: Sequence[Ar
     for view, state in zip(state_views(facts.states, image), initial, strict=False):
         view[...] = state
     image = np.trim_zeros(image, "b")
-    return template(
+    return _llvm(
         "stream.ll",
-        **_shared(interface),
+        interface,
         given=_parameters(inputs),
         results=_parameters(results),
         input_arrays=_table("arrays", inputs),

@@ -14,9 +14,9 @@ _PREFIX = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")
 _PLAIN = frozenset(range(0x20, 0x7F)) - frozenset(b'"\\?*')
 
 
-def template(file: str, /, **values: object) -> str:
+def template(file: str, prefix: str, /, **values: object) -> str:
     text = (files(__package__) / "templates" / file).read_text("ascii")
-    return Template(text).substitute(values, stamp=STAMP)
+    return Template(text).substitute(values, prefix=prefix, PREFIX=prefix.upper(), stamp=STAMP)
 
 
 def _sanitized(name: str) -> str:

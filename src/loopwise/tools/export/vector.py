@@ -11,13 +11,15 @@ from loopwise.graph import Array, Graph, Weights
 from loopwise.jit.model import compile
 from loopwise.jit.streaming import stream
 from loopwise.options import Options
+from loopwise.runtime.feeds import Input
 from loopwise.streaming import ChunkModel, Request
+from loopwise.tools.check.comparison import promised_bound
 from loopwise.tools.export.example import MOST_STORED, Tolerance, Vector
 from loopwise.tools.export.interface import ExportedTensor, Interface
+from loopwise.tools.made_up import draw_feeds
 
 Feeds = Mapping[str, Array]
 
-_BOUND = 1e-4
 # Quantizers turn a difference in the last bit, as between two targets, into a whole step.
 _QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"}
 _NUDGE = 2.0**-19  # More than a change in the order of a long sum does.
@@ -52,16 +54,13 @@ def make_vector(graph: Graph, request: Request, options: Options, interface: Int
 
 def _candidates(interface: Interface, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Feeds]:
     """Noise, and then plainer values for a model whose checks refuse it."""
-    random = np.random.default_rng(0)
-    sizes = {x: min(math.prod(shapes[x.name]), MOST_STORED) for x in interface.inputs}
-    yield {
-        x.name: (random.normal(size=n) if x.dtype.kind == "f" else random.integers(0, 2, n)).astype(
-            x.dtype
-        )
-        for x, n in sizes.items()
+    flat = {
+        Input(x.name, x.dtype, None): [min(math.prod(shapes[x.name]), MOST_STORED)]
+        for x in interface.inputs
     }
+    yield draw_feeds(flat, lambda _: range(2))
     for value in (1, 0):
-        yield {x.name: np.full(size, value, x.dtype) for x, size in sizes.items()}
+        yield {x.name: np.full(shape, value, x.dtype) for x, shape in flat.items()}
 
 
 def _test_length(chunks: ChunkModel) -> int:
@@ -80,30 +79,17 @@ def _file_shape(x: ExportedTensor, length: int) -> tuple[int, ...]:
 def _run(
     graph: Graph, request: Request, options: Options, interface: Interface, feeds: Feeds
 ) -> Feeds:
-    """What it takes and gives has time first."""
-    keywords: dict[str, Any] = {
-        "skip": options.skip,
-        "threads": 1,
-        "seed": options.seed,
-        "cache": False,
-    }
-    if interface.chunks is None:
-        return compile(graph, **keywords).run(feeds)
-    native = stream(
-        graph,
-        time=request.time,
-        chunk=request.chunk,
-        hop=request.hop,
-        state=request.state,
-        **keywords,
-    )
-    timed = {
-        name: np.moveaxis(feeds[name], 0, axis) for name, axis in interface.chunks.inputs.items()
-    }
+    """The outputs for `feeds`. Both have time first."""
+    keywords: dict[str, Any] = {"skip": options.skip, "threads": 1, "seed": options.seed}
+    if (chunks := interface.chunks) is None:
+        return compile(graph, cache=False, **keywords).run(feeds)
+    keywords.update(time=request.time, chunk=request.chunk, hop=request.hop, state=request.state)
+    native = stream(graph, cache=False, **keywords)
+    timed = {name: np.moveaxis(feeds[name], 0, axis) for name, axis in chunks.inputs.items()}
     parts = native.push({**feeds, **timed}), native.flush()
     return {
         name: np.concatenate([np.moveaxis(part[name], y.axis, 0) for part in parts])
-        for name, y in interface.chunks.outputs.items()
+        for name, y in chunks.outputs.items()
     }
 
 
@@ -120,9 +106,8 @@ def _nudged(array: Array) -> Array:
     """Whole numbers stay, since they may be masks or counts."""
     if array.dtype.kind != "f":
         return array
-    factors = 1 + _NUDGE * np.random.default_rng(0).choice(
-        np.array([-1, 1], np.float32), array.shape
-    )
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), array.shape)
+    factors = 1 + _NUDGE * signs
     return np.where(array == np.trunc(array), array, array * factors).astype(array.dtype)
 
 
@@ -130,8 +115,7 @@ def _tolerance(y: Array, nearby: Array) -> Tolerance:
     """The promised bound, or twice the effect of the nudge if that is more."""
     is_finite, bound = np.isfinite(y) & np.isfinite(nearby), 0.0
     if y.dtype.kind == "f":
-        scale = float(np.abs(y[is_finite]).max(initial=1))
-        bound = max(_BOUND, 2 * float(np.finfo(y.dtype).eps)) * scale
+        bound = promised_bound(y.dtype) * float(np.abs(y[is_finite]).max(initial=1))
     spread = np.abs(y[is_finite].astype(float) - nearby[is_finite])
     largest, mean = float(spread.max(initial=0)), float(spread.sum()) / max(spread.size, 1)
     # A few whole steps may fall among the elements that are compared.
