@@ -5,13 +5,11 @@ from typing import Annotated
 
 import typer
 
-import loopwise
 from loopwise.cli import options
-from loopwise.cli.arrays import feed_paths, read_feeds
-from loopwise.cli.options import console, error_console
+from loopwise.cli.arrays import feed_paths
+from loopwise.cli.options import console
 from loopwise.errors import OptionError
 from loopwise.frontends.overwriting import require_inputs_kept
-from loopwise.options import Options
 from loopwise.runtime.drafts import drafted
 
 
@@ -29,19 +27,12 @@ def explain(
     keywords: options.Keywords,
 ) -> None:
     """Show what the compiler did, and where the time goes. Missing feeds are made up."""
-    from loopwise import pipeline
-    from loopwise.graph.inputs import declared_inputs
-    from loopwise.tools.explain.terminal import summary
+    from loopwise.cli.explaining import show_explanation
 
     if html is not None:
         _require_page_name(html)
         require_inputs_kept(html, model, feed_paths(feeds))
-    inputs = declared_inputs(pipeline.load(model, Options.of(**keywords))) if feeds else ()
-    states = streaming["state"] or ()
-    given = read_feeds(feeds or (), [each for each in inputs if each.name not in states])
-    with error_console.status("Compiling and timing"):
-        found = loopwise.explain(model, given, seconds=seconds, **streaming, **keywords)
-    console.print(summary(found, top))
+    found = show_explanation(model, feeds or (), top, seconds, streaming, keywords)
     if html is not None:
         with drafted(html) as draft:
             draft.write_text(found.html(), encoding="utf-8")
