@@ -3,7 +3,7 @@
 import pytest
 
 from loopwise.kernel.program import Fail, Kernel
-from loopwise.kernel.scalar import Const, transform
+from loopwise.kernel.scalar import Const
 from loopwise.kernel.tensors import Access, Buffer, Role
 from loopwise.schedule.checker import ProgramError, check_program
 from tests.programs import program_of
@@ -25,10 +25,7 @@ def assert_caught(program, message):
 
 
 def readdress(kernel, address_of):
-    def change(node):
-        return Access(node.buffer, (address_of(node),)) if isinstance(node, Access) else node
-
-    kernel.set_roots(transform(kernel.roots, change))
+    kernel.change_loads(lambda access: Access(access.buffer, (address_of(access),)))
 
 
 def result(command):

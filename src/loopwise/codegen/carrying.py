@@ -33,7 +33,7 @@ def carry_in_registers(loop: For, most: int) -> list[Statement]:
                     forwarded[node] = Shuffle((register,), picks, lanes)
     if not registers or len(registers) > most:
         return [loop]
-    values = iter(transform(roots, lambda node: forwarded.get(node, node)))
+    values = iter(transform(roots, Memory, lambda node: forwarded.get(node, node)))
     body = _with_values(loop.body, values)
     kept = [each for each in body if isinstance(each, Store) and _alternates(each.target, step)]
     setup: list[Statement] = []

@@ -408,7 +408,7 @@ class _TileValues:
         kernel, code = self.generator.kernel, list[Statement]()
         done: set[tuple[object, ...]] = set()
         for place in self.places():
-            for target, value in zip(kernel.targets, kernel.values, strict=True):
+            for target, value in kernel.stores:
                 assert isinstance(target, Access)
                 if self.key(target, place) not in done:
                     row = self.contiguous_rows(target, place)

@@ -127,12 +127,11 @@ class _Printer:
         head = f"{'ordered ' * kernel.ordered}kernel {self._ranges(kernel.loops)}"
         with self.block(head, ", ".join(kernel.origins)):
             if (tiling := kernel.tiling) != Tiling():
-                self.line(
-                    self._call(tiling, (f.name for f in fields(tiling) if getattr(tiling, f.name)))
-                )
+                chosen = (each.name for each in fields(tiling) if getattr(tiling, each.name))
+                self.line(self._call(tiling, chosen))
             if kernel.sharing:
                 self.line(self._call(kernel.sharing, kernel.sharing._fields))
-            for target, value in zip(kernel.targets, kernel.values, strict=True):
+            for target, value in kernel.stores:
                 self._store(target, value)
 
     def _store(self, target: Scalar, value: Scalar) -> None:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from loopwise.graph.dims import Dim, Shape, Symbol
 from loopwise.kernel.printable import Printable
 from loopwise.kernel.protocol import StreamProtocol
-from loopwise.kernel.scalar import Apply, Scalar
-from loopwise.kernel.tensors import Buffer, Load, reductions
+from loopwise.kernel.scalar import Apply, Scalar, transform, walk
+from loopwise.kernel.tensors import Buffer, Load, loads, reductions
 
 Step = TypeVar("Step")
 
@@ -88,6 +88,27 @@ class Kernel(Printable):
         self.targets = [root for root in roots[:count] if isinstance(root, Load)]
         self.values = list(roots[count:])
 
+    def change_loads(self, change: Callable[[Load], Scalar]) -> None:
+        """Put what `change` gives in the place of each load and each target."""
+        self.set_roots(transform(self.roots, Load, change))
+
+    @property
+    def stores(self) -> list[tuple[Load, Scalar]]:
+        return list(zip(self.targets, self.values, strict=True))
+
+    def keep_stores(self, is_needed: Callable[[Load, Scalar], bool]) -> None:
+        stores = [store for store in self.stores if is_needed(*store)]
+        self.targets, self.values = [t for t, _ in stores], [v for _, v in stores]
+
+    @property
+    def reads(self) -> list[Load]:
+        return [load for load, _ in loads(self.sources)]
+
+    @property
+    def accesses(self) -> list[Load]:
+        """The targets, and all that is read."""
+        return [node for node in walk(self.roots) if isinstance(node, Load)]
+
     @property
     def sources(self) -> list[Scalar]:
         """All that is computed or read: the values, and the indexes of the targets."""
@@ -112,17 +133,19 @@ class Kernel(Printable):
 Command: TypeAlias = "Kernel | Loop[Command] | Branch[Command] | Fail"
 
 
-def blocks(command: Loop[Step] | Branch[Step]) -> list[list[Step]]:
-    return [command.body] if isinstance(command, Loop) else [command.if_true, command.if_false]
+def blocks(step: Step) -> list[list[Step]]:
+    """The body of a loop, or both sides of a branch. Other steps have none."""
+    if isinstance(step, Loop):
+        return [step.body]
+    return [step.if_true, step.if_false] if isinstance(step, Branch) else []
 
 
-def flatten(commands: Sequence[Command]) -> Iterator[Command]:
-    """Each command, followed by those nested in it."""
-    for command in commands:
-        yield command
-        if isinstance(command, Loop | Branch):
-            for block in blocks(command):
-                yield from flatten(block)
+def flatten(steps: Sequence[Step]) -> Iterator[Step]:
+    """Each step, followed by those nested in it."""
+    for step in steps:
+        yield step
+        for block in blocks(step):
+            yield from flatten(block)
 
 
 def kernels(commands: Sequence[Command]) -> list[Kernel]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -106,6 +106,7 @@ class Scalar(Printable):
 
 
 Operand: TypeAlias = Scalar | float
+Kind = TypeVar("Kind", bound=Scalar)
 
 
 class Const(Scalar):
@@ -240,10 +241,13 @@ def walk(roots: Iterable[Scalar], into_reductions: bool = True) -> Iterator[Scal
                 yield path.pop()[0]
 
 
-def transform(roots: Sequence[Scalar], change: Callable[[Scalar], Scalar]) -> list[Scalar]:
-    """Apply `change` to each node, from the leaves up. Shared nodes stay shared."""
+def transform(
+    roots: Sequence[Scalar], kind: type[Kind], change: Callable[[Kind], Scalar]
+) -> list[Scalar]:
+    """Apply `change` to each node of `kind`, from the leaves up. Shared nodes stay shared."""
     done: dict[Scalar, Scalar] = {}
     for node in walk(roots):
         args = tuple(done[arg] for arg in node.args)
-        done[node] = change(node if args == node.args else node.rebuilt(args))
+        new = node if args == node.args else node.rebuilt(args)
+        done[node] = change(new) if isinstance(new, kind) else new
     return [done[root] for root in roots]

@@ -138,6 +138,12 @@ class Load(Scalar):
         return tuple(0 if isinstance(at, Scalar) else at for at in self.index)
 
     @property
+    def buffer(self) -> Buffer:
+        """The tensor, once fusion has given it a place in memory."""
+        assert isinstance(self.tensor, Buffer)
+        return self.tensor
+
+    @property
     def data(self) -> Array | None:
         """The array that is read, if it is a constant."""
         return self.tensor.data if isinstance(self.tensor, Buffer) else None
@@ -152,11 +158,6 @@ class Access(Load):
     """A load once layouts are chosen. Its index is a flat address, then any offset from data."""
 
     __slots__ = ()
-
-    @property
-    def buffer(self) -> Buffer:
-        assert isinstance(self.tensor, Buffer)
-        return self.tensor
 
     @property
     def address(self) -> Dim:
@@ -205,7 +206,7 @@ def substitute(roots: Sequence[Scalar], values: Mapping[Symbol, Dim]) -> list[Sc
             return Reduce(node.op, tuple(loops), node.args, node.running)
         return node
 
-    return transform(roots, change) if values else list(roots)
+    return transform(roots, Scalar, change) if values else list(roots)
 
 
 def loads(roots: Sequence[Scalar]) -> Iterator[tuple[Load, Reduce | None]]:

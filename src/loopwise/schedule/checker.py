@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loopwise.graph import Array, Dim, Symbol, dims
-from loopwise.kernel.program import Branch, Command, Fail, Kernel, Loop, Program, kernels
+from loopwise.kernel.program import Branch, Command, Fail, Kernel, Loop, Program, blocks, kernels
 from loopwise.kernel.scalar import walk
 from loopwise.kernel.tensors import Access, Buffer, Load, Role, extent, loads
 
@@ -257,7 +257,7 @@ class _Checker:
     def loads_before_store(self, kernel: Kernel, load: Load) -> bool:
         """Whether a store to the very place of `load` is computed from it."""
         ours = self.cells_of(_buffer(load))
-        for target, value in zip(kernel.targets, kernel.values, strict=True):
+        for target, value in kernel.stores:
             theirs = self.cells_of(_buffer(target))
             is_same = (ours.ctypes.data, ours.strides) == (theirs.ctypes.data, theirs.strides)
             is_there = target.position == load.position and len(target.args) == len(load.args)
@@ -286,13 +286,5 @@ def _is_linear(address: Dim, axes: set[Symbol]) -> bool:
 
 def _depth(commands: Sequence[Command]) -> int:
     """How many levels of loops there are."""
-    return max(
-        (
-            1 + _depth(each.body)
-            if isinstance(each, Loop)
-            else _depth(each.if_true + each.if_false)
-            for each in commands
-            if isinstance(each, Loop | Branch)
-        ),
-        default=0,
-    )
+    inner = (isinstance(each, Loop) + _depth(block) for each in commands for block in blocks(each))
+    return max(inner, default=0)

@@ -3,19 +3,18 @@
 from collections.abc import Iterator, Sequence
 
 from loopwise.kernel.program import Branch, Command, Kernel, Loop, Program
-from loopwise.kernel.tensors import Buffer, Load, Role, extent, loads
-from loopwise.schedule.memory.effects import buffer_of
+from loopwise.kernel.tensors import Buffer, Load, Role, extent
 
 
 def _place(program: Program, load: Load) -> tuple[object, ...]:
-    buffer = buffer_of(load)
+    buffer = load.buffer
     memory = (buffer.role, program.offsets[buffer]) if buffer.role.is_private else buffer
     return memory, load.index
 
 
 def is_in_place(program: Program, kernel: Kernel) -> bool:
     """Whether it stores over an operand. A scatter does: it changes a buffer that has contents."""
-    read = {_place(program, load) for load, _ in loads(kernel.sources)}
+    read = {_place(program, load) for load in kernel.reads}
     return kernel.ordered or any(_place(program, target) in read for target in kernel.targets)
 
 
@@ -36,8 +35,8 @@ def _lines(program: Program, commands: Sequence[Command], indent: str) -> Iterat
     for command in commands:
         if isinstance(command, Kernel):
             targets, sources = (
-                ", ".join(dict.fromkeys(_name(program, buffer_of(load)) for load in accesses))
-                for accesses in (command.targets, [load for load, _ in loads(command.sources)])
+                ", ".join(dict.fromkeys(_name(program, load.buffer) for load in accesses))
+                for accesses in (command.targets, command.reads)
             )
             loops = " x ".join(str(extent(axis)) for axis in command.loops) or "1"
             note = " in place" if is_in_place(program, command) else ""

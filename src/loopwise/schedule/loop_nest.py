@@ -125,10 +125,8 @@ def _runs_on(node: Scalar, outer: Symbol, inner: Symbol) -> bool:
 def reorder_reductions(kernel: Kernel, key: Mapping[Symbol, float]) -> None:
     """Sort the axes of each reduction by `key`, the largest outermost."""
 
-    def change(node: Scalar) -> Scalar:
-        if isinstance(node, Reduce):
-            axes = tuple(sorted(node.axes, key=lambda axis: -key.get(axis, 0)))
-            return Reduce(node.op, axes, node.args, node.running)
-        return node
+    def change(fold: Reduce) -> Scalar:
+        axes = tuple(sorted(fold.axes, key=lambda axis: -key.get(axis, 0)))
+        return Reduce(fold.op, axes, fold.args, fold.running)
 
-    kernel.set_roots(transform(kernel.roots, change))
+    kernel.set_roots(transform(kernel.roots, Reduce, change))

@@ -12,8 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from loopwise.graph import Dim, Symbol, dims
-from loopwise.kernel.program import Branch, Command, Kernel, Loop, blocks, kernels
-from loopwise.kernel.scalar import Scalar, transform
+from loopwise.kernel.program import Command, Kernel, Loop, blocks, kernels
 from loopwise.kernel.tensors import (
     Buffer,
     Load,
@@ -26,7 +25,7 @@ from loopwise.kernel.tensors import (
 )
 from loopwise.kernel.views import replaced
 from loopwise.schedule.estimates import Estimate
-from loopwise.schedule.fusion.chains import Cut, KernelChain, accesses, chains
+from loopwise.schedule.fusion.chains import Cut, KernelChain, chains
 from loopwise.targets.target import Caches
 
 _BLOCK_SHARE = 3 / 8  # Of the L2 cache, for what passes between the kernels of one block.
@@ -68,7 +67,7 @@ class _Blocker:
         self.estimate = estimate
         self.block_bytes, self.near_bytes = _BLOCK_SHARE * caches.l2, _NEAR_SHARE * caches.l2
         self.far_bytes = int(_FAR_SHARE * caches.l3)
-        self.uses = Counter(t for k in kernels(commands) for t in {a.tensor for a in accesses(k)})
+        self.uses = Counter(t for k in kernels(commands) for t in {a.tensor for a in k.accesses})
 
     def nbytes(self, tensor: Tensor) -> int:
         size = self.estimate.volume(tensor.shape) * tensor.dtype.itemsize
@@ -78,10 +77,9 @@ class _Blocker:
         index = 0
         while index < len(commands):
             first = commands[index]
-            if isinstance(first, Loop | Branch):
-                for block in blocks(first):
-                    self.visit(block)
-            elif isinstance(first, Kernel) and (
+            for block in blocks(first):
+                self.visit(block)
+            if isinstance(first, Kernel) and (
                 plan := self.best_plan(first, commands[index : index + _LONGEST_CHAIN])
             ):
                 loop = _cut(plan, self.inner(plan.chain))
@@ -92,7 +90,7 @@ class _Blocker:
 
     def best_plan(self, first: Kernel, commands: Sequence[Command]) -> _Blocking | None:
         """The blocking that saves most traffic, along the outermost loop that gains."""
-        sizes = (self.nbytes(each.tensor) for each in accesses(first) if each.data is None)
+        sizes = (self.nbytes(each.tensor) for each in first.accesses if each.data is None)
         if all(size <= self.block_bytes for size in sizes):
             return None
         for loop in first.loops:
@@ -187,12 +185,13 @@ def _narrow(
     """Make `loop` cover one block. `inner` gives the axis and start of what holds only that."""
     row = 0 if size == 1 else Symbol("i", size)
 
-    def rebased(node: Scalar) -> Scalar:
-        if isinstance(node, Load) and node.tensor in inner:
-            axis, first = inner[node.tensor]
-            return Load(node.tensor, replaced(node.position, axis, node.position[axis] - first))
-        return node
+    def rebased(load: Load) -> Load:
+        if load.tensor not in inner:
+            return load
+        axis, first = inner[load.tensor]
+        return Load(load.tensor, replaced(load.position, axis, load.position[axis] - first))
 
-    kernel.set_roots(transform(substitute(kernel.roots, {loop: start + row}), rebased))
+    kernel.set_roots(substitute(kernel.roots, {loop: start + row}))
+    kernel.change_loads(rebased)
     loops = (row if axis is loop else axis for axis in kernel.loops)
     kernel.loops = tuple(axis for axis in loops if isinstance(axis, Symbol))

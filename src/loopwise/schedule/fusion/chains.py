@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from loopwise.graph import Symbol, dims
 from loopwise.kernel.program import Command, Kernel
-from loopwise.kernel.scalar import walk
 from loopwise.kernel.tensors import Load, Tensor, dependencies, extent
 from loopwise.schedule.loop_nest import choice_axes, running_axis
 
@@ -23,10 +22,6 @@ class KernelChain:
     loops: dict[Kernel, tuple[Symbol, Fraction]] = field(default_factory=dict)  # Each with a share.
     written: dict[Tensor, Cut | None] = field(default_factory=dict)
     uses: Counter[Tensor] = field(default_factory=Counter)  # How many of its kernels touch each.
-
-
-def accesses(kernel: Kernel) -> list[Load]:
-    return [node for node in walk(kernel.roots) if isinstance(node, Load)]
 
 
 def chains(commands: Sequence[Command], first: Symbol) -> Iterator[KernelChain]:
@@ -57,7 +52,7 @@ def _along(access: Load, loop: Symbol) -> tuple[int, int] | None:
 
 def _link(chain: KernelChain, kernel: Kernel) -> tuple[Symbol, Fraction] | None:
     """The loop of `kernel` that follows the chain's cut, and its share."""
-    for access in accesses(kernel):
+    for access in kernel.accesses:
         if cut := chain.written.get(access.tensor):
             for loop in kernel.loops:
                 if (along := _along(access, loop)) and along[0] == cut.axis:
@@ -82,7 +77,7 @@ def _extended(
         if was_only_read or loop not in needs[target]:
             return None
         written.setdefault(target.tensor, cut_by(target))
-    touched = accesses(kernel)
+    touched = kernel.accesses
     for access in touched:
         if access.tensor in written:
             is_alone = access in kernel.targets and access.tensor not in chain.uses

@@ -7,13 +7,13 @@ A tensor is inlined only if that computes no element twice, or if it costs next 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from loopwise.graph import Dim, Symbol, dims
 from loopwise.kernel.builder import Item, Write, copies
-from loopwise.kernel.program import Branch, Loop, blocks
+from loopwise.kernel.program import Branch, Loop, blocks, flatten
 from loopwise.kernel.scalar import Apply, Scalar, walk
 from loopwise.kernel.tensors import (
     Assembly,
@@ -81,7 +81,7 @@ class Fusion:
 
     def _survey(self, items: Sequence[Item]) -> None:
         """Mark what needs its own loops, and the maps after it: they are best kept together."""
-        everything = list(_nested(items))
+        everything = list(flatten(items))
         for item in everything:
             for tensor in _operands(item):
                 self._readers[tensor].add(item)
@@ -111,7 +111,7 @@ class Fusion:
             elif isinstance(item, Computed) and item in self._reads:
                 self._decide(item, block)
             elif isinstance(item, Loop):
-                read = {tensor for inner in _nested(item.body) for tensor in _operands(inner)}
+                read = {tensor for inner in flatten(item.body) for tensor in _operands(inner)}
                 self._visit(item.body, carried | read)
             elif isinstance(item, Branch):
                 self._reads.setdefault(item.condition, {})
@@ -225,14 +225,6 @@ class Fusion:
                 self.live.remove(write)
                 return View(tensor.shape, read.position, target)
         return None
-
-
-def _nested(items: Sequence[Item]) -> Iterator[Item]:
-    for item in items:
-        yield item
-        if isinstance(item, Loop | Branch):
-            for block in blocks(item):
-                yield from _nested(block)
 
 
 def _operands(item: Item) -> set[Tensor]:

@@ -36,7 +36,7 @@ _MOST_STORES = 6
 def build_kernels(items: Sequence[Item], fusion: Fusion, merge: bool = True) -> list[Command]:
     commands = _KernelBuilder(fusion, merge).build(items)
     for kernel in kernels(commands):
-        kernel.set_roots(transform(kernel.roots, lambda node: _at_home(node, fusion)))
+        kernel.change_loads(lambda load: _at_home(load, fusion))
     while _drop_unread(commands, _read_buffers(commands)):
         pass
     if merge:
@@ -71,17 +71,11 @@ class _KernelBuilder:
         return self.commands
 
     def _nest(self, item: Loop[Item] | Branch[Item] | Fail) -> None:
-        command: Command
-        if isinstance(item, Fail):
-            command = item
+        inner = [_KernelBuilder(self.fusion, self.merge).build(block) for block in blocks(item)]
+        if isinstance(item, Loop):
+            self.commands.append(Loop(item.counter, inner[0]))
         else:
-            inner = [_KernelBuilder(self.fusion, self.merge).build(block) for block in blocks(item)]
-            command = (
-                Loop(item.counter, inner[0])
-                if isinstance(item, Loop)
-                else Branch(item.condition, *inner)
-            )
-        self.commands.append(command)
+            self.commands.append(item if isinstance(item, Fail) else Branch(item.condition, *inner))
         # Nothing moves up past a check, which may be what makes its loads safe.
         self.barrier = len(self.commands) - 1
 
@@ -98,7 +92,7 @@ class _KernelBuilder:
         target = write.target.rebuilt(tuple(map(expand, write.target.args)))
         assert isinstance(target, Load)
         kernel = Kernel(loops, [target], [expand(write.value)], origins, write.ordered)
-        ready = {load.tensor: self.ready.get(load.tensor, -1) for load, _ in loads(kernel.sources)}
+        ready = {load.tensor: self.ready.get(load.tensor, -1) for load in kernel.reads}
         latest = max(ready.values(), default=-1)
         producer = self.commands[latest] if latest > self.barrier else None
         awaited = {tensor for tensor, place in ready.items() if place == latest}
@@ -120,18 +114,18 @@ class _Inliner:
         self.elements: dict[tuple[Tensor, Position], Scalar] = {}
 
     def expand(self, root: Scalar) -> Scalar:
-        return transform([root], self._element)[0]
+        return transform([root], Load, self._element)[0]
 
-    def _element(self, node: Scalar) -> Scalar:
-        if not isinstance(node, Load) or node.args:
-            return node
-        tensor, key = node.tensor, (node.tensor, node.position)
+    def _element(self, load: Load) -> Scalar:
+        if load.args:
+            return load
+        tensor, key = load.tensor, (load.tensor, load.position)
         if key not in self.elements:
+            self.elements[key] = load
             if isinstance(tensor, Computed) and tensor in self.fusion.inlined:
-                node = self.expand(tensor.body_at(node.position))
+                self.elements[key] = self.expand(tensor.body_at(load.position))
                 if tensor.origin not in self.origins:
                     self.origins.insert(-1, tensor.origin)
-            self.elements[key] = node
         return self.elements[key]
 
 
@@ -148,10 +142,7 @@ def _merge(consumer: Kernel, producer: Kernel, awaited: set[Tensor]) -> bool:
         return False
     if folds and choices([*producer.values, *consumer.values]):
         return False
-    made = {
-        t.tensor: (t.position, value)
-        for t, value in zip(producer.targets, producer.values, strict=True)
-    }
+    made = {target.tensor: (target.position, value) for target, value in producer.stores}
     shared = [(load, fold) for load, fold in loads(consumer.values) if load.tensor in made]
     if not awaited <= made.keys() or any(
         fold or load.args or isinstance(load.tensor, Buffer) for load, fold in shared
@@ -170,20 +161,20 @@ def _merge(consumer: Kernel, producer: Kernel, awaited: set[Tensor]) -> bool:
     if any(move(load.position, renaming) != made[load.tensor][0] for load, _ in shared):
         return False
 
-    def forward(node: Scalar) -> Scalar:
-        return made[node.tensor][1] if isinstance(node, Load) and node.tensor in made else node
+    def forward(load: Load) -> Scalar:
+        return made[load.tensor][1] if load.tensor in made else load
 
     consumer.set_roots(substitute(consumer.roots, renaming))
     producer.targets += consumer.targets
-    producer.values += transform(consumer.values, forward)
+    producer.values += transform(consumer.values, Load, forward)
     producer.origins += [origin for origin in consumer.origins if origin not in producer.origins]
     return True
 
 
-def _at_home(node: Scalar, fusion: Fusion) -> Scalar:
-    if isinstance(node, Load) and (home := fusion.homes.get(node.tensor)):
-        return Load(home, node.index) if isinstance(home, Buffer) else home[node.position]
-    return node
+def _at_home(load: Load, fusion: Fusion) -> Scalar:
+    if home := fusion.homes.get(load.tensor):
+        return Load(home, load.index) if isinstance(home, Buffer) else home[load.position]
+    return load
 
 
 def _read_buffers(commands: Sequence[Command]) -> set[Tensor]:
@@ -198,26 +189,25 @@ def _read_buffers(commands: Sequence[Command]) -> set[Tensor]:
 
 def _drop_unread(commands: list[Command], read: set[Tensor]) -> bool:
     """Whether anything was dropped."""
+
+    def is_needed(target: Load, _: Scalar) -> bool:
+        tensor = target.tensor
+        return tensor in read or (isinstance(tensor, Buffer) and tensor.role.outlives_run)
+
     changed = False
-    kept: list[Command] = []
     for command in commands:
         if isinstance(command, Kernel):
-            stores = [
-                (target, value)
-                for target, value in zip(command.targets, command.values, strict=True)
-                if target.tensor in read
-                or (isinstance(target.tensor, Buffer) and target.tensor.role.outlives_run)
-            ]
-            changed |= len(stores) < len(command.targets)
-            command.targets, command.values = [t for t, _ in stores], [v for _, v in stores]
-            if not stores:
-                continue
-        elif isinstance(command, Loop | Branch):
-            for block in blocks(command):
-                changed |= _drop_unread(block, read)
-            if not any(blocks(command)):
-                changed = True
-                continue
-        kept.append(command)
-    commands[:] = kept
-    return changed
+            count = len(command.targets)
+            command.keep_stores(is_needed)
+            changed |= len(command.targets) < count
+        for block in blocks(command):
+            changed |= _drop_unread(block, read)
+    count = len(commands)
+    commands[:] = filter(_has_work, commands)
+    return changed or len(commands) < count
+
+
+def _has_work(command: Command) -> bool:
+    if isinstance(command, Kernel):
+        return bool(command.targets)
+    return isinstance(command, Fail) or any(blocks(command))

@@ -12,8 +12,7 @@ from collections.abc import Iterable, Sequence
 from loopwise.graph import Symbol
 from loopwise.graph.types import BOOL
 from loopwise.kernel.program import Branch, Command, Kernel, Loop, blocks, flatten, kernels
-from loopwise.kernel.scalar import Scalar, transform
-from loopwise.kernel.tensors import Buffer, Load, Role, Tensor, loads
+from loopwise.kernel.tensors import Buffer, Load, Role, Tensor
 
 
 def add_member_axis(commands: list[Command], ports: Iterable[Buffer], members: int) -> None:
@@ -30,7 +29,7 @@ def _own_tensors(commands: Sequence[Command], ports: Iterable[Buffer]) -> set[Te
     for command in flatten(commands):
         if isinstance(command, Kernel):
             written = [target.tensor for target in command.targets]
-            for load, _ in loads(command.roots):
+            for load in command.accesses:
                 affected[load.tensor] += written
         elif isinstance(command, Branch):
             inside = kernels([command])
@@ -58,9 +57,8 @@ class _MemberLoops:
                 continue
             if isinstance(command, Kernel):
                 self.kernel(command, member)
-            elif isinstance(command, Loop | Branch):
-                for block in blocks(command):
-                    block[:] = self.block(block, member)
+            for block in blocks(command):
+                block[:] = self.block(block, member)
             result.append(command)
         return result
 
@@ -71,12 +69,10 @@ class _MemberLoops:
             member = Symbol("i", self.members)
             kernel.loops = (member, *kernel.loops)
 
-        def indexed(node: Scalar) -> Scalar:
-            if isinstance(node, Load) and node.tensor in self.own:
-                return Load(node.tensor, (member, *node.index))
-            return node
+        def indexed(load: Load) -> Load:
+            return Load(load.tensor, (member, *load.index)) if load.tensor in self.own else load
 
-        kernel.set_roots(transform(kernel.roots, indexed))
+        kernel.change_loads(indexed)
 
     def branch(self, branch: Branch[Command], member: Symbol | None) -> list[Command]:
         """Members may go different ways, so they take turns."""

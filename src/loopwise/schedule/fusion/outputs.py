@@ -8,8 +8,7 @@ from collections.abc import Callable
 
 from loopwise.graph import Dim, Symbol, dims
 from loopwise.kernel.program import Branch, Command, Kernel, flatten, kernels
-from loopwise.kernel.scalar import Scalar, transform
-from loopwise.kernel.tensors import Buffer, Load, Position, Role, Tensor, extent, loads
+from loopwise.kernel.tensors import Buffer, Load, Position, Role, Tensor, extent
 
 Placement = Callable[[Position], Dim]  # From a position in scratch to an address in the output.
 
@@ -17,32 +16,27 @@ Placement = Callable[[Position], Dim]  # From a position in scratch to an addres
 def write_through(commands: list[Command]) -> None:
     readers = Counter[Tensor](c.condition for c in flatten(commands) if isinstance(c, Branch))
     for kernel in kernels(commands):
-        readers.update(load.tensor for load, _ in loads(kernel.sources))
+        readers.update(load.tensor for load in kernel.reads)
         readers.update(target.tensor for target in kernel.targets if target.args)
     homes: dict[Tensor, tuple[Tensor, Placement]] = {}
     copies: set[Command] = set()
     for command in commands:
-        if isinstance(command, Kernel) and len(command.targets) == 1:
-            (target,), (value,) = command.targets, command.values
-            is_copy = isinstance(value, Load) and not value.args and readers[value.tensor] == 1
-            if (
-                is_copy
-                and isinstance(value, Load)
-                and (place := _placement(command, target, value))
-            ):
-                homes[value.tensor] = target.tensor, place
-                copies.add(command)
+        match command:
+            case Kernel(targets=[target], values=[Load(args=()) as value]):
+                if readers[value.tensor] == 1 and (place := _placement(command, target, value)):
+                    homes[value.tensor] = target.tensor, place
+                    copies.add(command)
 
-    def moved(node: Scalar) -> Scalar:
-        if not isinstance(node, Load) or node.tensor not in homes:
-            return node
-        output, place = homes[node.tensor]
+    def moved(load: Load) -> Load:
+        if load.tensor not in homes:
+            return load
+        output, place = homes[load.tensor]
         # Outputs are row-major, so the last index may stand for the whole address.
-        return Load(output, (*[0] * output.rank, place(node.position))[1:])
+        return Load(output, (*[0] * output.rank, place(load.position))[1:])
 
     commands[:] = [command for command in commands if command not in copies]
     for kernel in kernels(commands) if homes else ():
-        kernel.set_roots(transform(kernel.roots, moved))
+        kernel.change_loads(moved)
 
 
 def _has_role(tensor: Tensor, role: Role) -> bool:
@@ -68,10 +62,9 @@ def _placement(copy: Kernel, target: Load, source: Load) -> Placement | None:
             inverse[moving[0]] = axis, sign, dims.invariant_part(at, loops)
         elif moving:
             return None
-    if (
-        len(inverse) != len(loops)
-        or dims.stride(address, max(inverse, key=lambda i: inverse[i][0])) != 1
-    ):
+    if len(inverse) != len(loops):
+        return None
+    if dims.stride(address, max(inverse, key=lambda i: inverse[i][0])) != 1:
         return None
     return lambda position: dims.substitute(
         address, {i: (position[axis] - start) * sign for i, (axis, sign, start) in inverse.items()}

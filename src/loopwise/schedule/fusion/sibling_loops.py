@@ -5,7 +5,7 @@ A small cell spends its time waiting for its own last step. Beside another, the 
 
 from loopwise.graph import dims
 from loopwise.kernel.program import Branch, Command, Fail, Kernel, Loop, blocks, flatten, kernels
-from loopwise.kernel.tensors import Tensor, extent, loads, substitute
+from loopwise.kernel.tensors import Tensor, extent, substitute
 from loopwise.schedule.loop_nest import all_axes
 
 _SMALL_STEP = 8192  # Elements visited in one step of all the cells together.
@@ -19,7 +19,7 @@ def merge_sibling_loops(commands: list[Command]) -> None:
         command = commands[index]
         if isinstance(command, Loop) and _is_small(command.body) and _join_next(commands, index):
             continue
-        for block in blocks(command) if isinstance(command, Loop | Branch) else ():
+        for block in blocks(command):
             merge_sibling_loops(block)
         index += 1
 
@@ -35,7 +35,7 @@ def _is_small(body: list[Command]) -> bool:
 def _effects(command: Command) -> tuple[set[Tensor], set[Tensor]]:
     """What it reads, and what it writes."""
     inner = kernels([command])
-    reads = {load.tensor for kernel in inner for load, _ in loads(kernel.sources)}
+    reads = {load.tensor for kernel in inner for load in kernel.reads}
     return reads, {target.tensor for kernel in inner for target in kernel.targets}
 
 

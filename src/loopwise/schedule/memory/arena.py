@@ -11,7 +11,6 @@ import numpy as np
 
 from loopwise.graph import Dim, dims
 from loopwise.kernel.program import Branch, Command, Kernel, flatten
-from loopwise.kernel.scalar import walk
 from loopwise.kernel.tensors import Access, Buffer, Role
 from loopwise.schedule.estimates import Estimate
 from loopwise.targets.target import ALIGNMENT
@@ -28,7 +27,7 @@ _GOOD_ENOUGH = 1.01
 def buffers_of(command: Command) -> list[Buffer]:
     """The buffers that the command itself touches, without the commands nested in it."""
     if isinstance(command, Kernel):
-        return [node.buffer for node in walk(command.roots) if isinstance(node, Access)]
+        return [access.buffer for access in command.accesses if isinstance(access, Access)]
     return [command.condition] if isinstance(command, Branch) else []
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from loopwise.errors import EditError
 from loopwise.graph import Context, Editor, Graph, Node, Value
 from loopwise.kernel.program import Kernel
-from loopwise.kernel.scalar import Scalar, transform
 from loopwise.kernel.tensors import Buffer, Load
 from loopwise.options import CycleDetection
 from loopwise.schedule.memory.aliases import Aliasing, AliasTracker
@@ -128,19 +127,12 @@ def redirect(kernel: Kernel, change: Callable[[Load], Load]) -> None:
     """Change each load. Equal ones become one, and stores of what is there already are dropped."""
     shared: dict[object, Load] = {}
 
-    def visit(node: Scalar) -> Scalar:
-        if not isinstance(node, Load):
-            return node
-        load = change(node)
+    def visit(load: Load) -> Load:
+        load = change(load)
         return shared.setdefault((load.tensor, load.index), load)
 
-    kernel.set_roots(transform(kernel.roots, visit))
-    keep_stores(kernel, lambda target, value: value is not target)
-
-
-def keep_stores(kernel: Kernel, is_needed: Callable[[Load, Scalar], bool]) -> None:
-    stores = [pair for pair in zip(kernel.targets, kernel.values, strict=True) if is_needed(*pair)]
-    kernel.targets, kernel.values = [t for t, _ in stores], [v for _, v in stores]
+    kernel.change_loads(visit)
+    kernel.keep_stores(lambda target, value: value is not target)
 
 
 def rearrange(block: CommandBlock, order: Iterable[int]) -> None:

@@ -79,8 +79,7 @@ class Survey:
         for command in commands:
             effects = self._own_effects(command)
             touches.update(effects.buffers)
-            bodies = blocks(command) if isinstance(command, Loop | Branch) else []
-            nested = list(map(self._visit, bodies))
+            nested = list(map(self._visit, blocks(command)))
             if isinstance(command, Loop) and command.threads:
                 self._shared += nested
                 self.threads = command.threads
@@ -102,12 +101,12 @@ class Survey:
             effects.reads[flag] = [Load(flag, (0,) * flag.rank)]
         elif isinstance(command, Kernel):
             for load, fold in loads(command.sources):
-                if (buffer := buffer_of(load)).role not in _READ_ONLY:
+                if (buffer := load.buffer).role not in _READ_ONLY:
                     effects.reads.setdefault(buffer, []).append(load)
                     if fold:
                         self.folded.add(load)
             for target in command.targets:
-                effects.writes.setdefault(buffer_of(target), []).append(target)
+                effects.writes.setdefault(target.buffer, []).append(target)
         return effects
 
     def may_overwrite(self, kernel: Kernel, target: Load, reads: Sequence[Load]) -> bool:
@@ -121,11 +120,6 @@ class Survey:
         if len(kernel.targets) == 1:
             return True
         return any(node in reads for node in walk([stored_value(kernel, target)], False))
-
-
-def buffer_of(load: Load) -> Buffer:
-    assert isinstance(load.tensor, Buffer)
-    return load.tensor
 
 
 def stored_value(kernel: Kernel, target: Load) -> Scalar:

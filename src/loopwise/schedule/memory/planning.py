@@ -9,13 +9,12 @@ from itertools import pairwise
 
 from loopwise.graph import Dim, Graph
 from loopwise.kernel.program import Branch, Command, Kernel, Loop, kernels
-from loopwise.kernel.scalar import Scalar, transform
 from loopwise.kernel.tensors import Access, Buffer, Load, Role
 from loopwise.options import Options
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.memory.arena import Spans, most_live_bytes, pack_arena, padded_bytes
 from loopwise.schedule.memory.claims import rearrange, redirect, resolved
-from loopwise.schedule.memory.effects import CommandBlock, Survey, buffer_of, dependences
+from loopwise.schedule.memory.effects import CommandBlock, Survey, dependences
 from loopwise.schedule.memory.inplace import Choice, choose_in_place
 from loopwise.schedule.memory.ordering import frugal_order, stable_order
 from loopwise.targets.target import PARTS_PER_THREAD
@@ -43,7 +42,7 @@ def preserved_buffers(graphs: Iterable[Graph], commands: list[Command]) -> set[B
     ]
     if not pending:
         return set()
-    written = {buffer_of(target) for kernel in kernels(commands) for target in kernel.targets}
+    written = {target.buffer for kernel in kernels(commands) for target in kernel.targets}
     stored, nodes = {buffer.origin for buffer in written}, set(pending)
     for node in pending:
         if str(node) not in stored:
@@ -182,15 +181,15 @@ class _Arrangement:
         scratch_in_outputs: dict[Load, Buffer] = {}
 
         def rename(load: Load) -> Load:
-            name = names.get(buffer_of(load))
+            name = names.get(load.buffer)
             return load if name is None else Access(name, load.index)
 
-        def lodge(node: Scalar) -> Scalar:
-            host = hosts.get(node.buffer) if isinstance(node, Access) else None
-            if isinstance(node, Access) and host and host.role is Role.OUTPUT:
-                scratch_in_outputs[moved := Access(host, node.index)] = node.buffer
+        def lodge(load: Load) -> Load:
+            host = hosts.get(load.buffer)
+            if host and host.role is Role.OUTPUT:
+                scratch_in_outputs[moved := Access(host, load.index)] = load.buffer
                 return moved
-            return node
+            return load
 
         for block, order in self.orders.items():
             for kernel, effects in zip(block.commands, block.effects, strict=True):
@@ -200,7 +199,7 @@ class _Arrangement:
                         redirect(kernel, rename)
                         kernel.inherited = {names.get(each, each) for each in kernel.inherited}
                     if any(hosts.get(buffer, buffer).role is Role.OUTPUT for buffer in shared):
-                        kernel.set_roots(transform(kernel.roots, lodge))
+                        kernel.change_loads(lodge)
             rearrange(block, order)
         offsets |= {buffer: offsets[host] for buffer, host in hosts.items() if host in offsets}
         return MemoryPlan(

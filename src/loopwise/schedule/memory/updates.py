@@ -16,23 +16,8 @@ from loopwise.kernel.program import Command, Kernel, kernels
 from loopwise.kernel.scalar import Const, Scalar
 from loopwise.kernel.tensors import Buffer, Load, Role
 from loopwise.options import CycleDetection
-from loopwise.schedule.memory.claims import (
-    Claim,
-    DataFlow,
-    grant,
-    keep_stores,
-    rearrange,
-    redirect,
-    resolved,
-)
-from loopwise.schedule.memory.effects import (
-    CommandBlock,
-    Effects,
-    Survey,
-    buffer_of,
-    positions,
-    stored_value,
-)
+from loopwise.schedule.memory.claims import Claim, DataFlow, grant, rearrange, redirect, resolved
+from loopwise.schedule.memory.effects import CommandBlock, Effects, Survey, positions, stored_value
 from loopwise.schedule.memory.ordering import stable_order
 
 Box: TypeAlias = list[tuple[float, float]]  # The least and greatest index along each axis.
@@ -246,7 +231,7 @@ def _apply(
     every: list[_Updates], states: dict[Buffer, _SwappedState], hosts: dict[Buffer, Buffer]
 ) -> None:
     def change(load: Load) -> Load:
-        host = hosts.get(buffer_of(load))
+        host = hosts.get(load.buffer)
         return load if host is None else Load(host, _index(load, host))
 
     olds = {state.old: hosts.get(slots, slots) for slots, state in states.items()}
@@ -275,7 +260,7 @@ def drop_unread_fills(commands: list[Command]) -> None:
     hulls: dict[Buffer, Box] = {}
 
     def is_needed(target: Load, value: Scalar) -> bool:
-        buffer = buffer_of(target)
+        buffer = target.buffer
         reads = everything.reads.get(buffer)
         if not reads or buffer.role is not Role.SCRATCH or not isinstance(value, Const):
             return True
@@ -285,6 +270,6 @@ def drop_unread_fills(commands: list[Command]) -> None:
         return _meet(_box(target, buffer), hulls[buffer])
 
     for kernel in fills:
-        keep_stores(kernel, is_needed)
+        kernel.keep_stores(is_needed)
     for block in survey.blocks:
         rearrange(block, range(len(block.commands)))

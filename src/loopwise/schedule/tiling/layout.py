@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from loopwise.graph import Dim, Shape, dims
-from loopwise.kernel.program import Branch, Command, Kernel, Loop, blocks
-from loopwise.kernel.scalar import Scalar, as_scalar, transform
+from loopwise.kernel.program import Command, Kernel, Loop, blocks
+from loopwise.kernel.scalar import Scalar, as_scalar
 from loopwise.kernel.tensors import Access, Buffer, Load, Tensor, extent
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.loop_nest import all_axes
@@ -41,10 +41,9 @@ def trip_counts(
     for command in commands:
         if isinstance(command, Kernel):
             counts[command] = trips
-        elif isinstance(command, Loop | Branch):
-            more = estimate.volume([extent(command.counter)]) if isinstance(command, Loop) else 1
-            for block in blocks(command):
-                counts |= trip_counts(block, estimate, trips * more)
+        more = estimate.volume([extent(command.counter)]) if isinstance(command, Loop) else 1
+        for block in blocks(command):
+            counts |= trip_counts(block, estimate, trips * more)
     return counts
 
 
@@ -119,17 +118,17 @@ def apply_layouts(kernel: Kernel, layouts: dict[Tensor, int]) -> None:
     """Turn each load into an `Access`, but for the constants that will be packed."""
     axes = all_axes(kernel)
 
-    def change(node: Scalar) -> Scalar:
-        if not isinstance(node, Load) or isinstance(node, Access) or is_packable(node, axes):
-            return node
-        innermost = layouts.get(node.tensor)
-        strides = strides_of(node.tensor.shape, innermost)
+    def change(load: Load) -> Load:
+        if isinstance(load, Access) or is_packable(load, axes):
+            return load
+        innermost = layouts.get(load.tensor)
+        strides = strides_of(load.tensor.shape, innermost)
         offsets = [
             at if stride == 1 else at * as_scalar(stride)
-            for at, stride in zip(node.index, strides, strict=True)
+            for at, stride in zip(load.index, strides, strict=True)
             if isinstance(at, Scalar)
         ]
         offset = (sum(offsets[1:], offsets[0]),) if offsets else ()
-        return Access(node.tensor, (flat_address(node, innermost), *offset))
+        return Access(load.tensor, (flat_address(load, innermost), *offset))
 
-    kernel.set_roots(transform(kernel.roots, change))
+    kernel.change_loads(change)

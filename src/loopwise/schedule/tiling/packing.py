@@ -13,7 +13,7 @@ from loopwise.graph import Array, Dim, DType, Symbol, dims
 from loopwise.graph.types import FLOAT32
 from loopwise.kernel.interpret import is_constant, tabulate
 from loopwise.kernel.program import Kernel
-from loopwise.kernel.scalar import Scalar, transform
+from loopwise.kernel.scalar import Scalar
 from loopwise.kernel.tensors import Access, Buffer, Load, extent, loads
 from loopwise.runtime.memory import transient_zeros
 from loopwise.targets.target import Target
@@ -49,13 +49,13 @@ def pack_constants(kernel: Kernel, target: Target) -> None:
         if not isinstance(load, Access):
             order = dict.fromkeys((*kernel.loops, *(fold.axes if fold else ())))
             bundles[_used_axes(load, list(order)), load.dtype][load] = None
-    packed: dict[Scalar, Scalar] = {}
+    packed: dict[Load, Scalar] = {}
     for (axes, _), bundle in bundles.items():
         table, address, gap = _pack(kernel, axes, list(bundle))
         buffer = Buffer.constant(_narrowest(table, kernel, axes, target))
         for index, load in enumerate(bundle):
             packed[load] = Access(buffer, (address + index * gap,)).to(load.dtype)
-    kernel.set_roots(transform(kernel.roots, lambda node: packed.get(node, node)))
+    kernel.change_loads(lambda load: packed.get(load, load))
 
 
 def _narrowest(table: Array, kernel: Kernel, axes: tuple[Symbol, ...], target: Target) -> Array:

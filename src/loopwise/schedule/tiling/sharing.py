@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from loopwise.graph import Dim, Symbol, dims
-from loopwise.kernel.program import Branch, Command, Kernel, Loop, Sharing, blocks, kernels
+from loopwise.kernel.program import Command, Kernel, Loop, Sharing, blocks, kernels
 from loopwise.kernel.tensors import extent
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.loop_nest import all_axes, running_axis
@@ -24,15 +24,15 @@ def share_among_threads(
     """`cycles` are estimates for all the trips of each kernel."""
     is_long = sum(cycles.values()) >= _SHORTEST_RUN
 
-    def visit(command: Command) -> None:
-        if isinstance(command, Kernel):
-            share_kernel(command)
-        elif isinstance(command, Loop) and command.is_parallel and is_worth_sharing(command):
-            command.threads = threads
-        elif isinstance(command, Loop | Branch):
-            for block in blocks(command):
-                for each in block:
-                    visit(each)
+    def visit(block: Sequence[Command]) -> None:
+        for command in block:
+            if isinstance(command, Kernel):
+                share_kernel(command)
+            elif isinstance(command, Loop) and command.is_parallel and is_worth_sharing(command):
+                command.threads = threads
+            else:
+                for inner in blocks(command):
+                    visit(inner)
 
     def is_worth_sharing(loop: Loop[Command]) -> bool:
         """A thread that takes whole blocks keeps them in its own cache, and waits only once."""
@@ -52,8 +52,8 @@ def share_among_threads(
         if not dims.at_most(wanted, 1) and (is_long or not isinstance(volume, int)):
             kernel.sharing = Sharing(_loop_to_cut(kernel, loops, estimate, threads), wanted)
 
-    for command in commands if threads > 1 else ():
-        visit(command)
+    if threads > 1:
+        visit(commands)
 
 
 def _loop_to_cut(kernel: Kernel, loops: list[Symbol], estimate: Estimate, threads: int) -> Symbol:
