@@ -39,10 +39,8 @@ def plan_runs(axes: Sequence[Symbol], tiling: Tiling, chains: int) -> Runs | Non
     """How to cut a sum over `chains` accumulators into runs, or None if it is short."""
     terms = 1 / chains
     for axis in reversed(axes):
-        copies = tiling.unroll.get(axis, 1)
-        width = copies * (tiling.lanes if axis is tiling.vector else 1)
-        count = max(dims.bounds(extent(axis))[1] / width, 1)
-        terms *= copies
+        count = max(dims.bounds(extent(axis))[1] / tiling.width(axis), 1)
+        terms *= tiling.unroll.get(axis, 1)
         if terms * count > 2 * _RUN:
             period = max(int(_RUN / terms), 1)
             if math.isfinite(count):

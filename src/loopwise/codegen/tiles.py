@@ -80,15 +80,14 @@ def tile_function(kernels: Sequence[Kernel], step: Symbol | None = None) -> Tile
     steps = frozenset([step] if step else [])
     generators = [_Generator(kernel, origins, steps) for kernel in kernels]
     body = [statement for generator in generators for statement in generator.kernel_body()]
-    used = set[Symbol]().union(*(dims.symbols(extent(each)) for each in steps))
+    used = dims.all_symbols(map(extent, steps))
     for generator in generators:
-        found = frozenset[Symbol]().union(*map(dims.symbols, generator.extents_and_addresses()))
-        used |= found - generator.axes - steps
+        used |= dims.all_symbols(generator.extents_and_addresses()) - generator.axes - steps
     if step and not any(kernel.ordered for kernel in kernels):
         body = carry_in_registers(For(step, body), _MOST_CARRIED)
     elif step:
         body = [For(step, body)]
-    sizes = sorted(used, key=lambda symbol: symbol.serial)
+    sizes = dims.oldest_first(used)
     return TiledKernel(Function(list(origins), sizes, body, generators[0].share), origins)
 
 
@@ -179,11 +178,8 @@ class _Generator:
 
     def own_tiles(self, axis: Symbol, whole: Dim) -> tuple[Dim, Dim, Dim]:
         """The first whole tile of this thread, how many it has, and 1 if the rest is its own."""
-        if (
-            self.share is None
-            or self.kernel.sharing is None
-            or axis is not self.kernel.sharing.loop
-        ):
+        sharing = self.kernel.sharing
+        if not (self.share and sharing and axis is sharing.loop):
             return 0, whole, 1
         part, parts = self.share
         return *share_of(whole, part, parts), 1 - dims.minimum(part, 1)
@@ -196,9 +192,7 @@ class _Generator:
         return code + tile.stores()
 
     def accumulator(self, fold: Reduce) -> Local:
-        is_wide = (
-            any(self.vector in self.needs[arg] for arg in fold.args) or self.vector in fold.axes
-        )
+        is_wide = self.vector in self.needs[fold] or self.vector in fold.axes
         return Local(fold.dtype, self.lanes if is_wide else 1)
 
     def reduce(self, folds: list[Reduce], tile: _TileValues) -> list[Statement]:
@@ -206,9 +200,8 @@ class _Generator:
         axes = folds[0].axes
         wanted = {tile.key(f, place): (f, place) for place in tile.places() for f in folds}
         unrolled = dims.product(self.tiling.unroll.get(axis, 1) for axis in axes)
-        steps = dims.bounds(dims.product(map(extent, axes)))[1] / (
-            self.lanes if self.vector in axes else 1
-        )
+        lanes = self.lanes if self.vector in axes else 1  # Those that share one sum.
+        steps = dims.bounds(dims.product(map(extent, axes)))[1] / lanes
         chains = int(max(min(dims.bounds(unrolled)[0], CHAINS // len(wanted), steps // 4), 1))
         sums = {key: [self.accumulator(f) for _ in range(chains)] for key, (f, _) in wanted.items()}
 
@@ -240,12 +233,9 @@ class _Generator:
             totals = [grand[key], *sums[key]] if key in grand else sums[key]
             code += [Assign(total, identity(fold.op, fold.dtype)) for total in totals]
             result = grand.get(key) or tree(fold.op, sums[key])
-            tile.values[key] = (
-                fold_lanes(fold.op, result, self.lanes) if self.vector in axes else result
-            )
-        return code + self.sweep(
-            axes, tile.spans, step, (runs, collect) if runs and grand else None
-        )
+            tile.values[key] = fold_lanes(fold.op, result, lanes)
+        pause = (runs, collect) if runs and grand else None
+        return code + self.sweep(axes, tile.spans, step, pause)
 
     def prefetches(self, fold: Reduce, spans: Spans) -> list[Statement]:
         for each in fold.args:
@@ -294,6 +284,9 @@ class _TileValues:
         is_partial = span.last_lanes is not None and place[self.vector] == span.copies - 1
         return span.last_lanes or 0 if is_partial else self.lanes
 
+    def is_real(self, place: Place) -> Scalar:
+        return Ramp(self.lanes) < as_scalar(self.real_lanes(place))
+
     def locate(self, dim: Dim, place: Place) -> Dim:
         at = {
             axis: self.spans[axis].first
@@ -323,11 +316,8 @@ class _TileValues:
         """Whether `condition` holds at any real place of the tile."""
         if self.vector not in self.spans:
             return tree("or", [self.value(condition, place) for place in self.places()])
-        real = (
-            self.value(condition, place) & (Ramp(self.lanes) < as_scalar(self.real_lanes(place)))
-            for place in self.places()
-        )
-        return fold_lanes("or", tree("or", list(real)), self.lanes)
+        real = [self.value(condition, place) & self.is_real(place) for place in self.places()]
+        return fold_lanes("or", tree("or", real), self.lanes)
 
     def chosen_side(self, node: Scalar, place: Place) -> Scalar | None:
         """The side of a selection that `place` decides on, if it decides."""
@@ -395,13 +385,12 @@ class _TileValues:
 
     def accumulate(self, fold: Reduce, total: Local, place: Place) -> Scalar:
         args = [self.value(arg, place) for arg in fold.args]
-        result = (
-            multiply_add(args[0], args[1], total)
-            if fold.is_contraction
-            else apply(fold.op, total, *args)
-        )
+        if fold.is_contraction:
+            result = multiply_add(args[0], args[1], total)
+        else:
+            result = apply(fold.op, total, *args)
         if self.vector in fold.axes and self.real_lanes(place) != self.lanes:
-            return select(Ramp(self.lanes) < as_scalar(self.real_lanes(place)), result, total)
+            return select(self.is_real(place), result, total)
         return result
 
     def stores(self) -> list[Statement]:

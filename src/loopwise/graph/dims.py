@@ -235,17 +235,11 @@ def _divide(dim: Dim, divisor: Expr) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result = result * dim
-    return result
+    return math.prod(dims)
 
 
 def total(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 0
-    for dim in dims:
-        result = result + dim
-    return result
+    return sum(dims)
 
 
 def ceil_div(dim: Dim, divisor: int) -> Dim:
@@ -326,6 +320,15 @@ def symbols(dim: Dim) -> frozenset[Symbol]:
     if dim._symbols is None:
         dim._symbols = _NO_SYMBOLS.union(*[symbols(atom) for term in dim.terms for atom in term])
     return dim._symbols
+
+
+def all_symbols(dims: Iterable[Dim]) -> frozenset[Symbol]:
+    return _NO_SYMBOLS.union(*map(symbols, dims))
+
+
+def oldest_first(found: Iterable[Symbol]) -> list[Symbol]:
+    """The symbols in an order that is the same in every process, which that of a set is not."""
+    return sorted(found, key=lambda symbol: symbol.serial)
 
 
 def nesting(dim: Dim) -> int:

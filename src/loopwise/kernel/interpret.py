@@ -11,7 +11,7 @@ from loopwise.graph.dims import Symbol
 from loopwise.graph.types import Array
 from loopwise.kernel.casts import cast
 from loopwise.kernel.scalar import Apply, Const, Index, Scalar, walk
-from loopwise.kernel.tensors import Load
+from loopwise.kernel.tensors import Load, dims_of
 
 
 def _divide(left: Array, right: Array) -> Any:
@@ -25,9 +25,8 @@ def _power(base: Array, exponent: Array) -> Any:
 
 def _dot(left: Array, right: Array, total: Array) -> Any:
     for shift in range(0, 32, 8):
-        total = total + (left >> shift).astype(np.uint8).astype(np.int32) * (right >> shift).astype(
-            np.int8
-        )
+        unsigned, signed = (left >> shift).astype(np.uint8), (right >> shift).astype(np.int8)
+        total = total + unsigned.astype(np.int32) * signed
     return total
 
 
@@ -139,14 +138,9 @@ def is_constant(root: Scalar, axes: Sequence[Symbol]) -> bool:
     """Whether `tabulate` can evaluate `root` over `axes`."""
     allowed = frozenset(axes)
     for node in walk([root]):
-        if isinstance(node, Load):
-            if node.data is None or not node.data.size:
-                return False
-            if any(not dims.symbols(at) <= allowed for at in node.position):
-                return False
-        elif isinstance(node, Index):
-            if not dims.symbols(node.dim) <= allowed:
-                return False
-        elif not isinstance(node, Apply | Const):
+        is_table = isinstance(node, Load) and node.data is not None and node.data.size > 0
+        if not (is_table or isinstance(node, Apply | Const | Index)):
+            return False
+        if any(not dims.symbols(dim) <= allowed for dim in dims_of(node)):
             return False
     return all(isinstance(axis.limit, int) for axis in axes)

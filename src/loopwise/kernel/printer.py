@@ -77,9 +77,8 @@ class _Printer:
             case Program():
                 self._offsets = form.offsets
                 sizes = text(form.arena_bytes), form.weight_bytes, form.state_bytes
-                self.nest(
-                    "program, bytes: arena {}, weights {}, state {}".format(*sizes), form.commands
-                )
+                head = "program, bytes: arena {}, weights {}, state {}".format(*sizes)
+                self.nest(head, form.commands)
             case Function(buffers, sizes, body, share):
                 self.nest(f"function({self._list([*buffers, *sizes, *(share or ())])})", body)
             case Kernel():
@@ -155,16 +154,15 @@ class _Printer:
             case Scalar():
                 return self._expression(item)
             case dims.Expr():
-                for each in sorted(dims.symbols(item), key=lambda symbol: symbol.serial):
+                for each in dims.oldest_first(dims.symbols(item)):
                     if each not in self._symbols:
                         self._symbols[each] = Symbol(self._fresh(each.name.strip("?") or "n"))
                 return str(dims.substitute(item, self._symbols))
             case list() | tuple():
                 return f"[{self._list(item)}]"
             case dict():
-                return (
-                    f"{{{', '.join(f'{self.text(k)}: {self.text(v)}' for k, v in item.items())}}}"
-                )
+                pairs = (f"{self.text(key)}: {self.text(value)}" for key, value in item.items())
+                return "{" + ", ".join(pairs) + "}"
         return repr(item)
 
     def _declare(self, item: Tensor | Local) -> str:

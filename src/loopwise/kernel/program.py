@@ -53,6 +53,10 @@ class Tiling:
     prefetches: bool = False  # Its weights are not in cache, so each panel asks for the next.
     slides: bool = False  # The rows of a tile read the same data under different taps.
 
+    def width(self, axis: Symbol) -> int:
+        """The elements that a whole tile covers along `axis`."""
+        return self.unroll.get(axis, 1) * (self.lanes if axis is self.vector else 1)
+
 
 class Sharing(NamedTuple):
     """How a kernel is spread over threads."""

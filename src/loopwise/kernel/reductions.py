@@ -62,8 +62,8 @@ def _nonzero_span(factors: list[Scalar], axis: Symbol) -> tuple[int, Dim]:
     """The stretch of `axis` outside which a constant factor is zero, as in a filter bank."""
     for factor in factors:
         if isinstance(factor, Load):
-            used = {symbol for at in factor.position for symbol in dims.symbols(at)}
-            others = sorted(used - {axis}, key=lambda symbol: symbol.serial)
+            used = dims.all_symbols(factor.position)
+            others = dims.oldest_first(used - {axis})
             if axis in used and is_constant(factor, (axis, *others)):
                 table = tabulate(factor, (axis, *others))
                 if table.size and not (table[0].any() and table[-1].any()):

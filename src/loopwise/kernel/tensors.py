@@ -190,6 +190,12 @@ def move(position: Position, values: Mapping[Symbol, Dim]) -> Position:
     return tuple(dims.substitute(at, values) for at in position)
 
 
+def renamed_loops(axes: Sequence[Symbol], values: Mapping[Symbol, Dim]) -> tuple[Symbol, ...]:
+    """The loops that take the place of `axes` once `values` are substituted."""
+    found = (s for axis in axes for s in dims.oldest_first(dims.symbols(values.get(axis, axis))))
+    return tuple(dict.fromkeys(symbol for symbol in found if symbol.limit is not None))
+
+
 def substitute(roots: Sequence[Scalar], values: Mapping[Symbol, Dim]) -> list[Scalar]:
     """The expressions with loop variables replaced, those that reductions run over too."""
 
@@ -200,10 +206,7 @@ def substitute(roots: Sequence[Scalar], values: Mapping[Symbol, Dim]) -> list[Sc
         if isinstance(node, Index):
             return as_scalar(dims.substitute(node.dim, values))
         if isinstance(node, Reduce) and any(axis in values for axis in node.axes):
-            moved = (dims.symbols(at) for at in move(node.axes, values))
-            axes = (axis for group in moved for axis in sorted(group, key=lambda s: s.serial))
-            loops = dict.fromkeys(axis for axis in axes if axis.limit is not None)
-            return Reduce(node.op, tuple(loops), node.args, node.running)
+            return Reduce(node.op, renamed_loops(node.axes, values), node.args, node.running)
         return node
 
     return transform(roots, Scalar, change) if values else list(roots)
@@ -243,7 +246,7 @@ def dependencies(roots: Sequence[Scalar]) -> dict[Scalar, frozenset[Symbol]]:
 def choices(roots: Sequence[Scalar]) -> frozenset[Symbol]:
     """The loops whose positions choose between formulas."""
     tests = (node.args[0] for node in walk(roots) if isinstance(node, Apply) and node.op == "eq")
-    return frozenset[Symbol]().union(*(dims.symbols(t.dim) for t in tests if isinstance(t, Index)))
+    return dims.all_symbols(test.dim for test in tests if isinstance(test, Index))
 
 
 def reductions(roots: Sequence[Scalar]) -> list[Reduce]:

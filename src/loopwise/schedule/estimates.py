@@ -1,5 +1,6 @@
 """Typical values of run-time sizes. They steer choices that affect speed, never results."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -18,7 +19,4 @@ class Estimate:
         return dim if isinstance(dim, int) else int(dims.evaluate(dim, self.values))
 
     def volume(self, extents: Iterable[Dim]) -> int:
-        result = 1
-        for size in extents:
-            result *= max(self(size), 1)
-        return result
+        return math.prod([max(self(size), 1) for size in extents])

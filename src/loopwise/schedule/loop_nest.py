@@ -8,7 +8,15 @@ from loopwise.graph import Dim, Symbol, dims
 from loopwise.graph.dims import Binary
 from loopwise.kernel.program import Kernel
 from loopwise.kernel.scalar import Reduce, Scalar, transform, walk
-from loopwise.kernel.tensors import Load, choices, dims_of, extent, reductions, substitute
+from loopwise.kernel.tensors import (
+    Load,
+    choices,
+    dims_of,
+    extent,
+    reductions,
+    renamed_loops,
+    substitute,
+)
 
 
 def summed_axes(kernel: Kernel) -> list[tuple[Symbol, ...]]:
@@ -32,11 +40,7 @@ def running_axis(kernel: Kernel) -> Symbol | None:
 
 def rename_loops(kernel: Kernel, values: Mapping[Symbol, Dim]) -> None:
     kernel.set_roots(substitute(kernel.roots, values))
-    loops: list[Symbol] = []
-    for axis in kernel.loops:
-        found = dims.symbols(values.get(axis, axis))
-        loops += sorted((s for s in found if s.limit is not None), key=lambda s: s.serial)
-    kernel.loops = tuple(dict.fromkeys(loops))
+    kernel.loops = renamed_loops(kernel.loops, values)
 
 
 def share_reduction_loops(kernel: Kernel) -> None:
@@ -68,30 +72,21 @@ def _splits(kernel: Kernel) -> Iterator[tuple[Symbol, Dim]]:
                 continue
             pending += [atom.left, atom.right]
             for axis in dims.atoms(atom.left) if atom.kind == "//" else ():
-                step = (
-                    dims.stride(atom.left, axis)
-                    if isinstance(axis, Symbol) and axis in free
-                    else None
-                )
-                if not isinstance(axis, Symbol) or step is None:
-                    continue
-                size = atom.right
-                if isinstance(size, int) and isinstance(step, int):
-                    size //= gcd(size, step)
-                elif step != 1:
-                    continue
-                count = extent(axis) // size
-                if (
-                    size != 1
-                    and count != 1
-                    and count * size == extent(axis)
-                    and _is_plain(count, axis)
-                ):
+                if isinstance(axis, Symbol) and axis in free and (size := _inner_size(atom, axis)):
                     yield axis, size
 
 
-def _is_plain(count: Dim, axis: Symbol) -> bool:
-    return dims.nesting(count) <= dims.nesting(extent(axis))
+def _inner_size(quotient: Binary, axis: Symbol) -> Dim | None:
+    """The size of the inner loop, if `axis` splits evenly where `quotient` steps."""
+    size, step = quotient.right, dims.stride(quotient.left, axis)
+    if isinstance(size, int) and isinstance(step, int):
+        size //= gcd(size, step)
+    elif step != 1:
+        return None
+    count = extent(axis) // size
+    if size == 1 or count == 1 or count * size != extent(axis):
+        return None
+    return size if dims.nesting(count) <= dims.nesting(extent(axis)) else None
 
 
 def collapse_loops(kernel: Kernel) -> None:
@@ -115,7 +110,7 @@ def _collapsible(kernel: Kernel) -> Iterator[tuple[Symbol, Symbol]]:
 def _runs_on(node: Scalar, outer: Symbol, inner: Symbol) -> bool:
     if isinstance(node, Load) and node.data is not None:
         # A constant is repacked to suit, as long as that does not multiply it.
-        used = frozenset[Symbol]().union(*map(dims.symbols, node.position))
+        used = dims.all_symbols(node.position)
         return (outer in used) == (inner in used)
     (dim, *_) = dims_of(node)
     step = dims.stride(dim, inner)

@@ -23,7 +23,7 @@ _FEW_USES = 4
 
 
 def _used_axes(load: Load, axes: Sequence[Symbol]) -> tuple[Symbol, ...]:
-    used = frozenset[Symbol]().union(*map(dims.symbols, load.position))
+    used = dims.all_symbols(load.position)
     return tuple(axis for axis in axes if axis in used)
 
 
@@ -77,9 +77,7 @@ def _pack(kernel: Kernel, axes: tuple[Symbol, ...], bundle: list[Load]) -> tuple
     tiled = [a for a in axes if a in kernel.loops and a is not vector and a in tiling.unroll]
     widths = {axis: tiling.unroll[axis] for axis in tiled}
     if vector is not None:
-        widths[vector] = tiling.lanes * (
-            tiling.unroll.get(vector, 1) if vector in kernel.loops else 1
-        )
+        widths[vector] = tiling.width(vector) if vector in kernel.loops else tiling.lanes
     tiles = [-(-_size(axis) // widths.get(axis, 1)) for axis in axes]
     shape = (*tiles, len(bundle), *widths.values())
     table = transient_zeros(shape, bundle[0].dtype)

@@ -60,9 +60,7 @@ def _loop_to_cut(kernel: Kernel, loops: list[Symbol], estimate: Estimate, thread
     """The outermost one that gives even shares."""
 
     def evenness(axis: Symbol) -> float:
-        tiling = kernel.tiling
-        width = tiling.unroll.get(axis, 1) * (tiling.lanes if axis is tiling.vector else 1)
-        length = max(estimate(extent(axis)), 1)
+        width, length = kernel.tiling.width(axis), max(estimate(extent(axis)), 1)
         longest = -(-(length // width) // threads) * width + length % width
         return min(length / (threads * longest), 0.9)
 
