@@ -74,14 +74,16 @@ def constant(data: Array) -> Tensor:
     return Buffer.constant(data)
 
 
-def copies(source: Tensor, target: Callable[[Position], Load], origin: str) -> list[Write]:
+def copies(
+    source: Tensor, target: Callable[[Position], Load], origin: str, final: bool = True
+) -> list[Write]:
     """The writes that put each element of `source` at `target(position)`."""
     parts = source.parts if isinstance(source, Assembly) else [Part((0,) * source.rank, source)]
     writes = []
     for start, tensor in parts:
         axes = fresh_axes(tensor.shape)
         position = tuple(axis + first for axis, first in zip(axes, start, strict=True))
-        writes.append(Write(axes, target(position), tensor[axes], origin))
+        writes.append(Write(axes, target(position), tensor[axes], origin, final))
     return writes
 
 
@@ -146,9 +148,7 @@ class Builder:
 
     def write(self, buffer: Buffer, source: Tensor, *leading: Dim, final: bool = True) -> None:
         """Copy `source` to `buffer[*leading]`."""
-        for write in copies(source, lambda at: Load(buffer, (*leading, *at)), self.origin):
-            write.final = final
-            self.items.append(write)
+        self.items += copies(source, lambda at: Load(buffer, (*leading, *at)), self.origin, final)
 
     def scatter(self, shape: Shape, update: Callable[[Position], tuple[Load, Scalar]]) -> None:
         """Make one store for each position of `shape`, in order. It may read its own target."""
@@ -172,6 +172,14 @@ class Builder:
             yield
         finally:
             self.items, self.origin = outer, origin
+
+    @contextmanager
+    def repeat(self, name: str, count: Dim) -> Iterator[Symbol]:
+        """Put what is built meanwhile into a loop, and give its counter."""
+        loop: Loop[Item] = Loop(Symbol(name, count), [])
+        self.items.append(loop)
+        with self.inside(loop.body):
+            yield loop.counter
 
     def branch(self, condition: Tensor) -> Branch[Item]:
         """A branch on a tensor of one boolean. Fill its sides with `inside`."""
@@ -202,21 +210,29 @@ class Builder:
         if count == 1:
             states, results = body(0, initial)
             return list(states), [_as_only_row(result) for result in results]
-        # A state has two slots that swap roles at each step, so advancing it copies nothing.
+        slots = self.state_slots(initial)
+        with self.repeat("step", count) as step:
+            states, results = body(step, [_row(slot, step % 2) for slot in slots])
+            self.advance(slots, states, step)
+            stacks = [self.stacked(result, count, step) for result in results]
+        return [_row(slot, count % 2) for slot in slots], stacks
+
+    def state_slots(self, initial: Sequence[Tensor]) -> list[Buffer]:
+        """Two slots for each state. They swap roles at each step, so advancing copies nothing."""
         slots = [self.scratch(state.dtype, (2, *state.shape)) for state in initial]
         for slot, state in zip(slots, initial, strict=True):
             self.write(slot, state, 0, final=False)
-        loop: Loop[Item] = Loop(Symbol("step", count), [])
-        step = loop.counter
-        with self.inside(loop.body):
-            states, results = body(step, [_row(slot, step % 2) for slot in slots])
-            for slot, state in zip(slots, states, strict=True):
-                self.write(slot, state, 1 - step % 2)
-            stacks = [self.scratch(result.dtype, (count, *result.shape)) for result in results]
-            for stack, result in zip(stacks, results, strict=True):
-                self.write(stack, result, step)
-        self.items.append(loop)
-        return [_row(slot, count % 2) for slot in slots], list(stacks)
+        return slots
+
+    def advance(self, slots: Sequence[Buffer], states: Sequence[Tensor], step: Dim) -> None:
+        for slot, state in zip(slots, states, strict=True):
+            self.write(slot, state, 1 - step % 2)
+
+    def stacked(self, result: Tensor, count: Dim, step: Dim) -> Tensor:
+        """A buffer of `count` rows, in which `result` becomes the row `step`."""
+        stack = self.scratch(result.dtype, (count, *result.shape))
+        self.write(stack, result, step)
+        return stack
 
 
 def _row(tensor: Tensor, row: Dim) -> Tensor:

@@ -9,11 +9,11 @@ from contextlib import ExitStack
 from typing import TypeAlias
 
 from loopwise.graph import dims
-from loopwise.graph.dims import Dim, Symbol
+from loopwise.graph.dims import Dim
 from loopwise.graph.types import BOOL, INT64
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, Item, filled, view
-from loopwise.kernel.program import Branch, Loop
+from loopwise.kernel.program import Branch
 from loopwise.kernel.scalar import Scalar, as_scalar
 from loopwise.kernel.tensors import Buffer, Load, Tensor
 
@@ -39,9 +39,7 @@ def loop_while(
         return view((), lambda _: allowed)
 
     flag, current = build.scratch(BOOL, ()), build.scratch(INT64, ())
-    slots = [build.scratch(state.dtype, (2, *state.shape)) for state in initial]
-    for slot, state in zip(slots, initial, strict=True):
-        build.write(slot, state, 0, final=False)
+    slots = build.state_slots(initial)
     build.write(flag, within_limit(enters, 0), final=False)
     build.write(current, filled((), 0, INT64), final=False)
     reach = dims.bounds(most)[1] if most is not None else float("inf")
@@ -49,20 +47,15 @@ def loop_while(
     step: Dim = 0
     with ExitStack() as nest:
         for _ in range(digits):
+            step = step * _RADIX + nest.enter_context(build.repeat("step", _RADIX))
             branch: Branch[Item] = Branch(flag, [], [])
-            loop: Loop[Item] = Loop(Symbol("step", _RADIX), [branch])
-            build.items.append(loop)
+            build.items.append(branch)
             nest.enter_context(build.inside(branch.if_true))
-            step = step * _RADIX + loop.counter
         old = [views.pick(build, slot, 0, step % 2) for slot in slots]
         goes_on, states, results = body(step, old)
-        for slot, state in zip(slots, states, strict=True):
-            build.write(slot, state, 1 - step % 2)
-        stacks: list[Tensor] = []
-        for result in results:
-            assert most is not None
-            stacks.append(stack := build.scratch(result.dtype, (most, *result.shape)))
-            build.write(stack, result, step)
+        build.advance(slots, states, step)
+        assert most is not None or not results
+        stacks = [build.stacked(result, most or 0, step) for result in results]
         build.write(flag, within_limit(goes_on, step + 1), final=False)
         build.write(current, view((), lambda _: as_scalar(1 - step % 2)), final=False)
 

@@ -50,19 +50,17 @@ class Past(Tensor):
             shape = replaced(self.shape, self.axis, self.frames + self.period * step)
             self.buffer = Buffer(self.dtype, shape, Role.STATE, self.origin)
         start = self.chunks % self.period * step
-        self._write(build, new, start + self.frames, final=True)
+        build.items += copies(new, lambda at: self._at(at, start + self.frames), build.origin)
         return self._window(start, self.frames + step)
 
     def slide(self, build: Builder) -> None:
         """Call once, after all that reads this chunk's window."""
         if self.buffer is not None:
             is_due = (self.chunks % self.period + 1) // self.period
-            loop: Loop[Item] = Loop(Symbol("slide", is_due), [])
-            with build.inside(loop.body):
-                self._write(
-                    build, self._window(self.period * self.step, self.frames), 0, final=False
-                )
-            build.items += loop.body if is_due == 1 else [loop]
+            counter = Symbol("slide", is_due)
+            latest = self._window(self.period * self.step, self.frames)
+            writes = copies(latest, lambda at: self._at(at, 0), build.origin, final=False)
+            build.items += writes if is_due == 1 else [Loop[Item](counter, [*writes])]
 
     def _at(self, position: tuple[Dim, ...], start: Dim) -> Load:
         assert self.buffer is not None
@@ -70,8 +68,3 @@ class Past(Tensor):
 
     def _window(self, start: Dim, frames: int) -> Tensor:
         return view(replaced(self.shape, self.axis, frames), lambda at: self._at(at, start))
-
-    def _write(self, build: Builder, source: Tensor, start: Dim, *, final: bool) -> None:
-        for write in copies(source, lambda at: self._at(at, start), build.origin):
-            write.final = final
-            build.items.append(write)

@@ -27,15 +27,9 @@ class Lowered:
     inputs: list[Buffer]
     outputs: list[Buffer]
     estimate: Estimate
-    sizes: list[Symbol]  # These and the controls become those of the `Program`.
-    controls: list[Symbol] = field(default_factory=list)
+    example: Mapping[Symbol, int]  # The run-time sizes of the run that it is compiled for.
+    controls: list[Symbol] = field(default_factory=list)  # As in `Program`.
     protocol_of: Callable[[Program], StreamProtocol | None] = lambda _: None
-
-    @property
-    def example(self) -> Mapping[Symbol, int]:
-        """The run-time sizes of the run that it is compiled for."""
-        assumptions = self.graphs[0].context.assumptions
-        return assumptions.example if assumptions else {}
 
 
 def lower_model(graph: Graph, options: Options, target: Target) -> Lowered:
@@ -48,7 +42,7 @@ def lower_model(graph: Graph, options: Options, target: Target) -> Lowered:
         build.origin = f'output "{port.name}"'
         outputs.append(Buffer(tensor.dtype, tensor.shape, Role.OUTPUT, port.name))
         build.write(outputs[-1], tensor)
-    return Lowered([graph], build.items, inputs, outputs, estimate, list(example))
+    return Lowered([graph], build.items, inputs, outputs, estimate, example)
 
 
 def fast_methods(graph: Graph, options: Options, target: Target, estimate: Estimate) -> Methods:
@@ -87,7 +81,7 @@ def build_program(
         own=memory.own,
         own_bytes=memory.own_bytes,
         state_strides={buffer: strides_of(buffer.shape, layouts.get(buffer)) for buffer in state},
-        sizes=lowered.sizes,
+        sizes=list(lowered.example),
         controls=lowered.controls,
     )
     program.protocol = lowered.protocol_of(program)

@@ -1,8 +1,8 @@
 """Lowers the two graphs of a chunk model as one program, whose state stays in native memory."""
 
 from loopwise.graph import Graph, Symbol, dims
-from loopwise.kernel.builder import Builder, Item, view
-from loopwise.kernel.program import Loop, Program
+from loopwise.kernel.builder import Builder, view
+from loopwise.kernel.program import Program
 from loopwise.kernel.protocol import StreamProtocol
 from loopwise.kernel.scalar import as_scalar
 from loopwise.kernel.state import Carry, Past
@@ -53,10 +53,8 @@ def lower_stream(model: ChunkModel, options: Options, target: Target) -> Lowered
         lower(model.steady)
     else:
         for graph, count in ((model.steady, is_steady), (model.general, 1 - is_steady)):
-            path: Loop[Item] = Loop(Symbol("path", count), [])
-            with build.inside(path.body):
+            with build.repeat("path", count):
                 lower(graph)
-            build.items.append(path)
             build.methods.spare_bytes = 0  # The general path is too rare for a copy of the weights.
     for state, each in zip(states, model.states, strict=True):
         if isinstance(state, Past):
@@ -79,7 +77,7 @@ def lower_stream(model: ChunkModel, options: Options, target: Target) -> Lowered
         )
 
     graphs, buffers = [model.steady, model.general], list(outputs.values())
-    return Lowered(graphs, build.items, inputs, buffers, estimate, [], controls, protocol_of)
+    return Lowered(graphs, build.items, inputs, buffers, estimate, {}, controls, protocol_of)
 
 
 def _place(each: State, state: Carry | Past, buffer: Buffer | None, program: Program) -> StatePlace:
