@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from loopwise.graph import Dim, Symbol, dims
 from loopwise.kernel.program import Command, Kernel, Loop, blocks, kernels
+from loopwise.kernel.scalar import Reduce
 from loopwise.kernel.tensors import (
     Buffer,
     Load,
@@ -129,9 +130,8 @@ class _Blocker:
 
         held_bytes = max([inner_bytes, 1, *(each.nbytes for each in streamed)])
         fitting = self.block_bytes * self.estimate(length) / held_bytes
-        least = max((_LEAST_REUSE / each.reuse for each in repeated), default=0) * (
-            1 + 1.5 * is_far
-        )
+        least = max((_LEAST_REUSE / each.reuse for each in repeated), default=0)
+        least *= 2.5 if is_far else 1
         rows = max(n for n in _WHOLE_TILES if n <= max(fitting, _WHOLE_TILES[0]))
         rows = next((n for n in _WHOLE_TILES if n >= max(rows, least)), _WHOLE_TILES[-1])
         rows += -rows % math.lcm(*(share.denominator for _, share in chain.loops.values()))
@@ -144,25 +144,24 @@ class _Blocker:
         return _Blocking(chain, rows, saved + spared - spent)
 
     def products(self, chain: KernelChain) -> Iterator[list[_Operand]]:
-        volume = self.estimate.volume
+        """The two operands of each contraction in `chain`, but for those of repairs."""
         for kernel, (loop, share) in chain.loops.items():
             for fold in reductions(kernel.values) if kernel.guard is None else ():
-                pair, needs = [], dependencies(fold.args)
-                for operand in fold.args if fold.is_contraction else ():
-                    used, is_cut = needs[operand], loop in needs[operand]
-                    read = volume(extent(a) for a in (*kernel.loops, *fold.axes) if a in used)
-                    reuse = volume(extent(a) for a in kernel.loops if a not in {loop, *used})
-                    size = volume(operand.tensor.shape) if isinstance(operand, Load) else read
-                    pair.append(
-                        _Operand(
-                            min(read, size) * operand.dtype.itemsize,
-                            reuse if is_cut else reuse * float(share),
-                            is_cut,
-                            isinstance(operand, Load) and operand.data is not None,
-                        )
-                    )
-                if pair:
-                    yield pair
+                if fold.is_contraction:
+                    yield list(self.operands(kernel, fold, loop, float(share)))
+
+    def operands(
+        self, kernel: Kernel, fold: Reduce, loop: Symbol, share: float
+    ) -> Iterator[_Operand]:
+        volume, needs = self.estimate.volume, dependencies(fold.args)
+        for operand in fold.args:
+            used, is_cut = needs[operand], loop in needs[operand]
+            read = volume(extent(a) for a in (*kernel.loops, *fold.axes) if a in used)
+            reuse = volume(extent(a) for a in kernel.loops if a not in {loop, *used})
+            size = volume(operand.tensor.shape) if isinstance(operand, Load) else read
+            nbytes = min(read, size) * operand.dtype.itemsize
+            is_constant = isinstance(operand, Load) and operand.data is not None
+            yield _Operand(nbytes, reuse if is_cut else reuse * share, is_cut, is_constant)
 
 
 def _cut(plan: _Blocking, inner: dict[Tensor, Cut]) -> Loop[Command]:

@@ -70,9 +70,8 @@ class Fusion:
         self.writes: dict[Assembly, list[Write]] = {}
         self.live: set[Write] = set()
         self._estimate, self._enabled = estimate, enabled
-        self._reads: defaultdict[Tensor, dict[_TensorRead, int]] = defaultdict(
-            dict
-        )  # With chain depth.
+        # Each read has the depth of the chain of inlined tensors that it lies in.
+        self._reads: defaultdict[Tensor, dict[_TensorRead, int]] = defaultdict(dict)
         self._readers: defaultdict[Tensor, set[object]] = defaultdict(set)
         self._heavy: set[Tensor] = set()
         self._gathered: set[Tensor] = set()

@@ -3,7 +3,7 @@
 import bisect
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, cycle, islice
 from typing import TypeAlias
 
@@ -35,6 +35,11 @@ def padded_bytes(buffer: Buffer) -> Dim:
     return dims.ceil_div(buffer.nbytes, ALIGNMENT) * ALIGNMENT
 
 
+def _fixed_bytes(buffer: Buffer) -> int:
+    """The padded bytes of a buffer whose size is known."""
+    return int(dims.bounds(padded_bytes(buffer))[0])
+
+
 def _events(spans: Spans) -> Iterator[tuple[bool, Buffer]]:
     """Whether a buffer begins or ends, in order of time."""
     events: defaultdict[int, list[tuple[bool, Buffer]]] = defaultdict(list)
@@ -59,9 +64,7 @@ def pack_arena(spans: Spans, estimate: Estimate) -> tuple[dict[Buffer, Dim], Dim
     if len(fixed) <= _MOST_SEARCHED:
         fixed, size = _tightened({buffer: spans[buffer] for buffer in fixed}, fixed, size, estimate)
     offsets: dict[Buffer, Dim] = dict(fixed)
-    starts: list[Dim] = [size]
-    for slot_size in slots.sizes:
-        starts.append(starts[-1] + slot_size)
+    starts = list(accumulate(slots.sizes, initial=size))
     offsets.update((buffer, starts[slot]) for buffer, slot in slots.slot_of.items())
     return offsets, starts[-1]
 
@@ -124,7 +127,7 @@ class _Heap:
         self.holes: list[tuple[int, int]] = []  # Start and end, in order.
 
     def take(self, buffer: Buffer) -> None:
-        size = int(dims.bounds(padded_bytes(buffer))[0])
+        size = _fixed_bytes(buffer)
         fitting = [hole for hole in self.holes if hole[1] - hole[0] >= size]
         at_end = [hole for hole in self.holes[-1:] if hole[1] == self.size]
         start = self.size
@@ -137,7 +140,7 @@ class _Heap:
 
     def release(self, buffer: Buffer) -> None:
         start = self.offsets[buffer]
-        end = start + int(dims.bounds(padded_bytes(buffer))[0])
+        end = start + _fixed_bytes(buffer)
         if start == end:
             return
         low = high = bisect.bisect(self.holes, (start, end))
@@ -175,15 +178,18 @@ class _Slots:
         self.free.append(self.slot_of[buffer])
 
 
+def _in_order_of_use(commands: Sequence[Command]) -> Iterable[Buffer]:
+    return dict.fromkeys(buffer for command in flatten(commands) for buffer in buffers_of(command))
+
+
 def plan_state(commands: Sequence[Command]) -> tuple[dict[Buffer, Dim], int]:
     """Offsets, and the size of the block. Its first cache line is for the control words."""
     offsets: dict[Buffer, Dim] = {}
     size = ALIGNMENT
-    for command in flatten(commands):
-        for buffer in buffers_of(command):
-            if buffer.role is Role.STATE and buffer not in offsets:
-                offsets[buffer] = size
-                size += int(dims.bounds(padded_bytes(buffer))[0])
+    for buffer in _in_order_of_use(commands):
+        if buffer.role is Role.STATE:
+            offsets[buffer] = size
+            size += _fixed_bytes(buffer)
     return offsets, size
 
 
@@ -192,13 +198,12 @@ def plan_weights(commands: Sequence[Command]) -> tuple[dict[Buffer, Dim], int]:
     offsets: dict[Buffer, Dim] = {}
     stored: dict[bytes, int] = {}
     size = 0
-    for command in flatten(commands):
-        for buffer in buffers_of(command):
-            if buffer.data is not None and buffer not in offsets:
-                data = np.ascontiguousarray(buffer.data).reshape(-1).view(np.uint8)
-                digest = hashlib.sha256(data.data).digest()
-                if digest not in stored:
-                    stored[digest] = size
-                    size += data.size + -data.size % ALIGNMENT
-                offsets[buffer] = stored[digest]
+    for buffer in _in_order_of_use(commands):
+        if buffer.data is not None:
+            data = np.ascontiguousarray(buffer.data).reshape(-1).view(np.uint8)
+            digest = hashlib.sha256(data.data).digest()
+            if digest not in stored:
+                stored[digest] = size
+                size += data.size + -data.size % ALIGNMENT
+            offsets[buffer] = stored[digest]
     return offsets, size

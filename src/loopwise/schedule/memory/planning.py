@@ -154,12 +154,10 @@ class _Arrangement:
     def packed(self) -> tuple[dict[Buffer, Dim], Dim, Dim]:
         """The offsets, the size of the arena, and that of each part's own scratch at its end."""
         own = self.survey.own
-        common, mine = (
-            {b: s for b, s in self.spans.items() if (b in own) == side} for side in (0, 1)
-        )
-        (offsets, size), (places, own_bytes) = (
-            pack_arena(s, self.estimate) for s in (common, mine)
-        )
+        common = {buffer: span for buffer, span in self.spans.items() if buffer not in own}
+        mine = {buffer: span for buffer, span in self.spans.items() if buffer in own}
+        offsets, size = pack_arena(common, self.estimate)
+        places, own_bytes = pack_arena(mine, self.estimate)
         offsets |= {buffer: size + place for buffer, place in places.items()}
         return offsets, size + own_bytes * PARTS_PER_THREAD * self.survey.threads, own_bytes
 

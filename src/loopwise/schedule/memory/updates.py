@@ -127,9 +127,8 @@ class _Updates:
             if claims := self._claims(*pair):
                 self.claims[pair] = claims
         if self.claims:
-            self.flow = DataFlow(
-                self.block, [c for each in self.claims.values() for c in each], mode
-            )
+            every = [claim for claims in self.claims.values() for claim in claims]
+            self.flow = DataFlow(self.block, every, mode)
 
     def _claims(self, source: Buffer, result: Buffer) -> list[Claim]:
         stores, effects = self.stores[result], self.block.effects
@@ -244,10 +243,8 @@ def _apply(
                 command.inherited = {olds[b] for b in effects.reads if b in olds} - fresh
                 if any(b in hosts or olds.get(b) is b for b in effects.buffers):
                     redirect(command, change)
-        count = len(block.commands)
-        rearrange(
-            block, stable_order(updates.flow.dependences()) if updates.claims else range(count)
-        )
+        as_given = range(len(block.commands))
+        rearrange(block, stable_order(updates.flow.dependences()) if updates.claims else as_given)
 
 
 def drop_unread_fills(commands: list[Command]) -> None:

@@ -43,6 +43,9 @@ class Profile(NamedTuple):
     has_choices: bool  # Its tile is spent on unrolling them.
     cached_elements: int  # How far an operand may reach and still be found in the L2 cache.
 
+    def patterns_in(self, group: int) -> list[AccessPattern]:
+        return [pattern for pattern in self.patterns if pattern.group == group]
+
 
 def lanes_for(extent: int, widest: int) -> int:
     """The narrowest vector that holds `extent`. Less than 128 bits gains nothing."""
@@ -97,12 +100,9 @@ def vector_cost(profile: Profile, axis: int | None) -> float:
         share = -(-length // lanes) / length
     is_parallel = axis is not None and axis < profile.loops
     positions = math.prod(extents[: profile.loops]) * (share if is_parallel else 1)
-    outside = [s for s in profile.patterns if s.group < 0]
     cost = max(profile.operations * ISSUE, 1) + sum(
-        access_cost(
-            pattern, axis if is_parallel else None, lanes, row_axis(profile, pattern) is not None
-        )
-        for pattern in outside
+        access_cost(each, axis if is_parallel else None, lanes, row_axis(profile, each) is not None)
+        for each in profile.patterns_in(-1)
     )
     for index, group in enumerate(profile.groups):
         steps: float = math.prod(extents[each] for each in group.axes)
@@ -110,17 +110,15 @@ def vector_cost(profile: Profile, axis: int | None) -> float:
             steps *= share
             cost += _HORIZONTAL * group.accumulators
         loading = 0.0
-        for pattern in profile.patterns:
-            if pattern.group == index:
-                still = (extents[i] for i in range(profile.loops) if pattern.strides[i] == 0)
-                reuse = math.prod(still) * (
-                    share if is_parallel and pattern.strides[axis or 0] == 0 else 1
-                )
-                loading += access_cost(pattern, axis, lanes) / max(min(reuse, _TYPICAL_REUSE), 1)
-                # An operand that jumps at every step uses little of each cache line.
-                if all(pattern.strides[i] != 1 for i in group.axes):
-                    reach = max(abs(pattern.strides[i] or 0) * extents[i] for i in group.axes)
-                    loading += 0.02 if reach < profile.cached_elements else 0.3
+        for pattern in profile.patterns_in(index):
+            still = (extents[i] for i in range(profile.loops) if pattern.strides[i] == 0)
+            is_broadcast = is_parallel and pattern.strides[axis or 0] == 0
+            reuse = math.prod(still) * (share if is_broadcast else 1)
+            loading += access_cost(pattern, axis, lanes) / max(min(reuse, _TYPICAL_REUSE), 1)
+            # An operand that jumps at every step uses little of each cache line.
+            if all(pattern.strides[i] != 1 for i in group.axes):
+                reach = max(abs(pattern.strides[i] or 0) * extents[i] for i in group.axes)
+                loading += 0.02 if reach < profile.cached_elements else 0.3
         cost += steps * (max(group.operations * ISSUE, loading) + 0.2 * loading)
     return positions * cost
 

@@ -53,15 +53,17 @@ class _Usage:
     def __init__(self, profiler: Profiler, trips: float, layouts: dict[Tensor, int]) -> None:
         self.profiler, self.trips, self.layouts = profiler, trips, layouts
         self.tensors = [load.tensor for load, _, _ in profiler.accesses]
+        self.free = dict.fromkeys(filter(_choices, self.tensors))  # Their layout is a choice.
         self.patterns: dict[tuple[int, int | None], AccessPattern] = {}
 
-    def cost(self, undecided: Sequence[Tensor] = ()) -> float:
+    def cost(self) -> float:
+        """The cycles of all its trips, without the accesses whose layout is still to be chosen."""
         patterns = []
         for index, tensor in enumerate(self.tensors):
             key = (index, self.layouts.get(tensor))
-            if key not in self.patterns:
-                self.patterns[key] = self.profiler.pattern(index, self._address)
-            if tensor not in undecided:
+            if tensor in self.layouts or tensor not in self.free:
+                if key not in self.patterns:
+                    self.patterns[key] = self.profiler.pattern(index, self._address)
                 patterns.append(self.patterns[key])
         return self.trips * best_vector_axis(self.profiler.profile(patterns))[0]
 
@@ -83,34 +85,26 @@ def choose_layouts(
     users: defaultdict[Tensor, list[_Usage]] = defaultdict(list)
     for kernel, count in trips.items():
         usage = _Usage(Profiler(kernel, estimate, target), count * kernel.activity, layouts)
-        for tensor in dict.fromkeys(usage.tensors):
-            if _choices(tensor):
-                users[tensor].append(usage)
+        for tensor in usage.free:
+            users[tensor].append(usage)
 
-    def settle(tensor: Tensor, is_first_pass: bool) -> bool:
+    def settle(tensor: Tensor) -> bool:
         before = layouts.get(tensor)
         costs = {}
         for axis in _choices(tensor):
             layouts[tensor] = axis
-            costs[axis] = sum(
-                usage.cost(
-                    [t for t in usage.tensors if t in users and t not in layouts]
-                    if is_first_pass
-                    else ()
-                )
-                for usage in users[tensor]
-            )
+            costs[axis] = sum(usage.cost() for usage in users[tensor])
         best = min(costs, key=costs.__getitem__)
         layouts[tensor] = before if before is not None and costs[before] <= costs[best] else best
         return layouts[tensor] != before
 
     for tensor in users:
-        settle(tensor, True)
+        settle(tensor)
     pending = list(users)
     for _ in range(_SWEEPS):
-        changed = [tensor for tensor in pending if settle(tensor, False)]
-        near = (t for tensor in changed for usage in users[tensor] for t in usage.tensors)
-        pending = [tensor for tensor in dict.fromkeys(near) if tensor in users]
+        changed = [tensor for tensor in pending if settle(tensor)]
+        near = (t for tensor in changed for usage in users[tensor] for t in usage.free)
+        pending = list(dict.fromkeys(near))
     return layouts
 
 

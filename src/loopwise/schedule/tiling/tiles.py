@@ -12,6 +12,7 @@ from loopwise.schedule.loop_nest import reorder_reductions, running_axis
 from loopwise.schedule.tiling.costs import (
     ISSUE,
     LATENCY,
+    AccessPattern,
     Profile,
     access_cost,
     best_vector_axis,
@@ -53,11 +54,8 @@ def _tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reus
     is_static = [dims.at_most(extent(a), n) for a, n in zip(axes, profile.extents, strict=True)]
     lanes = 1
     if vector is not None:
-        lanes = (
-            lanes_for(profile.extents[vector], profile.widest)
-            if is_static[vector]
-            else profile.widest
-        )
+        widest = profile.widest
+        lanes = lanes_for(profile.extents[vector], widest) if is_static[vector] else widest
     search = _TileSearch(profile, is_static, vector, lanes, target.registers)
     running = running_axis(kernel)
     tile: Tile = {}
@@ -86,14 +84,8 @@ def _tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reus
         kernel.loops = tuple(sorted((axes[i] for i in order), key=lambda axis: axis is running))
     reorder_reductions(kernel, {axes[i]: search.jump(i) for i in range(profile.loops, len(axes))})
     unroll: dict[Symbol, int] = {axes[i]: factor for i, factor in tile.items() if factor > 1}
-    kernel.tiling = Tiling(
-        None if vector is None else axes[vector],
-        lanes,
-        unroll,
-        reverses_on,
-        reuse.is_cold,
-        bool(sliding),
-    )
+    across = None if vector is None else axes[vector]
+    kernel.tiling = Tiling(across, lanes, unroll, reverses_on, reuse.is_cold, bool(sliding))
     return cost * kernel.activity
 
 
@@ -110,6 +102,8 @@ class _TileSearch:
         self.lanes, self.registers = lanes, registers
         # How many vectors or rows there are along each axis.
         self.counts = [-(-n // lanes) if i == vector else n for i, n in enumerate(profile.extents)]
+        self.outside = profile.patterns_in(-1)
+        self.operands = [profile.patterns_in(index) for index in range(len(profile.groups))]
 
     def jump(self, axis: int) -> float:
         """How far the data moves along a reduction's axis. The vector axis counts as nearest."""
@@ -151,28 +145,14 @@ class _TileSearch:
         tiles = ({**width, **height} for width, height in product(widths, heights))
         return (tile for tile in tiles if self._fits(tile))
 
-    def _loads(self, tile: Tile, group: int) -> list[tuple[int, bool]]:
-        """For each operand: how many registers a step loads, and whether they are vectors."""
-        return [
-            (
-                math.prod(n for axis, n in tile.items() if pattern.strides[axis] != 0),
-                self.vector is not None and pattern.strides[self.vector] != 0,
-            )
-            for pattern in self.profile.patterns
-            if pattern.group == group
-        ]
-
     def _fits(self, tile: Tile) -> bool:
         size = math.prod(tile.values())
         if size == 1:
             return True
         rows = [axis for axis in tile if axis != self.vector]
-        for index, group in enumerate(self.profile.groups):
-            kept = sum(
-                math.prod(n for axis, n in tile.items() if pattern.strides[axis] != 0)
-                for pattern in self.profile.patterns
-                if pattern.group == index and any(pattern.strides[axis] == 0 for axis in rows)
-            )
+        for group, operands in zip(self.profile.groups, self.operands, strict=True):
+            shared = (each for each in operands if any(each.strides[axis] == 0 for axis in rows))
+            kept = sum(_registers_loaded(each, tile) for each in shared)
             spare = min(group.accumulators, 2) if group.operations == group.accumulators else 6
             if size * group.accumulators + kept + spare > self.registers:
                 return False
@@ -180,19 +160,20 @@ class _TileSearch:
 
     def _tile_cost(self, tile: Tile) -> float:
         size, cost = math.prod(tile.values()), 10.0
-        for pattern in self.profile.patterns:
-            if pattern.group < 0:
-                # Accesses across the lanes are cheap only if the tile has rows to transpose.
-                rows = row_axis(self.profile, pattern)
-                has_rows = rows is not None and tile.get(rows, 1) >= 4
-                cost += size * access_cost(pattern, self.vector, self.lanes, has_rows)
-                jump = abs(pattern.strides[self.vector or 0] or 0)
-                if rows is not None and has_rows and pattern.is_store and jump >= 64:
-                    cost += size * self.lanes / tile[rows] * _FAR_STORE
-        for index, group in enumerate(self.profile.groups):
-            loads = self._loads(tile, index)
-            every = sum(count for count, _ in loads)
-            streamed = sum(count for count, is_vector in loads if is_vector)
+        for pattern in self.outside:
+            # Accesses across the lanes are cheap only if the tile has rows to transpose.
+            rows = row_axis(self.profile, pattern)
+            has_rows = rows is not None and tile.get(rows, 1) >= 4
+            cost += size * access_cost(pattern, self.vector, self.lanes, has_rows)
+            jump = abs(pattern.strides[self.vector or 0] or 0)
+            if rows is not None and has_rows and pattern.is_store and jump >= 64:
+                cost += size * self.lanes / tile[rows] * _FAR_STORE
+        for group, operands in zip(self.profile.groups, self.operands, strict=True):
+            every = streamed = 0
+            for pattern in operands:
+                every += (count := _registers_loaded(pattern, tile))
+                if self.vector is not None and pattern.strides[self.vector] != 0:
+                    streamed += count
             steps = math.prod(self.counts[axis] for axis in group.axes)
             busy = max(size * group.operations * ISSUE, every * ISSUE, streamed * 1.5)
             # Few accumulators can be made up for by splitting the sum, at a price.
@@ -217,7 +198,7 @@ class _TileSearch:
     def sliding_tile(self) -> Tile | None:
         """A tile for a depthwise filter, whose only reuse is from one tap to the next."""
         profile, vector, loops = self.profile, self.vector, self.profile.loops
-        operands = [pattern for pattern in profile.patterns if pattern.group == 0]
+        operands = profile.patterns_in(0)
         data = [pattern.strides for pattern in operands if not pattern.is_packed]
         if len(profile.groups) != 1 or (len(operands), len(data)) != (2, 1):
             return None
@@ -249,15 +230,9 @@ class _TileSearch:
         vector, profile = self.vector, self.profile
         if vector is None or profile.loops != 1 or vector != 0:
             return None
-        panel = (
-            4
-            * self.lanes
-            * sum(
-                math.prod(profile.extents[axis] for axis in profile.groups[pattern.group].axes)
-                for pattern in profile.patterns
-                if pattern.is_packed and pattern.group >= 0
-            )
-        )
+        packed = (each for operands in self.operands for each in operands if each.is_packed)
+        summed = (profile.groups[each.group].axes for each in packed)
+        panel = 4 * self.lanes * sum(math.prod(profile.extents[i] for i in axes) for axes in summed)
         l1, l2 = _operand_room(caches)
         if panel * self.counts[vector] <= l1:
             return None
@@ -282,6 +257,11 @@ class _TileSearch:
         return unrolling
 
 
+def _registers_loaded(operand: AccessPattern, tile: Tile) -> int:
+    """The registers that one step of a reduction fills from `operand`."""
+    return math.prod(n for axis, n in tile.items() if operand.strides[axis] != 0)
+
+
 def _operand_room(caches: Caches) -> tuple[int, int]:
     """The bytes that one operand can count on in the L1 and L2 caches."""
     return caches.l1 * 2 // 3, caches.l2 * 3 // 8
@@ -295,32 +275,22 @@ def _even_part(count: int, most: int) -> int:
 def _loop_order(profile: Profile, vector: int | None, caches: Caches) -> list[int]:
     """Stores run in order, unless it is cheaper to keep a panel of one operand in cache."""
     store = profile.patterns[0].strides
-    order = sorted(
-        range(profile.loops),
-        key=lambda axis: (axis == vector, -abs(store[axis] or 0)),
-    )
+    order = sorted(range(profile.loops), key=lambda axis: (axis == vector, -abs(store[axis] or 0)))
     if vector is None or vector >= profile.loops:
         return order
-    panels = [
-        pattern
-        for pattern in profile.patterns
-        if pattern.group >= 0
-        and pattern.strides[vector] != 0
-        and 0 in pattern.strides[: profile.loops]
-    ]
-    others = [s for s in profile.patterns if s.group >= 0 and s.strides[vector] == 0]
-
-    def nbytes(strides: tuple[int | None, ...], axes: range | list[int]) -> int:
-        return 4 * math.prod(profile.extents[axis] for axis in axes if strides[axis] != 0)
-
+    operands = [pattern.strides for pattern in profile.patterns if pattern.group >= 0]
+    panels = [each for each in operands if each[vector] != 0 and 0 in each[: profile.loops]]
+    others = [each for each in operands if each[vector] == 0]
     if not panels or not others:
         return order
-    everything = range(len(profile.extents))
-    whole = sum(nbytes(pattern.strides, everything) for pattern in panels)
-    shared = sum(nbytes(pattern.strides, range(profile.loops)) for pattern in others) * max(
-        profile.extents[profile.loops :]
-    )
+
+    def nbytes(strides: tuple[int | None, ...], axes: int) -> int:
+        return 4 * math.prod(profile.extents[axis] for axis in range(axes) if strides[axis] != 0)
+
+    whole = sum(nbytes(each, len(profile.extents)) for each in panels)
+    longest_sum = max(profile.extents[profile.loops :])
+    shared = sum(nbytes(each, profile.loops) for each in others) * longest_sum
     l1, l2 = _operand_room(caches)
     if whole > l1 and (shared <= l2 or shared <= whole or whole > l2):
-        return sorted(order, key=lambda axis: all(s.strides[axis] == 0 for s in panels))
+        return sorted(order, key=lambda axis: all(each[axis] == 0 for each in panels))
     return order
