@@ -9,7 +9,7 @@ from loopwise.graph import DType
 from loopwise.graph.types import BOOL, FLOAT32, FLOAT64, INT32
 
 _FLOAT_NAMES = {2: "half", 4: "float", 8: "double"}
-_INTEGER_OPS = {"add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "xor": "xor"}
+_INTEGER_OPS = {"add", "sub", "mul", "and", "or", "xor", "shl"}  # LLVM has the same names.
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 _FLOAT_INTRINSICS = {
     "abs": "fabs",
@@ -31,6 +31,11 @@ class Register(NamedTuple):
     @property
     def type(self) -> str:
         return type_name(self.dtype, self.lanes)
+
+    @property
+    def argument(self) -> tuple[str, str]:
+        """The register as `call_text` takes it."""
+        return self.type, self.text
 
     def __str__(self) -> str:
         return f"{self.type} {self.text}"
@@ -85,8 +90,11 @@ class Instructions:
         self.declarations[f"declare {result} @{function}({', '.join(t for t, _ in args)})"] = None
         return f"call {result} @{function}({', '.join(f'{t} {text}' for t, text in args)})"
 
+    def call_void(self, function: str, args: Sequence[tuple[str, str]]) -> None:
+        self.lines.append(self.call_text("void", function, args))
+
     def call(self, function: str, like: Register, args: Sequence[Register]) -> Register:
-        text = self.call_text(like.type, function, [(arg.type, arg.text) for arg in args])
+        text = self.call_text(like.type, function, [arg.argument for arg in args])
         return self.emit(text, like.dtype, like.lanes)
 
     def intrinsic(self, name: str, *args: Register) -> Register:
@@ -115,9 +123,8 @@ class Instructions:
             return elements[0]
         vector = Register("zeroinitializer", elements[0].dtype, lanes)
         for lane, element in enumerate(elements):
-            vector = self.emit(
-                f"insertelement {vector}, {element}, i32 {lane}", vector.dtype, lanes
-            )
+            text = f"insertelement {vector}, {element}, i32 {lane}"
+            vector = self.emit(text, vector.dtype, lanes)
         return vector
 
     def shuffle(self, first: Register, second: Register | None, picks: Sequence[int]) -> Register:
@@ -165,14 +172,12 @@ class Instructions:
         if op in ("min", "max"):
             # A failed comparison keeps `x`, so only a NaN in the other operand needs care.
             x, other = args[::-1] if x.is_number else args
-            result = self.select(
-                self.compare("lt", *((x, other) if op == "max" else (other, x))), other, x
-            )
+            less, greater = (x, other) if op == "max" else (other, x)
+            result = self.select(self.compare("lt", less, greater), other, x)
             if other.is_number:
                 return result
-            return self.select(
-                self.emit(f"fcmp uno {other}, {other.text}", BOOL, x.lanes), other, result
-            )
+            is_nan = self.emit(f"fcmp uno {other}, {other.text}", BOOL, x.lanes)
+            return self.select(is_nan, other, result)
         function = op if x.dtype == FLOAT64 else f"{op}f"
         by_lane = ([self.extract(arg, lane) for arg in args] for lane in range(x.lanes))
         return self.join([self.call(function, each[0], each) for each in by_lane], x.lanes)
@@ -184,26 +189,23 @@ class Instructions:
                 return self.binary("sub", self.like(x, 0), x)
             case "not":
                 return self.binary("xor", x, self.like(x, 1 if x.dtype == BOOL else -1))
-            case "abs":
-                return (
-                    x if sign == "u" else self.intrinsic("smax", x, self._integer_op("neg", args))
-                )
+            case "abs" if sign == "s":
+                return self.intrinsic("smax", x, self._integer_op("neg", args))
             case "min" | "max":
                 return self.intrinsic(sign + op, *args)
-            case "shl" | "shr":
-                return self.binary(
-                    "shl" if op == "shl" else "ashr" if sign == "s" else "lshr", *args
-                )
+            case "shr":
+                return self.binary("ashr" if sign == "s" else "lshr", *args)
             case "fma":
                 return self.binary("add", self.binary("mul", x, args[1]), args[2])
             case "div" | "rem":
                 return self._divide(op, sign, *args)
-            case "floor" | "ceil" | "round":
+            case "abs" | "floor" | "ceil" | "round":
                 return x
-        return self.binary(_INTEGER_OPS[op], *args)
+        assert op in _INTEGER_OPS
+        return self.binary(op, *args)
 
     def _divide(self, op: str, sign: str, left: Register, right: Register) -> Register:
-        """Never traps: unused lanes may hold 0, and the least integer over -1 overflows."""
+        """A division with no trap: unused lanes may hold 0, and the least over -1 overflows."""
         is_trap = self.compare("eq", right, self.like(right, 0))
         if sign == "u":
             return self.binary(f"u{op}", left, self.select(is_trap, self.like(right, 1), right))

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from loopwise.codegen import memory
 from loopwise.codegen.clock import read_clock
 from loopwise.codegen.dot_products import dot
 from loopwise.codegen.instructions import Instructions, Register, literal, literals, type_name
+from loopwise.codegen.memory import Lanes, stored_type
 from loopwise.codegen.vector_math import DOMAINS, FORMULAS, fused
 from loopwise.graph import Dim, Symbol, dims
 from loopwise.graph.dims import Binary, Expr
@@ -61,12 +61,9 @@ class FunctionWriter:
             self.define(symbol, name)
         self.block(function.body)
         slots = (f"{slot} = alloca {type_name(v.dtype, v.lanes)}" for v, slot in self.slots.items())
-        lines = "\n".join(
-            [*slots, *self.arrays, *self.code.lines, "ret i32 0" if self.is_entry else "ret void"]
-        )
-        return (
-            f"({ENTRY_PARAMETERS if self.is_entry else ', '.join(parameters)}) #0 {{\n{lines}\n}}"
-        )
+        head = ENTRY_PARAMETERS if self.is_entry else ", ".join(parameters)
+        end = "ret i32 0" if self.is_entry else "ret void"
+        return "\n".join([f"({head}) #0 {{", *slots, *self.arrays, *self.code.lines, end, "}"])
 
     @contextmanager
     def scope(self) -> Iterator[list[str]]:
@@ -99,12 +96,12 @@ class FunctionWriter:
                 case loops.Prefetch(buffer, address):
                     pointer = self.pointer(buffer, address, type_name(buffer.dtype))
                     hints = [("ptr", pointer), ("i32", "0"), ("i32", "2"), ("i32", "1")]
-                    code.lines.append(code.call_text("void", "llvm.prefetch.p0", hints))
+                    code.call_void("llvm.prefetch.p0", hints)
                 case loops.ReadClock(local):
                     ticks = read_clock(code, self.target)
                     code.lines.append(f"store {ticks}, ptr {self.slot(local)}")
                 case loops.Store(target, value):
-                    memory.store(code, self.lanes(target), self.vector(value, target.lanes))
+                    self.lanes(target).store(self.vector(value, target.lanes))
                 case loops.For(counter, body):
                     self.loop(counter, body)
                 case loops.If(condition, if_true, if_false):
@@ -130,7 +127,7 @@ class FunctionWriter:
             code.lines.append(f"store {arg}, ptr {word}")
         if call.threads is not None:
             job = [("ptr", f"@{call.function}"), ("ptr", words), ("i64", self.index(call.threads))]
-            code.lines.append(code.call_text("void", PARALLEL, job))
+            code.call_void(PARALLEL, job)
             return
         status = code.line(f"call i32 @{call.function}(ptr {words}, i64 0, i64 1)")
         is_done = code.line(f"icmp eq i32 {status}, 0")
@@ -144,7 +141,7 @@ class FunctionWriter:
         name = "llvm.memcpy.p0.p0.i64" if source else "llvm.memset.p0.i64"
         content = ("ptr", self.pointer(*source, "i8")) if source else ("i8", "0")
         args = [("ptr", self.pointer(*target, "i8")), content, ("i64", self.index(size))]
-        self.code.lines.append(self.code.call_text("void", name, [*args, ("i1", "false")]))
+        self.code.call_void(name, [*args, ("i1", "false")])
 
     def loop(self, counter: Symbol, body: Sequence[Statement]) -> None:
         code, limit = self.code, self.index(extent(counter))
@@ -240,8 +237,8 @@ class FunctionWriter:
                 self.remember(key, self.code.line(step), depth)
         return str(self.cache[key])
 
-    def lanes(self, access: Memory) -> memory.Lanes:
-        element = type_name(memory.stored_type(access.dtype))
+    def lanes(self, access: Memory) -> Lanes:
+        element = type_name(stored_type(access.dtype))
         offset = self.value(access.args[0]) if access.args else None
 
         def pointer_at(lane: int, back: int) -> str:
@@ -258,8 +255,16 @@ class FunctionWriter:
         offsets = offset if offset and offset.lanes > 1 else None
         has_slack = access.buffer.role not in (Role.INPUT, Role.OUTPUT)
         shift = access.address.constant if isinstance(access.address, Expr) else access.address
-        return memory.Lanes(
-            access.dtype, access.lanes, pointer_at, stride, count, offsets, has_slack, shift
+        return Lanes(
+            self.code,
+            access.dtype,
+            access.lanes,
+            pointer_at,
+            stride,
+            count,
+            offsets,
+            has_slack,
+            shift,
         )
 
     def vector(self, node: Scalar, lanes: int) -> Register:
@@ -283,7 +288,7 @@ class FunctionWriter:
 
     def _compute(self, node: Scalar) -> Register:
         if isinstance(node, Memory):
-            return memory.load(self.code, self.lanes(node))
+            return self.lanes(node).load()
         if isinstance(node, Index):
             return Register(self.index(node.dim), INT64)
         if isinstance(node, Ramp):
