@@ -174,7 +174,7 @@ def schedule_items(
     """From tensors to a program. With `members`, one run does the work of that many."""
     passed("lower", lowered)  # Operators have chosen Winograd's method and the FFT by now.
     items, estimate, fuses = lowered.items, lowered.estimate, options.runs("fuse")
-    commands = passed("fuse", build_kernels(items, Fusion(items, estimate, fuses), fuses))
+    commands = passed("fuse", build_kernels(items, Fusion(items, estimate, fuses)))
 
     def run_on_kernels(name: str, change: Callable[[Kernel], None]) -> None:
         for kernel in kernels(commands):

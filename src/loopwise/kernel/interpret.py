@@ -85,12 +85,6 @@ def _applied(node: Apply, args: list[Array]) -> Any:
     return args[0].view(node.dtype) if node.op == "bitcast" else PRIMITIVES[node.op](*args)
 
 
-def grid(axes: Sequence[Symbol]) -> dict[Symbol, Any]:
-    """Every position of loops with static extents, as arrays that broadcast against each other."""
-    extents = [int(dims.bounds(axis.limit or 0)[1]) for axis in axes]
-    return dict(zip(axes, np.indices(extents, sparse=True), strict=True))
-
-
 def interpret(
     root: Scalar, positions: Mapping[Symbol, Any], given: Mapping[Scalar, Array] | None = None
 ) -> Array:
@@ -120,9 +114,8 @@ def interpret(
 
 
 def tabulate(root: Scalar, axes: Sequence[Symbol]) -> Array:
-    """The value of `root` at every position of `axes`. The result may be a read-only view."""
-    positions = grid(axes)
-    shape = tuple(steps.size for steps in positions.values())
+    """The value of `root` at every position of static `axes`. It may be a read-only view."""
+    shape = tuple(int(dims.bounds(axis.limit or 0)[1]) for axis in axes)
     if isinstance(root, Load) and root.data is not None and not root.args and all(shape):
         slopes = [[dims.stride(at, axis) for at in root.position] for axis in axes]
         if all(isinstance(slope, int) for row in slopes for slope in row):
@@ -131,6 +124,7 @@ def tabulate(root: Scalar, axes: Sequence[Symbol]) -> Array:
             corner = root.data[tail]
             strides = [int(np.dot(np.array(row), root.data.strides)) for row in slopes]
             return np.lib.stride_tricks.as_strided(corner, shape, strides, writeable=False)
+    positions = dict(zip(axes, np.indices(shape, sparse=True), strict=True))
     return np.broadcast_to(interpret(root, positions), shape)
 
 

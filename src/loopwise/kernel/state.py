@@ -57,10 +57,10 @@ class Past(Tensor):
         """Call once, after all that reads this chunk's window."""
         if self.buffer is not None:
             is_due = (self.chunks % self.period + 1) // self.period
-            counter = Symbol("slide", is_due)
+            loop: Loop[Item] = Loop(Symbol("slide", is_due), [])
             latest = self._window(self.period * self.step, self.frames)
-            writes = copies(latest, lambda at: self._at(at, 0), build.origin, final=False)
-            build.items += writes if is_due == 1 else [Loop[Item](counter, [*writes])]
+            loop.body += copies(latest, lambda at: self._at(at, 0), build.origin, final=False)
+            build.items += loop.body if is_due == 1 else [loop]
 
     def _at(self, position: tuple[Dim, ...], start: Dim) -> Load:
         assert self.buffer is not None

@@ -63,13 +63,13 @@ class _TensorRead(NamedTuple):
 class Fusion:
     """The decisions. A tensor that is neither inlined nor given a home is dead."""
 
-    def __init__(self, items: Sequence[Item], estimate: Estimate, enabled: bool = True) -> None:
+    def __init__(self, items: Sequence[Item], estimate: Estimate, enabled: bool) -> None:
         self.inlined: set[Tensor] = set()
         self.homes: dict[Tensor, Tensor] = {}  # A buffer, or a view of one.
         self.regions: dict[Computed, tuple[Position, Position]] = {}  # Loops, and what they cover.
         self.writes: dict[Assembly, list[Write]] = {}
         self.live: set[Write] = set()
-        self._estimate, self._enabled = estimate, enabled
+        self._estimate, self.enabled = estimate, enabled
         # Each read has the depth of the chain of inlined tensors that it lies in.
         self._reads: defaultdict[Tensor, dict[_TensorRead, int]] = defaultdict(dict)
         self._readers: defaultdict[Tensor, set[object]] = defaultdict(set)
@@ -156,14 +156,14 @@ class Fusion:
 
     def _decide(self, tensor: Computed, block: Sequence[Item]) -> None:
         reads = self._reads.pop(tensor)
-        if self._enabled and self._may_inline(tensor, reads, block):
+        if self.enabled and self._may_inline(tensor, reads, block):
             self.inlined.add(tensor)
             for read, depth in reads.items():
                 read.site.reductions += len(reductions([tensor.body]))
                 read.site.has_choices |= bool(choices([tensor.body]))
                 self._record([tensor.body], bind(tensor.axes, read.position), read, depth + 1)
             return
-        home = self._placement(tensor, reads, block) if self._enabled else None
+        home = self._placement(tensor, reads, block) if self.enabled else None
         self.homes[tensor] = home or _scratch(tensor)
         axes, position = self.regions[tensor] = _needed_region(tensor, reads)
         self._open_site(block, axes, [tensor.body_at(position)], None)

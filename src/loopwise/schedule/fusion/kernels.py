@@ -33,21 +33,21 @@ from loopwise.schedule.fusion.sibling_loops import merge_sibling_loops
 _MOST_STORES = 6
 
 
-def build_kernels(items: Sequence[Item], fusion: Fusion, merge: bool = True) -> list[Command]:
-    commands = _KernelBuilder(fusion, merge).build(items)
+def build_kernels(items: Sequence[Item], fusion: Fusion) -> list[Command]:
+    commands = _KernelBuilder(fusion).build(items)
     for kernel in kernels(commands):
         kernel.change_loads(lambda load: _at_home(load, fusion))
     while _drop_unread(commands, _read_buffers(commands)):
         pass
-    if merge:
+    if fusion.enabled:
         write_through(commands)
         merge_sibling_loops(commands)
     return commands
 
 
 class _KernelBuilder:
-    def __init__(self, fusion: Fusion, merge: bool) -> None:
-        self.fusion, self.merge = fusion, merge
+    def __init__(self, fusion: Fusion) -> None:
+        self.fusion = fusion
         self.commands: list[Command] = []
         self.ready: dict[Tensor, int] = {}  # The last command of this block to write a tensor.
         self.barrier = -1
@@ -71,7 +71,7 @@ class _KernelBuilder:
         return self.commands
 
     def _nest(self, item: Loop[Item] | Branch[Item] | Fail) -> None:
-        inner = [_KernelBuilder(self.fusion, self.merge).build(block) for block in blocks(item)]
+        inner = [_KernelBuilder(self.fusion).build(block) for block in blocks(item)]
         if isinstance(item, Loop):
             self.commands.append(Loop(item.counter, inner[0]))
         else:
@@ -96,7 +96,7 @@ class _KernelBuilder:
         latest = max(ready.values(), default=-1)
         producer = self.commands[latest] if latest > self.barrier else None
         awaited = {tensor for tensor, place in ready.items() if place == latest}
-        may_move = self.merge and write.final
+        may_move = self.fusion.enabled and write.final
         if not (may_move and isinstance(producer, Kernel) and _merge(kernel, producer, awaited)):
             latest = len(self.commands)
             self.commands.append(kernel)

@@ -177,7 +177,8 @@ class AliasTracker(Listener):
         if writer is None:
             return
         if self.mode == "fast":
-            chain, value = set(), writer.inputs[self._claimed_slot(writer, family)]
+            overwritten = (writer.inputs[slot] for slot in _aliasing(writer).overwrites)
+            chain, value = set(), next(each for each in overwritten if each in family)
             while value is not root and value and value.producer:
                 chain.add(value.producer)
                 value = _base(value)
@@ -190,10 +191,6 @@ class AliasTracker(Listener):
             if late:
                 put_before(max(late, key=lambda node: node.rank), writer, self.successors)
         self._overwriters[root] = writer
-
-    @staticmethod
-    def _claimed_slot(writer: Node, family: list[Value]) -> int:
-        return next(slot for slot in _aliasing(writer).overwrites if writer.inputs[slot] in family)
 
     def _search_everything(self) -> None:
         earlier = {node: list(node.predecessors()) for node in self.graph.members}
