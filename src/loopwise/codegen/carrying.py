@@ -65,7 +65,7 @@ def _alternates(target: Memory, step: Symbol) -> bool:
 
 
 def _lane_in(target: Memory, load: Memory, step: Symbol) -> int | None:
-    """Where `load` starts within what `target` was given one step before, if it lies within."""
+    """The lane at which `load` starts in what `target` got one step before, if it lies within."""
     if load.buffer is not target.buffer:
         return None
     pairs = zip(_by_parity(load.address, step, 1), _by_parity(target.address, step), strict=True)

@@ -128,7 +128,7 @@ class Instructions:
         return vector
 
     def shuffle(self, first: Register, second: Register | None, picks: Sequence[int]) -> Register:
-        """Without `second`, the lanes after those of `first` are zero."""
+        """The lanes `picks` of two vectors laid end to end. A missing `second` is zero."""
         if len(picks) == 1:
             return self.extract(first, picks[0])
         other = second or f"{first.type} zeroinitializer"
@@ -150,7 +150,7 @@ class Instructions:
         return self.emit(f"select {condition}, {if_true}, {if_false}", if_true.dtype, if_true.lanes)
 
     def primitive(self, op: str, dtype: DType, args: Sequence[Register]) -> Register:
-        """`args` have equally many lanes."""
+        """The result of the primitive `op` on `args`, which have equally many lanes."""
         if op in ("lt", "le", "eq"):
             return self.compare(op, *args)
         if op == "select":

@@ -221,7 +221,7 @@ class FunctionWriter:
         return dims.product(monomial) * dim.terms[monomial]
 
     def pointer(self, buffer: Buffer, address: Dim, element: str) -> str:
-        """Built up from the outermost loop's part, so that each loop adds only its own."""
+        """A pointer, built up from the outermost loop's part, so that each adds only its own."""
         if address == 0:
             return str(self.cache[buffer])
         if isinstance(address, int) or address.constant:

@@ -18,7 +18,7 @@ class Module:
         self._listings: list[str] = []  # The loop IR, for LOOPWISE_DUMP.
 
     def add_kernel(self, function: Function) -> str:
-        """Returns the name to call it by. One that takes a share is an entry for other threads."""
+        """Add `function` and return its name. If it takes a share, other threads can enter it."""
         is_entry = function.share is not None or function.computes
         text = FunctionWriter(function, self.target, self.declarations, is_entry).text()
         if text not in self.names:

@@ -1,4 +1,4 @@
-"""While the rows pass over one panel of weights, the next arrives a little at each step."""
+"""Prefetches the next panel of weights, a little at each step, while the rows pass over one."""
 
 import math
 from collections.abc import Mapping

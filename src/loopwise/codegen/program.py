@@ -51,7 +51,7 @@ def executable_of(generator: "ModuleGenerator") -> Executable:
 
 
 def take_weights(program: Program) -> Array:
-    """Each table is let go as it is copied, so that large models are not held twice."""
+    """The block of weights. Each table is let go as it is copied, so none is held twice."""
     block = aligned_bytes(program.weight_bytes)
     for buffer, offset in program.offsets.items():
         if buffer.data is not None:

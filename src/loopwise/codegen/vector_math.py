@@ -68,13 +68,13 @@ def _horner(x: Scalar, coefficients: Sequence[float]) -> Scalar:
 
 
 def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
-    """Even and odd terms form two chains, which halves the latency of Horner's rule."""
+    """A polynomial as two chains, even and odd, which halves the latency of Horner's rule."""
     square = x * x
     return _fma(_horner(square, coefficients[1::2]), x, _horner(square, coefficients[::2]))
 
 
 def _reduce(x: Scalar, lift: int = 0) -> tuple[Scalar, Scalar]:
-    """For `x = n * ln(2) + r`: `expm1(r)`, and an integer whose low bits are `n + 127 + lift`."""
+    """`expm1(r)` and an integer whose low bits are `n + 127 + lift`, where `x = n * ln(2) + r`."""
     shifted = _fma(x, 1 / math.log(2), _ROUNDER + lift)
     whole = shifted - (_ROUNDER + lift)
     rest = _fma(whole, -_LN2_LOW, _fma(whole, -_LN2_HIGH, x))
@@ -110,7 +110,7 @@ def decay(x: Scalar, gradual: Scalar | None = None) -> Scalar:
 
 
 def sigmoid(x: Scalar, gradual: Scalar | None = None) -> Scalar:
-    """Unless it is `gradual`, zero takes the place of most denormal results."""
+    """The logistic function. Unless it is `gradual`, zero takes the place of most denormal results."""
     lift = _lift(gradual)
     low, high = (limit + lift * math.log(2) for limit in (-87, 89))
     fraction, biased = _reduce(minimum(maximum(-x, low), high), -lift)
@@ -152,7 +152,7 @@ def erf(x: Scalar) -> Scalar:
 
 
 def _one_plus_erf(x: Scalar) -> Scalar:
-    """The sum has no use for the digits of a small `erf`, which halves the work of a GELU."""
+    """`1 + erf(x)`. It has no use for the digits of a small `erf`, which halves the work of a GELU."""
     if isinstance(x, Apply) and x.op == "div" and isinstance(divisor := x.args[1], Const):
         x = x.args[0] * (1 / divisor.value) if 1 / 16 < abs(divisor.value) < 16 else x
     magnitude = minimum(abs(x), _ERFC_UNDERFLOW)

@@ -413,7 +413,7 @@ def row_major(shape: Shape) -> Shape:
 
 
 def flat_index(position: Iterable[Dim], shape: Shape) -> Dim:
-    """Where an element of a dense array lies."""
+    """The offset of an element in a dense array."""
     return total(at * stride for at, stride in zip(position, row_major(shape), strict=True))
 
 

@@ -12,7 +12,7 @@ _INLINE_GAP = 16
 
 
 class Listener:
-    """Hears of each edit after it is made. A rollback is heard as the opposite edits."""
+    """Callbacks after each edit. A rollback is reported as the opposite edits."""
 
     def node_added(self, node: Node) -> None:
         pass

@@ -36,7 +36,7 @@ CODE_OF_DTYPE = {dtype: code for code, dtype in DTYPE_OF_CODE.items()}
 
 
 class TensorType(NamedTuple):
-    """None stands for "not known", and for values that are not tensors."""
+    """An element type and a shape. None means "not known", or a value that is not a tensor."""
 
     dtype: DType | None
     shape: Shape | None

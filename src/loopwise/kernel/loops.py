@@ -152,7 +152,7 @@ Statement: TypeAlias = Assign | Let | Prefetch | ReadClock | Store | For | If | 
 
 @dataclass(slots=True)
 class Function(Printable):
-    """Returns a status, which is 0 unless a `Return` says otherwise."""
+    """A function of loop IR. It returns a status, which is 0 unless a `Return` says otherwise."""
 
     buffers: list[Buffer]
     sizes: list[Symbol]

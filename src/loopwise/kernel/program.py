@@ -67,7 +67,7 @@ class Sharing(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Kernel(Printable):
-    """For each position of `loops`, stores each of `values` at the matching target.
+    """A loop nest that stores each of `values` at its target, for each position of `loops`.
 
     This one form is a map; a reduce or a contract if the values hold a `Reduce`; and a scatter if
     a target's index comes from data. Positions may run in any order unless `ordered`.

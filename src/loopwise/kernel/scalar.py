@@ -16,7 +16,7 @@ COMPARISONS = frozenset({"lt", "le", "eq"})
 
 
 class Scalar(Printable):
-    """Python's operators build expressions. `/` and `%` truncate integers, as C does."""
+    """An expression. Python's operators build more; `/` and `%` truncate integers, as C does."""
 
     __slots__ = ("args", "dtype")
 
@@ -142,7 +142,7 @@ class Apply(Scalar):
 
 
 class Reduce(Scalar):
-    """Its argument folded with `op` over every position of `axes`. Reductions do not nest.
+    """A reduction: its argument folded with `op` over every position of `axes`. None nests.
 
     A contraction has two arguments and sums their products: by "fma", or, of a uint32 and an int32
     that each hold four bytes, by "dot". A running reduction is the prefix
@@ -206,18 +206,18 @@ def with_tail(op: str, x: Scalar, *, is_kept: bool) -> Scalar:
 
 
 def select(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
-    """Both sides are always computed."""
+    """A choice by `condition`. Both sides are always computed."""
     args = _typed((if_true, if_false))
     return Apply("select", args[0].dtype, (condition, *args))
 
 
 def maximum(left: Operand, right: Operand) -> Scalar:
-    """NaN if either side is."""
+    """The larger side, or NaN if either is."""
     return apply("max", left, right)
 
 
 def minimum(left: Operand, right: Operand) -> Scalar:
-    """NaN if either side is."""
+    """The smaller side, or NaN if either is."""
     return apply("min", left, right)
 
 

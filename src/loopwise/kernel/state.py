@@ -54,7 +54,7 @@ class Past(Tensor):
         return self._window(start, self.frames + step)
 
     def slide(self, build: Builder) -> None:
-        """Call once, after all that reads this chunk's window."""
+        """Copy the window to the front if that is due. Call it once, after all that reads it."""
         if self.buffer is not None:
             is_due = (self.chunks % self.period + 1) // self.period
             loop: Loop[Item] = Loop(Symbol("slide", is_due), [])

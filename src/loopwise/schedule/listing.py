@@ -13,7 +13,7 @@ def _place(program: Program, load: Load) -> tuple[object, ...]:
 
 
 def is_in_place(program: Program, kernel: Kernel) -> bool:
-    """Whether it stores over an operand. A scatter does: it changes a buffer that has contents."""
+    """Whether `kernel` stores over an operand. A scatter does: its buffer has contents."""
     read = {_place(program, load) for load in kernel.reads}
     return kernel.ordered or any(_place(program, target) in read for target in kernel.targets)
 

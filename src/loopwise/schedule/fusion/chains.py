@@ -63,7 +63,7 @@ def _link(chain: KernelChain, kernel: Kernel) -> tuple[Symbol, Fraction] | None:
 def _extended(
     chain: KernelChain, kernel: Kernel, loop: Symbol, share: Fraction
 ) -> KernelChain | None:
-    """Blocks are independent if all accesses to what is written cut it alike."""
+    """`chain` with `kernel`, if blocks stay independent: all that is written is cut alike."""
 
     def cut_by(access: Load) -> Cut | None:
         along = _along(access, loop)

@@ -44,7 +44,7 @@ def _own_tensors(commands: Sequence[Command], ports: Iterable[Buffer]) -> set[Te
 
 
 class _MemberLoops:
-    """Where `member` is given, commands run for that one alone. Elsewhere they run for all."""
+    """Rewrites commands to run for one `member` where that is given, and else for all."""
 
     def __init__(self, own: set[Tensor], members: int) -> None:
         self.own, self.members = own, members
@@ -75,7 +75,7 @@ class _MemberLoops:
         kernel.change_loads(indexed)
 
     def branch(self, branch: Branch[Command], member: Symbol | None) -> list[Command]:
-        """Members may go different ways, so they take turns."""
+        """The commands for a branch. Members may go different ways, so they take turns."""
         if member is None:
             member = Symbol("member", self.members)
             return [Loop(member, self.branch(branch, member))]

@@ -33,7 +33,7 @@ def _is_small(body: list[Command]) -> bool:
 
 
 def _effects(command: Command) -> tuple[set[Tensor], set[Tensor]]:
-    """What it reads, and what it writes."""
+    """The tensors that `command` reads, and those that it writes."""
     inner = kernels([command])
     reads = {load.tensor for kernel in inner for load in kernel.reads}
     return reads, {target.tensor for kernel in inner for target in kernel.targets}

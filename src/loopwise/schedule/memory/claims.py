@@ -86,7 +86,7 @@ class DataFlow:
         self.editor.set_input(self._nodes[claim.writer], *self._edits[claim])
 
     def dependences(self) -> list[list[int]]:
-        """For each command, those that it must follow, given the claims that were granted."""
+        """The commands that each command must follow, given the claims that were granted."""
         self._tracker.validate()
         index = {node: at for at, node in enumerate(self._nodes[:_ENTRY])}
         earlier: list[dict[int, None]] = [{} for _ in index]
@@ -112,7 +112,7 @@ def grant(wishes: Mapping[DataFlow, Iterable[Claim]]) -> bool:
 
 
 def resolved(hosts: Mapping[Buffer, Buffer]) -> dict[Buffer, Buffer]:
-    """For each buffer that lies in another, the one at the end of that chain."""
+    """The last host of each buffer that lies in another, which may lie in a third."""
     ends: dict[Buffer, Buffer] = {}
     for buffer in hosts:
         chain = []

@@ -131,7 +131,7 @@ def positions(kernel: Kernel) -> Dim:
 
 
 def dependences(effects: Sequence[Effects]) -> Iterator[list[int]]:
-    """For each command, earlier ones that it must follow.
+    """The earlier commands that each command must follow.
 
     Nothing moves up past a check: it may be what makes a load safe, and a stream's state must
     not slide until all checks have passed.

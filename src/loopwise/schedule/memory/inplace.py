@@ -39,7 +39,7 @@ def choose_in_place(
     estimate: Estimate,
     mode: CycleDetection,
 ) -> Choice:
-    """No buffer of `kept` is overwritten."""
+    """The claims of `block` that are safe together. No buffer of `kept` is overwritten."""
     readers, writers = block.users()
     rivals: Counter[Buffer] = Counter()
     claims = []

@@ -174,7 +174,7 @@ def _split(effects: Effects, states: dict[Buffer, _SwappedState]) -> Effects:
 def update_in_place(
     commands: list[Command], kept: Collection[Buffer], mode: CycleDetection
 ) -> None:
-    """No buffer of `kept` is overwritten."""
+    """Make each update in the memory of its source, if safe. No buffer of `kept` is overwritten."""
     survey = Survey(commands)
     states: dict[Buffer, _SwappedState] = {}
     every: list[_Updates] = []

@@ -19,7 +19,7 @@ class Reuse(NamedTuple):
 
 
 def plan_reuse(commands: Sequence[Command], turn: Symbol, caches: Caches) -> dict[Kernel, Reuse]:
-    """`turn` changes from each run to the next."""
+    """How each kernel finds its weights. `turn` changes from each run to the next."""
     steps: dict[Kernel, Symbol] = {}
     for loop in flatten(commands):
         if isinstance(loop, Loop) and not (

@@ -21,7 +21,7 @@ def share_among_threads(
     estimate: Estimate,
     threads: int,
 ) -> None:
-    """`cycles` are estimates for all the trips of each kernel."""
+    """Mark the kernels and loops to share. `cycles` are for all the trips of each kernel."""
     is_long = sum(cycles.values()) >= _SHORTEST_RUN
 
     def visit(block: Sequence[Command]) -> None:
@@ -57,7 +57,7 @@ def share_among_threads(
 
 
 def _loop_to_cut(kernel: Kernel, loops: list[Symbol], estimate: Estimate, threads: int) -> Symbol:
-    """The outermost one that gives even shares."""
+    """The outermost loop that gives even shares."""
 
     def evenness(axis: Symbol) -> float:
         width, length = kernel.tiling.width(axis), max(estimate(extent(axis)), 1)

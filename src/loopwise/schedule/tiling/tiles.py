@@ -111,7 +111,7 @@ class _TileSearch:
         return -1 if axis == self.vector else sum(1e9 if n is None else abs(n) for n in strides)
 
     def map_tile(self) -> Tile:
-        """Short loops are written out, since their branches would cost as much as their work."""
+        """A map's tile. Short loops are written out, since branches cost as much as their work."""
         vector, work = self.vector, self.profile.operations + len(self.profile.patterns)
         if vector is None or not self.is_static[vector]:
             return {}
@@ -273,7 +273,7 @@ def _even_part(count: int, most: int) -> int:
 
 
 def _loop_order(profile: Profile, vector: int | None, caches: Caches) -> list[int]:
-    """Stores run in order, unless it is cheaper to keep a panel of one operand in cache."""
+    """The loops in the store's order, unless keeping a panel of one operand in cache is cheaper."""
     store = profile.patterns[0].strides
     order = sorted(range(profile.loops), key=lambda axis: (axis == vector, -abs(store[axis] or 0)))
     if vector is None or vector >= profile.loops:
