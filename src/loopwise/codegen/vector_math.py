@@ -110,7 +110,7 @@ def decay(x: Scalar, gradual: Scalar | None = None) -> Scalar:
 
 
 def sigmoid(x: Scalar, gradual: Scalar | None = None) -> Scalar:
-    """The logistic function. Unless it is `gradual`, zero takes the place of most denormal results."""
+    """The logistic function. Unless it is `gradual`, most denormal results become zero."""
     lift = _lift(gradual)
     low, high = (limit + lift * math.log(2) for limit in (-87, 89))
     fraction, biased = _reduce(minimum(maximum(-x, low), high), -lift)
@@ -152,7 +152,7 @@ def erf(x: Scalar) -> Scalar:
 
 
 def _one_plus_erf(x: Scalar) -> Scalar:
-    """`1 + erf(x)`. It has no use for the digits of a small `erf`, which halves the work of a GELU."""
+    """`1 + erf(x)`. It needs no digits of a small `erf`, which halves the work of a GELU."""
     if isinstance(x, Apply) and x.op == "div" and isinstance(divisor := x.args[1], Const):
         x = x.args[0] * (1 / divisor.value) if 1 / 16 < abs(divisor.value) < 16 else x
     magnitude = minimum(abs(x), _ERFC_UNDERFLOW)

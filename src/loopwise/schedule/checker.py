@@ -160,7 +160,7 @@ class _Checker:
         return ends
 
     def skip_trips(self, loop: Loop[Command], start: int) -> None:
-        """Stand in for the trips that are not run: they fill each buffer that `loop` moves along."""
+        """Stand in for the skipped trips, which fill each buffer that `loop` moves along."""
         targets = (target for kernel in kernels(loop.body) for target in kernel.targets)
         moving = {
             self.meaning(t): t for t in targets if loop.counter in dims.symbols(t.position[0])

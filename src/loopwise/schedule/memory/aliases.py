@@ -178,7 +178,8 @@ class AliasTracker(Listener):
             return
         if self.mode == "fast":
             overwritten = (writer.inputs[slot] for slot in _aliasing(writer).overwrites)
-            chain, value = set(), next(each for each in overwritten if each in family)
+            value: Value | None = next(each for each in overwritten if each in family)
+            chain = set()
             while value is not root and value and value.producer:
                 chain.add(value.producer)
                 value = _base(value)
