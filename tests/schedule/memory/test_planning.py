@@ -241,3 +241,17 @@ def test_a_run_of_refusals_costs_linear_work(monkeypatch):
     model = parse(f"g (float[16] v0, float[16] v1) => (float[16] v301) {{ {steps} }}")
     lw.plan(model, skip="fuse", cycle_detection="fast")
     assert 0 < len(proofs) < 20 * 300
+
+
+def test_a_state_whose_slots_became_one_lends_no_memory_to_a_pair():
+    """The second loop's delay line has the shape that the first loop's two slots had."""
+    model = parse(
+        """g (float[3, 4] x, float[3, 4] z) => (float[3, 4] y) <int64 m = {2}, int64 n = {3}> {
+            h = Loop(m, "", x) <body = first (int64 i, bool go, float[3, 4] s) => (on, t) {
+                on = Identity(go)  p = Mul(s, x)  t = Tanh(p) }>
+            before, y = Loop(n, "", h, z) <body = second
+                (int64 j, bool c, float[3, 4] a, float[3, 4] b) => (d, older, newer) {
+                d = Identity(c)  older = Identity(b)  q = Add(a, x)  newer = Tanh(q) }>
+        }"""
+    )
+    planned_and_right(model, {"x": noise(3, 4), "z": noise(3, 4, seed=1)})

@@ -209,10 +209,13 @@ def update_in_place(
 
     writes = survey.everything().writes if states else {}
     for state in states.values():
-        if state.slots not in kept and _is_advanced_everywhere(state, writes[state.slots]):
+        # Once its two slots are one, the buffer is too small to share memory with another.
+        is_free = not any(state.slots in buffers for buffers in (kept, taken, hosts))
+        if is_free and _is_advanced_everywhere(state, writes[state.slots]):
             for ways in zip(*(updates.ways(state) for updates in state.blocks), strict=True):
                 if attempt(dict(zip(state.blocks, ways, strict=True))):
                     hosts[state.slots] = state.old
+                    taken.add(state.slots)
                     break
     for updates in every:
         for pair in reversed(updates.local_pairs()):
