@@ -81,6 +81,7 @@ CASES = [
     case("ArgMax", X, axis=1, keepdims=0),
     case("LayerNormalization", X, noise(5), noise(5, seed=1)),
     case("LayerNormalization", X, noise(3, 1, 5), fed=BOTH),
+    case("BatchNormalization", noise(6), *[abs(noise(1))] * 4),
     case("BatchNormalization", X, VECTOR, VECTOR, VECTOR, abs(VECTOR) + 1),
     case("InstanceNormalization", X, VECTOR, VECTOR),
     case("GroupNormalization", X, VECTOR, VECTOR, num_groups=2),

@@ -78,6 +78,8 @@ class BatchNormalization(Op):
         rank, parameters = rank_of(node.input(0)), rank_of(node.input(1))
         is_training = node.get("training_mode", len(node.outputs) > 1)
         axes = range(rank) if is_training else range(1, 1 + parameters)
+        if rank == 1 and not is_training and node.context.as_of != 1:
+            axes = range(0)  # A vector is one channel.
         return mixing(node, axes, "normalizes", "Export the model in evaluation mode")
 
     def lower(self, node: Node, build: Builder, x: Tensor, *parameters: Tensor) -> Tensors:
