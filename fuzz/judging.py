@@ -153,7 +153,7 @@ def _beyond_own_terms(case, number, actual, expected):
 
 def _clear_of_non_finite(case, number, bad, expected):
     """Those of `bad` that no NaN or infinity in the feeds reaches, if nothing else is left open."""
-    for stand_in in (0, 7.3, -7.3):
+    for stand_in in (0, 7.3, -7.3, 1e9, -1e9):  # A comparison may tip only for the loud ones.
         finite = with_finite_feeds(_only(case, number), stand_in)
         if not bad or _open_operators(finite, 0):
             return {}
