@@ -207,7 +207,7 @@ def schedule_items(
     # Weights are stored in the order in which the tiles read them.
     run_on_kernels("pack constants", lambda kernel: pack_constants(kernel, target))
     # It needs the tiles' costs, and memory must know which scratch each thread needs a copy of.
-    threads = min(options.threads or target.cores, target.cores)
+    threads = _threads(options, target)
     run("share among threads", share_among_threads, commands, cycles, trips, estimate, threads)
 
     # Last, since only the final addresses prove that a kernel may overwrite its operand.
@@ -216,12 +216,21 @@ def schedule_items(
     return passed("build program", program, sizes=lowered.example)
 
 
+def _threads(options: Options, target: Target) -> int:
+    return min(options.threads or target.cores, target.cores)
+
+
+@_collector_paused()
 def _generate(
-    program: Program, conditions: Sequence[Dim], target: Target, flushes_denormals: bool
+    program: Program,
+    conditions: Sequence[Dim],
+    options: Options,
+    target: Target,
+    flushes_denormals: bool,
 ) -> Executable:
     """Kernels become loop IR, then LLVM text, then machine code."""
     given = program, conditions, target, flushes_denormals
-    return observer.get().generate(*given) or generate(*given)
+    return observer.get().generate(*given) or generate(*given, _threads(options, target))
 
 
 def compile_graph(graph: Graph, options: Options) -> Executable:
@@ -229,12 +238,13 @@ def compile_graph(graph: Graph, options: Options) -> Executable:
     program = schedule(graph, options, target)
     assert graph.context.assumptions is not None
     conditions = list(graph.context.assumptions.nonnegative)
-    return _generate(program, conditions, target, options.flushes_denormals)
+    return _generate(program, conditions, options, target, options.flushes_denormals)
 
 
 def compile_stream(model: ChunkModel, options: Options) -> Executable:
     target = native_target()
-    return _generate(schedule_chunks(model, options, target), [], target, model.flushes_denormals)
+    program = schedule_chunks(model, options, target)
+    return _generate(program, [], options, target, model.flushes_denormals)
 
 
 def specialize_whole(
@@ -265,4 +275,4 @@ def compile_batch(
     run("pack state", pack_state, graph, pairs, results)
     _simplify(graph, options)
     program = schedule(graph, options, target, members)
-    return _generate(program, [], target, options.flushes_denormals)
+    return _generate(program, [], options, target, options.flushes_denormals)

@@ -258,7 +258,7 @@ def test_a_new_later_stage_never_follows_another_first_one(monkeypatch):
 
     def generate_otherwise(*given, **keywords):
         executable = generate(*given, **keywords)
-        return replace(executable, code=executable.code + bytes(8))
+        return replace(executable, code=tuple(each + bytes(8) for each in executable.code))
 
     monkeypatch.setattr(pipeline, "generate", generate_otherwise)
     for positives in (7, 4, 0):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from loopwise.codegen.assembler import Assembler
 from loopwise.codegen.driver import Driver
 from loopwise.codegen.module import Module
 from loopwise.codegen.tiles import share_of, tile_function
@@ -12,7 +13,6 @@ from loopwise.kernel.program import Branch, Command, Kernel, Loop, Program, uses
 from loopwise.kernel.scalar import as_scalar
 from loopwise.kernel.tensors import Buffer, Role, extent
 from loopwise.runtime.executable import MEASURE, RUN, Executable, Slot
-from loopwise.runtime.machine import assemble
 from loopwise.runtime.memory import aligned_bytes
 from loopwise.targets.target import Target
 
@@ -20,16 +20,20 @@ _LARGEST_CELL = 6  # A loop of up to this many kernels is one function, with no 
 
 
 def generate(
-    program: Program, conditions: Sequence[Dim], target: Target, flushes_denormals: bool = False
+    program: Program,
+    conditions: Sequence[Dim],
+    target: Target,
+    flushes_denormals: bool = False,
+    threads: int = 1,
 ) -> Executable:
     """The code is valid for the run-time sizes for which none of `conditions` is negative."""
-    return executable_of(ModuleGenerator(program, conditions, target, flushes_denormals))
+    with Assembler(target, threads) as assembler:
+        given = program, conditions, target, flushes_denormals
+        return executable_of(ModuleGenerator(*given, take_piece=assembler.add), assembler)
 
 
-def executable_of(generator: "ModuleGenerator") -> Executable:
-    program, target = generator.program, generator.module.target
-    code = assemble(generator.module.text(), target)
-
+def executable_of(generator: "ModuleGenerator", assembler: Assembler) -> Executable:
+    program = generator.program
     sizes: list[Dim] = list(program.sizes)
 
     def slot(buffer: Buffer) -> Slot:
@@ -37,8 +41,8 @@ def executable_of(generator: "ModuleGenerator") -> Executable:
         return Slot(buffer.origin, buffer.dtype, tuple(shape))
 
     return Executable(
-        code=code,
-        weights=take_weights(program),
+        weights=take_weights(program),  # First, since other threads are still assembling.
+        code=assembler.finish(generator.module.last_piece()),
         inputs=tuple(map(slot, program.inputs)),
         outputs=tuple(
             Slot(b.origin, b.dtype, dims.static(b.shape) or (0,) * b.rank) for b in program.outputs
@@ -70,9 +74,10 @@ class ModuleGenerator:
         target: Target,
         flushes_denormals: bool = False,
         stream_entries: Callable[[Driver], Mapping[str, Function]] = Driver.push_entries,
+        take_piece: Callable[[str], None] | None = None,
     ) -> None:
         self.program = program
-        self.module = Module(target, flushes_denormals)
+        self.module = Module(target, flushes_denormals, take_piece)
         self.messages: list[str] = []
         self.blocks = {
             Role.SCRATCH: Buffer(BOOL, (program.arena_bytes,), Role.SCRATCH),

@@ -60,7 +60,7 @@ class _Measured(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Executable:
-    code: bytes
+    code: tuple[bytes, ...]  # Object files.
     weights: Array
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]

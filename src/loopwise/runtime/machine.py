@@ -1,8 +1,9 @@
 """LLVM itself: from its text form to an object file, and from that to callable code."""
 
+import ctypes
 import itertools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -14,6 +15,7 @@ from loopwise.runtime.locking import locked
 from loopwise.targets.target import Target
 
 _LIBRARIES_PER_LINKER = 8
+_MOST_WRITERS = 6  # Python writes text no faster than this many can take it.
 
 _lock = threading.RLock()
 _llvmlite_lock = llvm.ffi.lib._lock._lock  # Each of its calls takes this, even in destructors.
@@ -32,7 +34,6 @@ def llvm_version() -> tuple[int, ...]:
     return tuple(llvm.llvm_version_info)
 
 
-@cache
 def target_machine(target: Target) -> Any:
     _initialize()
     return llvm.Target.from_triple(target.triple).create_target_machine(
@@ -52,12 +53,54 @@ def optimized(text: str, machine: Any) -> Any:
     return module
 
 
-def assemble(text: str, target: Target) -> bytes:
-    def emit() -> bytes:
-        machine = target_machine(target)
-        return bytes(machine.emit_object(optimized(text, machine)))
+_parsing_machine = cache(target_machine)
 
-    return locked(_lock, emit, _llvmlite_lock)
+
+def parse(text: str, target: Target) -> Any:
+    """A module for an `ObjectWriter`. It has a context of its own, so any thread may take it."""
+    return locked(_lock, lambda: optimized(text, _parsing_machine(target)), _llvmlite_lock)
+
+
+def _unlocked(name: str, kind: Callable[..., Any]) -> Any:
+    """A function of llvmlite's library, without the lock that lets only one thread into LLVM."""
+    function = getattr(llvm.ffi.lib, name)._cfn
+    return kind(function.restype, *function.argtypes)(ctypes.cast(function, ctypes.c_void_p).value)
+
+
+_emit = _unlocked("LLVMPY_TargetMachineEmitToMemory", ctypes.CFUNCTYPE)
+# These are brief, so they keep the GIL: getting it back from a busy thread takes milliseconds.
+_buffer_start = _unlocked("LLVMPY_GetBufferStart", ctypes.PYFUNCTYPE)
+_buffer_size = _unlocked("LLVMPY_GetBufferSize", ctypes.PYFUNCTYPE)
+_free_buffer = _unlocked("LLVMPY_DisposeMemoryBuffer", ctypes.PYFUNCTYPE)
+
+
+class ObjectWriter:
+    """Selects instructions for one module at a time. Each has its own machines, so all may run."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._machine = cache(target_machine)
+        await_before_fork(self._lock)
+
+    def write(self, module: Any, target: Target) -> bytes:
+        def emit() -> bytes:
+            message = ctypes.c_char_p()
+            buffer = _emit(self._machine(target), module, True, message)
+            if not buffer:
+                raise RuntimeError(f"LLVM gave no code: {message.value!r}")
+            try:
+                return ctypes.string_at(_buffer_start(buffer), _buffer_size(buffer))
+            finally:
+                _free_buffer(buffer)
+
+        return locked(self._lock, emit, _llvmlite_lock)
+
+
+WRITERS = tuple(ObjectWriter() for _ in range(_MOST_WRITERS))
+
+
+def assemble(text: str, target: Target) -> bytes:
+    return WRITERS[0].write(parse(text, target), target)
 
 
 def _link(builder: Any) -> Any:
@@ -84,12 +127,18 @@ def _linker(generation: int) -> Any:
 
 
 class Library:
-    """An object file in this process. Its code is unloaded when this is collected."""
+    """Object files, linked into this process. Their code is unloaded when this is collected."""
 
     def __init__(
-        self, code: bytes, exports: Sequence[str], imports: Mapping[str, int] | None = None
+        self,
+        objects: bytes | Sequence[bytes],
+        exports: Sequence[str],
+        imports: Mapping[str, int] | None = None,
     ) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        builder = llvm.JITLibraryBuilder()
+        for code in [objects] if isinstance(objects, bytes) else objects:
+            builder.add_object_img(code)
+        builder.add_current_process()
         for name in exports:
             builder.export_symbol(name)
         for name, address in (imports or {}).items():

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from loopwise.codegen.assembler import Assembler
 from loopwise.codegen.probes import CallSite, ProbedGenerator
 from loopwise.codegen.program import executable_of
 from loopwise.graph import Array, Dim, Graph, Node, Symbol, dims
@@ -122,7 +123,7 @@ class Recorder(Observer):
     ) -> Executable:
         weight_bytes = program.weight_bytes
         generator = ProbedGenerator(program, conditions, target, flushes_denormals, work.amounts)
-        executable = executable_of(generator)
+        executable = executable_of(generator, Assembler(target))
         views = generator.views(executable.weights)
         log = self._log.passes, self._loops
         self.builds.append(Build(*log, program, self._sizes, weight_bytes, generator.sites, *views))

@@ -1,0 +1,73 @@
+"""Turns the pieces of a module into object files, on other threads while Python writes the rest."""
+
+import threading
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from loopwise.runtime.machine import WRITERS, ObjectWriter, parse
+from loopwise.targets.target import Target
+
+
+class Assembler:
+    """The objects do not depend on `threads`, which counts the caller."""
+
+    def __init__(self, target: Target, threads: int = 1) -> None:
+        self._target = target
+        self._own, *self._others = WRITERS[:threads]
+        self._workers: dict[ObjectWriter, threading.Thread] = {}
+        self._waiting = deque[tuple[int, Any]]()
+        self._results: list[bytes | Exception | None] = []
+        # Freeing a module takes several calls, and after each a worker would wait for the GIL.
+        self._done = deque[Any]()
+
+    def __enter__(self) -> "Assembler":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._waiting.clear()  # After an error or an interrupt, each worker ends with its piece.
+
+    def add(self, text: str) -> None:
+        self._enqueue(text)
+        for writer in self._others:
+            worker = self._workers.get(writer)
+            if not (worker and worker.is_alive()):
+                return self._start(writer)
+        if not self._others:
+            self._work(self._own)
+
+    def finish(self, text: str) -> tuple[bytes, ...]:
+        """The object of each piece in order, with that of `text` as the last."""
+        self._enqueue(text)
+        self._work(self._own)
+        for worker in self._workers.values():
+            worker.join()
+        objects = []
+        for result in self._results:
+            if not isinstance(result, bytes):
+                raise result or RuntimeError("A thread ended before LLVM gave its code.")
+            objects.append(result)
+        return tuple(objects)
+
+    def _enqueue(self, text: str) -> None:
+        self._done.clear()
+        self._results.append(None)
+        self._waiting.append((len(self._results) - 1, parse(text, self._target)))
+
+    def _start(self, writer: ObjectWriter) -> None:
+        worker = threading.Thread(target=self._work, args=(writer,), name="loopwise-assembler")
+        with suppress(RuntimeError):  # If the process may have no more threads, `finish` does all.
+            worker.start()
+            self._workers[writer] = worker
+
+    def _work(self, writer: ObjectWriter) -> None:
+        while True:
+            try:
+                index, module = self._waiting.popleft()
+            except IndexError:
+                return
+            try:
+                self._results[index] = writer.write(module, self._target)
+            except RuntimeError as error:
+                self._results[index] = error
+            self._done.append(module)
