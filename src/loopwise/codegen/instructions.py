@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from loopwise.graph import DType
@@ -38,7 +38,7 @@ class Register(NamedTuple):
         return self.type, self.text
 
     def __str__(self) -> str:
-        return f"{self.type} {self.text}"
+        return f"{type_name(self.dtype, self.lanes)} {self.text}"
 
 
 @cache
@@ -50,6 +50,7 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+@cache
 def suffix(dtype: DType, lanes: int) -> str:
     """How the name of an intrinsic spells a type."""
     element = f"f{dtype.itemsize * 8}" if dtype.kind == "f" else type_name(dtype)
@@ -62,9 +63,27 @@ def literal(value: float, dtype: DType) -> Register:
     return Register(str(int(value)), dtype, 1, True)
 
 
-def literals(values: Sequence[float], dtype: DType) -> Register:
+def literals(values: Sequence[int], dtype: DType) -> Register:
+    return _literals(tuple(values), dtype)
+
+
+@lru_cache(1024)
+def _literals(values: tuple[int, ...], dtype: DType) -> Register:
     elements = ", ".join(str(literal(value, dtype)) for value in values)
     return Register(f"<{elements}>", dtype, len(values))
+
+
+def _call(result: str, function: str, args: Sequence[tuple[str, str]]) -> tuple[str, str]:
+    """The declaration of a function, and a call to it."""
+    head = f"{result} @{function}"
+    types, given = ", ".join([kind for kind, _ in args]), ", ".join(map(" ".join, args))
+    return f"declare {head}({types})", f"call {head}({given})"
+
+
+@cache
+def _intrinsic(name: str, dtype: DType, lanes: int, count: int) -> tuple[str, str]:
+    kind = type_name(dtype, lanes)
+    return _call(kind, f"llvm.{name}.{suffix(dtype, lanes)}", [(kind, "{}")] * count)
 
 
 class Instructions:
@@ -78,7 +97,8 @@ class Instructions:
         return f"{prefix}{self.count}"
 
     def line(self, instruction: str) -> str:
-        name = self.name()
+        self.count += 1
+        name = f"%v{self.count}"
         self.lines.append(f"{name} = {instruction}")
         return name
 
@@ -87,8 +107,9 @@ class Instructions:
 
     def call_text(self, result: str, function: str, args: Sequence[tuple[str, str]]) -> str:
         """A call to an outside function. Each argument is its type and the rest of its text."""
-        self.declarations[f"declare {result} @{function}({', '.join(t for t, _ in args)})"] = None
-        return f"call {result} @{function}({', '.join(f'{t} {text}' for t, text in args)})"
+        declaration, call = _call(result, function, args)
+        self.declarations[declaration] = None
+        return call
 
     def call_void(self, function: str, args: Sequence[tuple[str, str]]) -> None:
         self.lines.append(self.call_text("void", function, args))
@@ -98,7 +119,11 @@ class Instructions:
         return self.emit(text, like.dtype, like.lanes)
 
     def intrinsic(self, name: str, *args: Register) -> Register:
-        return self.call(f"llvm.{name}.{suffix(args[0].dtype, args[0].lanes)}", args[0], args)
+        """A call whose arguments and result all have one type."""
+        _, dtype, lanes, _ = args[0]
+        declaration, form = _intrinsic(name, dtype, lanes, len(args))
+        self.declarations[declaration] = None
+        return self.emit(form.format(*[arg.text for arg in args]), dtype, lanes)
 
     def splat(self, x: Register, lanes: int) -> Register:
         if x.lanes == lanes:

@@ -1,11 +1,12 @@
 """Generates the module for a whole `Program`, and wraps its machine code as an `Executable`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from loopwise.codegen.assembler import Assembler
 from loopwise.codegen.driver import Driver
 from loopwise.codegen.module import Module
-from loopwise.codegen.tiles import share_of, tile_function
+from loopwise.codegen.tiles import pointer_origins, share_of, tile_function
+from loopwise.codegen.twins import CellKey
 from loopwise.graph import Array, Dim, Symbol, dims
 from loopwise.graph.types import BOOL, INT64
 from loopwise.kernel.loops import Call, For, Function, If, Let, Memory, Return, Statement, Store
@@ -88,6 +89,7 @@ class ModuleGenerator:
         self.buffers = [*self.blocks.values(), *program.inputs, *program.outputs]
         self.symbols = [*program.sizes, *program.controls]  # Those that have a value here.
         self.part = Symbol("part")
+        self._twins: dict[Hashable, tuple[str, list[int]]] = {}  # A function, and its sizes.
         self.driver: Driver | None = None
         if program.protocol:
             compute = self.module.add_kernel(self._run())
@@ -124,10 +126,16 @@ class ModuleGenerator:
         return [self._command(command) for command in commands]
 
     def _call(self, cell: Sequence[Kernel], step: Symbol | None = None) -> Statement:
-        function, origins = tile_function(cell, step)
-        pointers = [self._pointer(buffer, origins[buffer]) for buffer in function.buffers]
+        origins = pointer_origins(cell, step)
+        key = CellKey(cell, step, origins)
+        if (twin := self._twins.get(key.facts)) is None:
+            function = tile_function(cell, step, origins)
+            twin = self.module.add_kernel(function), [key.numbers[n] for n in function.sizes]
+            self._twins[key.facts] = twin
+        name, sizes = twin
+        pointers = [self._pointer(*origin) for origin in origins.items()]
         threads = cell[0].sharing.threads if cell[0].sharing else None
-        return Call(self.module.add_kernel(function), pointers, list(function.sizes), threads)
+        return Call(name, pointers, [key.atoms[number] for number in sizes], threads)
 
     def _body(self, loop: Loop[Command]) -> list[Statement]:
         self.symbols.append(loop.counter)

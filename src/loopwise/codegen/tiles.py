@@ -63,22 +63,39 @@ Spans: TypeAlias = dict[Symbol, TileSpan]
 Place: TypeAlias = dict[Symbol, int]  # For each axis, which of its copies.
 
 
-class TiledKernel(NamedTuple):
-    function: Function
-    origins: dict[Buffer, Dim]  # The element of each buffer at which its pointer must point.
-
-
 def share_of(count: Dim, part: Symbol, parts: Symbol) -> tuple[Dim, Dim]:
     """The first of `count` items that falls to `part`, and how many do."""
     first, end = (count * each // parts for each in (part, part + 1))
     return first, end - first
 
 
-def tile_function(kernels: Sequence[Kernel], step: Symbol | None = None) -> TiledKernel:
-    """One function that runs `kernels` in order: once, or for each value of `step`."""
+def pointer_origins(kernels: Sequence[Kernel], step: Symbol | None) -> dict[Buffer, Dim]:
+    """The element of each buffer at which its pointer must point, for `tile_function`.
+
+    Leaving fixed offsets to the caller lets more kernels share their code.
+    """
     origins: dict[Buffer, Dim] = {}
+    for kernel in kernels:
+        varying = _axes_of(kernel) | {step} if step else _axes_of(kernel)
+        for node in walk(kernel.roots):
+            if isinstance(node, Access) and node.buffer not in origins:
+                origins[node.buffer] = dims.invariant_part(node.address, varying)
+    return origins
+
+
+def _axes_of(kernel: Kernel) -> frozenset[Symbol]:
+    return frozenset(kernel.loops).union(*(fold.axes for fold in reductions(kernel.values)))
+
+
+def tile_function(
+    kernels: Sequence[Kernel], step: Symbol | None, origins: dict[Buffer, Dim]
+) -> Function:
+    """One function that runs `kernels` in order: once, or for each value of `step`.
+
+    Twins share it, so `twins.CellKey` must hold all that this reads.
+    """
     steps = frozenset([step] if step else [])
-    generators = [_Generator(kernel, origins, steps) for kernel in kernels]
+    generators = [_Generator(kernel, origins) for kernel in kernels]
     body = [statement for generator in generators for statement in generator.kernel_body()]
     used = dims.all_symbols(map(extent, steps))
     for generator in generators:
@@ -88,33 +105,25 @@ def tile_function(kernels: Sequence[Kernel], step: Symbol | None = None) -> Tile
     elif step:
         body = [For(step, body)]
     sizes = dims.oldest_first(used)
-    return TiledKernel(Function(list(origins), sizes, body, generators[0].share), origins)
+    return Function(list(origins), sizes, body, generators[0].share)
 
 
 class _Generator:
-    def __init__(
-        self, kernel: Kernel, origins: dict[Buffer, Dim], steps: frozenset[Symbol]
-    ) -> None:
+    def __init__(self, kernel: Kernel, origins: dict[Buffer, Dim]) -> None:
         self.kernel, self.tiling = kernel, kernel.tiling
         self.vector, self.lanes = kernel.tiling.vector, kernel.tiling.lanes
         self.needs = dependencies(kernel.roots)
         self.folds = reductions(kernel.values)
-        self.axes = frozenset(kernel.loops).union(*(fold.axes for fold in self.folds))
+        self.axes = _axes_of(kernel)
         self.is_backward = kernel.tiling.reverses_on % 2 if kernel.tiling.reverses_on else 0
         self.share = (Symbol("part"), Symbol("parts")) if kernel.sharing else None
-        # Leaving fixed offsets to the caller lets more kernels share their code.
-        self.origins = origins
-        for node in self.needs:
-            if isinstance(node, Access) and node.buffer not in origins:
-                origins[node.buffer] = dims.invariant_part(node.address, self.axes | steps)
-
-    def address(self, access: Access) -> Dim:
-        return access.address - self.origins[access.buffer]
+        accesses = (node for node in self.needs if isinstance(node, Access))
+        self.addresses = {each: each.address - origins[each.buffer] for each in accesses}
 
     def extents_and_addresses(self) -> Iterator[Dim]:
         yield from (self.is_backward, *map(extent, self.axes))
         for node in self.needs:
-            yield from (self.address(node),) if isinstance(node, Access) else dims_of(node)
+            yield from (self.addresses[node],) if isinstance(node, Access) else dims_of(node)
 
     def kernel_body(self) -> list[Statement]:
         loops = self.kernel.loops
@@ -242,7 +251,7 @@ class _Generator:
             if isinstance(each, Access) and each.buffer.role is Role.CONSTANT:
                 first = {axis: span.first for axis, span in spans.items()}
                 copies = math.prod(spans[axis].copies for axis in fold.axes)
-                return next_panel(self.kernel, fold, each.buffer, self.address(each), first, copies)
+                return next_panel(self.kernel, fold, each.buffer, self.addresses[each], first, copies)
         return []
 
     def running_tile(self, spans: Spans) -> list[Statement]:
@@ -350,7 +359,7 @@ class _TileValues:
         return tree("add", [as_scalar(fixed), *terms])
 
     def memory(self, access: Access, place: Place) -> Memory:
-        address = self.locate(self.generator.address(access), place)
+        address = self.locate(self.generator.addresses[access], place)
         offset = self.value(access.args[0], place) if access.args else None
         if self.vector not in self.generator.needs[access]:
             return Memory(access.buffer, address, offset)

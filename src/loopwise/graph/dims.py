@@ -9,14 +9,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import Any, TypeAlias
-from weakref import WeakValueDictionary
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
 _PROOF_DEPTH = 6
 _serials = itertools.count()
+_AGE = attrgetter("serial")
+_SYMBOLS = attrgetter("_symbols")  # An atom always has them at hand.
 
 
 class Expr:
@@ -42,10 +44,16 @@ class Expr:
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, Expr):
             return _polynomial(self.terms, self.constant + int(other)) if other else self
-        terms = dict(self.terms)
-        for monomial, factor in other.terms.items():
-            _accumulate(terms, monomial, factor)
+        terms = self.terms.copy()
+        _accumulate(terms, other.terms, 1)
         return _polynomial(terms, self.constant + other.constant)
+
+    def __sub__(self, other: Dim) -> Dim:
+        if not isinstance(other, Expr):
+            return _polynomial(self.terms, self.constant - int(other)) if other else self
+        terms = self.terms.copy()
+        _accumulate(terms, other.terms, -1)
+        return _polynomial(terms, self.constant - other.constant)
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, Expr):
@@ -56,9 +64,8 @@ class Expr:
             return _polynomial(scaled, self.constant * scale)
         terms: dict[Monomial, int] = {}
         for left, left_factor in self.terms.items():
-            for right, right_factor in other.terms.items():
-                product = tuple(sorted(left + right, key=lambda atom: atom.serial))
-                _accumulate(terms, product, left_factor * right_factor)
+            row = {tuple(sorted(left + right, key=_AGE)): n for right, n in other.terms.items()}
+            _accumulate(terms, row, left_factor)
         cross = self * other.constant + other * self.constant
         return _polynomial(terms, -self.constant * other.constant) + cross
 
@@ -67,9 +74,6 @@ class Expr:
 
     def __neg__(self) -> Dim:
         return self * -1
-
-    def __sub__(self, other: Dim) -> Dim:
-        return self + other * -1
 
     def __rsub__(self, other: int) -> Dim:
         return self * -1 + other
@@ -103,7 +107,7 @@ Shape: TypeAlias = tuple[Dim, ...]
 class Atom(Expr):
     """A factor that polynomial arithmetic cannot open. Equal atoms are one object."""
 
-    __slots__ = ("__weakref__", "serial")
+    __slots__ = ("serial",)
     __hash__ = object.__hash__
     __eq__ = object.__eq__
 
@@ -116,13 +120,14 @@ class Atom(Expr):
 class Symbol(Atom):
     """An unknown integer with `0 <= value < limit`. Two symbols are never equal."""
 
-    __slots__ = ("limit", "name")
+    __slots__ = ("binaries", "limit", "name")
 
     def __init__(self, name: str = "?", limit: Dim | None = None) -> None:
         super().__init__(0, math.inf if limit is None else max(bounds(limit)[1] - 1, 0))
         self.name = name
         self.limit = limit
         self._symbols = frozenset((self,))
+        self.binaries: dict[tuple[str, Dim, Dim], Binary] = {}  # Those with no newer symbol.
 
     def __repr__(self) -> str:
         return self.name
@@ -154,24 +159,21 @@ class Binary(Atom):
         return f"({left} // {right})"
 
 
-_binaries: WeakValueDictionary[tuple[str, Dim, Dim], Binary] = WeakValueDictionary()
-
-
 def _binary(kind: str, left: Dim, right: Dim) -> Binary:
-    known = _binaries.get((kind, left, right))
+    """Its newest symbol keeps it. A weak table would let the collector's timing decide its age."""
+    table = max(symbols(left) | symbols(right), key=_AGE).binaries
+    known = table.get((kind, left, right))
     if known is None and kind != "//":
-        known = _binaries.get((kind, right, left))
-    if known is None:
-        known = _binaries[kind, left, right] = Binary(kind, left, right)
-    return known
+        known = table.get((kind, right, left))
+    return known or table.setdefault((kind, left, right), Binary(kind, left, right))
 
 
-def _accumulate(terms: dict[Monomial, int], monomial: Monomial, factor: int) -> None:
-    total = terms.get(monomial, 0) + factor
-    if total:
-        terms[monomial] = total
-    else:
-        del terms[monomial]
+def _accumulate(terms: dict[Monomial, int], more: dict[Monomial, int], scale: int) -> None:
+    for monomial, factor in more.items():
+        if total := terms.get(monomial, 0) + factor * scale:
+            terms[monomial] = total
+        else:
+            del terms[monomial]
 
 
 def _polynomial(terms: dict[Monomial, int], constant: int) -> Dim:
@@ -266,17 +268,21 @@ def bounds(dim: Dim) -> tuple[float, float]:
         low: float = dim.constant
         high: float = dim.constant
         for monomial, factor in dim.terms.items():
-            ends: list[float] = [factor]
-            for atom in monomial:
-                ends = [a * b if a and b else 0 for a in ends for b in bounds(atom)]
-                ends = [min(ends), max(ends)]
-            low, high = low + ends[0], high + ends[1]
+            least, most = bounds(monomial[0])
+            for atom in monomial[1:]:
+                ends = [a * b if a and b else 0 for a in (least, most) for b in bounds(atom)]
+                least, most = min(ends), max(ends)
+            if factor < 0:
+                least, most = most, least
+            low, high = low + least * factor, high + most * factor
         dim._bounds = (low, high)
     return dim._bounds
 
 
 def at_most(left: Dim, right: Dim) -> bool:
     """Whether `left <= right` can be proved. False means "not known"."""
+    if type(left) is int and type(right) is int:
+        return left <= right
     return _nonnegative(right - left, _PROOF_DEPTH)
 
 
@@ -285,7 +291,7 @@ def _nonnegative(dim: Dim, depth: int) -> bool:
     low, high = bounds(dim)
     if low >= 0 or high < 0 or depth == 0 or not isinstance(dim, Expr):
         return low >= 0
-    for atom in sorted(atoms(dim), key=lambda atom: -atom.serial):
+    for atom in sorted(atoms(dim), key=_AGE, reverse=True):
         slope, rest = split_linear(dim, atom)
         if atom in atoms(slope):
             continue
@@ -308,7 +314,7 @@ def atoms(dim: Dim) -> list[Atom]:
     """The factors of the polynomial itself, without those nested in them."""
     if not isinstance(dim, Expr):
         return []
-    return list(dict.fromkeys(atom for monomial in dim.terms for atom in monomial))
+    return list(dict.fromkeys(itertools.chain.from_iterable(dim.terms)))
 
 
 _NO_SYMBOLS = frozenset[Symbol]()
@@ -318,7 +324,7 @@ def symbols(dim: Dim) -> frozenset[Symbol]:
     if not isinstance(dim, Expr):
         return _NO_SYMBOLS
     if dim._symbols is None:
-        dim._symbols = _NO_SYMBOLS.union(*[symbols(atom) for term in dim.terms for atom in term])
+        dim._symbols = _NO_SYMBOLS.union(*map(_SYMBOLS, itertools.chain.from_iterable(dim.terms)))
     return dim._symbols
 
 
@@ -328,7 +334,7 @@ def all_symbols(dims: Iterable[Dim]) -> frozenset[Symbol]:
 
 def oldest_first(found: Iterable[Symbol]) -> list[Symbol]:
     """The symbols in an order that is the same in every process, which that of a set is not."""
-    return sorted(found, key=lambda symbol: symbol.serial)
+    return sorted(found, key=_AGE)
 
 
 def nesting(dim: Dim) -> int:
@@ -342,11 +348,10 @@ def split_linear(dim: Dim, atom: Atom) -> tuple[Dim, Dim]:
     slope: Dim = 0
     rest = {}
     for monomial, factor in dim.terms.items():
-        cofactor = _without(monomial, (atom,))
-        if cofactor is None:
-            rest[monomial] = factor
+        if atom in monomial:
+            slope += product(_without(monomial, (atom,)) or ()) * factor
         else:
-            slope += product(cofactor) * factor
+            rest[monomial] = factor
     return slope, _polynomial(rest, dim.constant)
 
 
@@ -354,40 +359,49 @@ def stride(dim: Dim, symbol: Symbol) -> Dim | None:
     """How far `dim` moves when `symbol` grows by one, or None if that varies with `symbol`."""
     if symbol not in symbols(dim):
         return 0
-    slope, rest = split_linear(dim, symbol)
-    return None if symbol in symbols(slope) or symbol in symbols(rest) else slope
+    assert isinstance(dim, Expr)
+    slope: Dim = 0
+    for monomial, factor in dim.terms.items():
+        for atom in monomial:
+            if atom is symbol and len(monomial) == 1:
+                slope += factor
+            elif atom is symbol and monomial.count(symbol) == 1:
+                slope += product(each for each in monomial if each is not symbol) * factor
+            elif symbol in _SYMBOLS(atom):
+                return None
+    return slope
 
 
 def invariant_part(dim: Dim, varying: frozenset[Symbol]) -> Dim:
     """The terms of `dim` that mention none of `varying`."""
     if not isinstance(dim, Expr):
         return dim
-    kept = {m: f for m, f in dim.terms.items() if all(varying.isdisjoint(symbols(a)) for a in m)}
+    kept = {m: f for m, f in dim.terms.items() if all(map(varying.isdisjoint, map(_SYMBOLS, m)))}
     return _polynomial(kept, dim.constant)
 
 
-def _combine(dim: Expr, value_of: Callable[[Atom], Any]) -> Any:
-    result: Any = dim.constant
-    for monomial, factor in dim.terms.items():
-        term: Any = factor
-        for atom in monomial:
-            term = value_of(atom) * term
-        result = term + result
-    return result
-
-
 def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+    if isinstance(dim, Symbol):
+        return values.get(dim, dim)
     if not isinstance(dim, Expr) or symbols(dim).isdisjoint(values):
         return dim
-    if isinstance(dim, Symbol):
-        return values[dim]
     if isinstance(dim, Binary):
         left, right = substitute(dim.left, values), substitute(dim.right, values)
         if dim.kind == "//":
             return left // right if right != 0 else 0
         return minimum(left, right) if dim.kind == "min" else maximum(left, right)
-    result: Dim = _combine(dim, lambda atom: substitute(atom, values))
-    return result
+    terms: dict[Monomial, int] = {}
+    constant = dim.constant
+    for monomial, factor in reversed(dim.terms.items()):
+        term = substitute(monomial[0], values)
+        for atom in monomial[1:]:
+            term = substitute(atom, values) * term
+        if isinstance(term, Expr):
+            _accumulate(terms, term.terms, factor)
+            constant += term.constant * factor
+        else:
+            constant += int(term) * factor
+    return _polynomial(terms, constant)
 
 
 def evaluate(dim: Dim, values: Mapping[Symbol, Any]) -> Any:
@@ -401,7 +415,13 @@ def evaluate(dim: Dim, values: Mapping[Symbol, Any]) -> Any:
         if dim.kind == "//":
             return left // (right + (right == 0))
         return right + (left - right) * (left < right if dim.kind == "min" else left > right)
-    return _combine(dim, lambda atom: evaluate(atom, values))
+    result: Any = dim.constant
+    for monomial, factor in dim.terms.items():
+        term: Any = factor
+        for atom in monomial:
+            term = evaluate(atom, values) * term
+        result = term + result
+    return result
 
 
 def row_major(shape: Shape) -> Shape:

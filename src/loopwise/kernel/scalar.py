@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -114,8 +115,18 @@ class Const(Scalar):
 
     def __init__(self, value: float | np.generic, dtype: DType) -> None:
         super().__init__(dtype)
-        with np.errstate(all="ignore"):
-            self.value: float = np.asarray(value).astype(dtype).item()
+        # Equal keys must mean equal bits, which they do not for a float's zeros and NaNs.
+        is_plain = type(value) is int or (type(value) is float and abs(value) > 0)
+        self.value = _recently_rounded(value, dtype) if is_plain else _rounded(value, dtype)
+
+
+def _rounded(value: float | np.generic, dtype: DType) -> float:
+    with np.errstate(all="ignore"):
+        result: float = np.asarray(value).astype(dtype).item()
+    return result
+
+
+_recently_rounded = lru_cache(1024, typed=True)(_rounded)
 
 
 class Index(Scalar):
@@ -134,8 +145,7 @@ class Apply(Scalar):
     __slots__ = ("op",)
 
     def __init__(self, op: str, dtype: DType, args: tuple[Scalar, ...]) -> None:
-        super().__init__(dtype, args)
-        self.op = op
+        self.op, self.dtype, self.args = op, dtype, args
 
     def rebuilt(self, args: tuple[Scalar, ...]) -> Scalar:
         return Apply(self.op, self.dtype, args)
@@ -189,10 +199,10 @@ def as_scalar(dim: Dim, dtype: DType = INT64) -> Scalar:
 
 
 def _typed(operands: Sequence[Operand]) -> tuple[Scalar, ...]:
-    dtype = next(operand.dtype for operand in operands if isinstance(operand, Scalar))
-    args = tuple(item if isinstance(item, Scalar) else Const(item, dtype) for item in operands)
-    assert all(arg.dtype == dtype for arg in args), "operands must be cast to one type"
-    return args
+    types = {operand.dtype for operand in operands if isinstance(operand, Scalar)}
+    assert len(types) == 1, "operands must be cast to one type"
+    (dtype,) = types
+    return tuple([item if isinstance(item, Scalar) else Const(item, dtype) for item in operands])
 
 
 def apply(op: str, *operands: Operand) -> Scalar:
@@ -223,22 +233,24 @@ def minimum(left: Operand, right: Operand) -> Scalar:
 
 def walk(roots: Iterable[Scalar], into_reductions: bool = True) -> Iterator[Scalar]:
     """Each node once, after its arguments."""
+    order: list[Scalar] = []
     seen: set[Scalar] = set()
-    for root in roots:
-        if root in seen:
-            continue
-        seen.add(root)
-        path = [(root, iter(root.args if into_reductions or type(root) is not Reduce else ()))]
-        while path:
-            for arg in path[-1][1]:
-                if arg not in seen:
-                    seen.add(arg)
-                    if arg.args and (into_reductions or type(arg) is not Reduce):
-                        path.append((arg, iter(arg.args)))
-                        break
-                    yield arg
-            else:
-                yield path.pop()[0]
+    path: list[tuple[Scalar, Iterator[Scalar]]] = []
+    rest = iter(roots)
+    while True:
+        for node in rest:
+            if node not in seen:
+                seen.add(node)
+                if node.args and (into_reductions or type(node) is not Reduce):
+                    path.append((node, rest))
+                    rest = iter(node.args)
+                    break
+                order.append(node)
+        else:
+            if not path:
+                return iter(order)
+            node, rest = path.pop()
+            order.append(node)
 
 
 def transform(
@@ -247,7 +259,7 @@ def transform(
     """Apply `change` to each node of `kind`, from the leaves up. Shared nodes stay shared."""
     done: dict[Scalar, Scalar] = {}
     for node in walk(roots):
-        args = tuple(done[arg] for arg in node.args)
+        args = tuple(map(done.__getitem__, node.args))
         new = node if args == node.args else node.rebuilt(args)
         done[node] = change(new) if isinstance(new, kind) else new
     return [done[root] for root in roots]

@@ -125,17 +125,14 @@ class Assembly(Tensor):
 class Load(Scalar):
     """One element of a tensor. An index that comes from data is an int64 `Scalar`."""
 
-    __slots__ = ("index", "tensor")
+    __slots__ = ("index", "position", "tensor")
 
     def __init__(self, tensor: Tensor, index: tuple[Dim | Scalar, ...]) -> None:
-        super().__init__(tensor.dtype, tuple(at for at in index if isinstance(at, Scalar)))
+        super().__init__(tensor.dtype, tuple([at for at in index if isinstance(at, Scalar)]))
         self.tensor = tensor
         self.index = index
-
-    @property
-    def position(self) -> Position:
-        """The index, with zero where it comes from data."""
-        return tuple(0 if isinstance(at, Scalar) else at for at in self.index)
+        # The index, with zero where it comes from data.
+        self.position: Position = tuple([0 if isinstance(at, Scalar) else at for at in index])
 
     @property
     def buffer(self) -> Buffer:
