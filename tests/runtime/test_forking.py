@@ -49,6 +49,7 @@ assert os.wait()[1] == 0
         "loopwise.pipeline:specialize",
         "loopwise.streaming.preparation:freeze_structure",
         "loopwise.runtime.machine:optimized",
+        "loopwise.runtime.machine:emit",
         "llvmlite.binding.orcjit:link",
     ],
 )
