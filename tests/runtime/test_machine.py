@@ -16,6 +16,15 @@ def test_a_missing_symbol_is_an_error():
         Library(assemble(text, best_target()), ["f"])
 
 
+def test_a_module_in_a_garbage_cycle_is_freed_before_its_context():
+    cycle = [machine.parse("define void @f() { ret void }", best_target())]
+    cycle.append(cycle)
+    context = weakref.ref(cycle[0]._context)
+    del cycle
+    gc.collect()
+    assert context() is None
+
+
 def test_linkers_are_let_go_and_their_libraries_stay_callable(monkeypatch):
     linkers, create = [], machine.llvm.create_lljit_compiler
 

@@ -29,11 +29,10 @@ class Assembler:
 
     def add(self, text: str) -> None:
         self._enqueue(text)
-        for writer in self._others:
-            worker = self._workers.get(writer)
-            if not (worker and worker.is_alive()):
-                return self._start(writer)
-        if not self._others:
+        busy = {writer for writer, worker in self._workers.items() if worker.is_alive()}
+        if idle := [writer for writer in self._others if writer not in busy]:
+            self._start(idle[0])
+        elif not busy:
             self._work(self._own)
 
     def finish(self, text: str) -> tuple[bytes, ...]:

@@ -251,7 +251,9 @@ class _Generator:
             if isinstance(each, Access) and each.buffer.role is Role.CONSTANT:
                 first = {axis: span.first for axis, span in spans.items()}
                 copies = math.prod(spans[axis].copies for axis in fold.axes)
-                return next_panel(self.kernel, fold, each.buffer, self.addresses[each], first, copies)
+                return next_panel(
+                    self.kernel, fold, each.buffer, self.addresses[each], first, copies
+                )
         return []
 
     def running_tile(self, spans: Spans) -> list[Statement]:

@@ -37,7 +37,7 @@ class CellKey:
         self._facts.append(self._dim(step))
         for node in walk(root for kernel in cell for root in kernel.roots):
             args = tuple([self._nodes[arg] for arg in node.args])
-            self._facts.append((type(node), node.dtype, args, self._node(node)))
+            self._facts.append((type(node).__name__, node.dtype, args, self._node(node)))
             self._nodes[node] = len(self._nodes)
         self.facts = tuple(map(self._kernel, cell)), tuple(self._facts)
 

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -43,7 +44,10 @@ def target_machine(target: Target) -> Any:
 
 def optimized(text: str, machine: Any) -> Any:
     """The vector code is explicit, so all that it needs is its variables put in registers."""
-    module = llvm.parse_assembly(text, llvm.create_context())
+    context = llvm.create_context()
+    module = llvm.parse_assembly(text, context)
+    # In a garbage cycle, such as a traceback's, the context could be freed first: that crashes.
+    weakref.finalize(module, id, context)
     module.data_layout = str(machine.target_data)
     module.verify()
     passes = llvm.create_new_module_pass_manager()
