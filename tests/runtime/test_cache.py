@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import loopwise as lw
 from loopwise.runtime import cache as caching
 from loopwise.runtime.cache import Cache
 from loopwise.runtime.fingerprint import digest
+from tests.runtime.test_weights import table_of
 
 SOURCE = Path(lw.__file__).parents[1]
 PRELUDE = """
@@ -158,3 +160,88 @@ cache.store("mixed", 1)
 """
     assert [start(script, folder, copy).communicate()[0] for _ in "12"] == ["found\n", "None\n"]
     assert len(list(folder.iterdir())) == 1
+
+
+both_ways = pytest.mark.parametrize("maps", [False, True])
+
+
+def contents(tables):
+    return [table.data.tobytes() for table in tables]
+
+
+def stored_tables(cache, key, *seeds):
+    """Their contents. The process does not go on holding them."""
+    cache.store(key, tables := [table_of(seed) for seed in seeds])
+    return contents(tables)
+
+
+@both_ways
+def test_entries_share_their_tables_on_disk_and_in_memory(cache, folder, maps):
+    cache = cache._replace(maps=maps)
+    expected = stored_tables(cache, "a", 1, 2), stored_tables(cache, "b", 2, 3)
+    assert len(list(folder.glob("*.table"))) == 3
+    assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
+    first, second = cache.load("a"), cache.load("b")
+    assert first[1] is second[0]
+    assert all(table.data.ctypes.data % 64 == 0 for table in first + second)
+    shutil.rmtree(folder)
+    assert (contents(first), contents(second)) == expected
+
+
+def test_writing_into_a_file_does_not_reach_a_loaded_table(cache, folder):
+    expected, found = stored_tables(cache, "key", 1), cache.load("key")
+    for path in folder.iterdir():
+        path.write_bytes(b"")
+    assert contents(found) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_mapped_tables_hold_no_descriptor_and_end_with_their_use(cache, folder):
+    stored_tables(cache, "key", 1, 2)
+    descriptors, maps = len(os.listdir("/proc/self/fd")), Path("/proc/self/maps")
+    found = cache._replace(maps=True).load("key")
+    assert maps.read_text().count(str(folder)) == 2
+    assert len(os.listdir("/proc/self/fd")) == descriptors
+    del found
+    assert str(folder) not in maps.read_text()
+
+
+@both_ways
+def test_a_damaged_table_is_a_miss_and_is_stored_again(cache, folder, maps):
+    cache = cache._replace(maps=maps)
+    expected = stored_tables(cache, "key", 1)
+    (path,) = folder.glob("*.table")
+    whole = path.read_bytes()
+    flipped = whole[:50_000] + bytes([whole[50_000] ^ 1]) + whole[50_001:]
+    damages = [partial(path.write_bytes, data) for data in (b"", whole[:-1], whole + b"x", flipped)]
+    for damage in (*damages, path.unlink, partial(path.chmod, 0o666)):
+        damage()
+        assert cache.load("key") is None
+        stored_tables(cache, "key", 1)
+        assert contents(cache.load("key")) == expected
+
+
+@both_ways
+def test_tables_count_towards_the_bound_and_stay_while_they_are_used(cache, folder, maps):
+    cache = cache._replace(maps=maps)
+    stored_tables(cache, "evicted", 100)
+    expected, in_use = [table_of(100).data.tobytes()], cache.load("evicted")
+    for key in range(8):
+        stored_tables(cache, key, 2 * key, 2 * key + 1)
+        for path in folder.iterdir():
+            os.utime(path, (0, path.stat().st_mtime - 10))
+        assert cache.load(0) is not None
+        assert sum(path.stat().st_size for path in folder.iterdir()) <= 1 << 20
+    stored_tables(cache, "too large", *range(20, 31))
+    assert [key for key in (*range(8), "too large") if cache.load(key)] == [0, 4, 5, 6, 7]
+    assert not (folder / f"{in_use[0].name}.table").exists() and contents(in_use) == expected
+
+
+def test_mapping_comes_from_the_environment(monkeypatch):
+    monkeypatch.delenv("LOOPWISE_CACHE_MAP", raising=False)
+    assert not Cache.chosen("folder").maps
+    monkeypatch.setenv("LOOPWISE_CACHE_MAP", "on")
+    assert Cache.chosen("folder").maps
+    monkeypatch.setenv("LOOPWISE_CACHE_MAP", "perhaps")
+    with pytest.raises(lw.OptionError, match="LOOPWISE_CACHE_MAP"):
+        Cache.chosen("folder")

@@ -43,10 +43,10 @@ def reduced(kind: str, recipe: Recipe, **state: object) -> Reduced:
         "version": VERSION,
         "kind": kind,
         "source": {
-            "content": data,
+            "content": bytes(data),
             "form": snapshot.form,
             "subsampling": snapshot.subsampling,
-            "external": snapshot.external,
+            "external": {extent: bytes(part) for extent, part in snapshot.external.items()},
         },
         "options": {
             "shapes": options.shapes,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loopwise.codegen.program import ModuleGenerator
+from loopwise.codegen.weights import WeightLayout
 from loopwise.graph import Array, Dim, Symbol
 from loopwise.graph.types import INT64
 from loopwise.kernel import loops
@@ -44,9 +45,9 @@ class ProbedGenerator(ModuleGenerator):
         self.sites: list[CallSite] = []
         self._amounts = amounts
         self._rows: dict[int, int] = {}  # By the identity of a call.
-        self._switch = program.weight_bytes
-        program.weight_bytes += (len(kernels(program.commands)) + 2) * ALIGNMENT
-        super().__init__(program, conditions, target, flushes_denormals)
+        weights = WeightLayout(program, shares_tables=True)
+        self._switch = weights.reserve((len(kernels(program.commands)) + 2) * ALIGNMENT)
+        super().__init__(program, conditions, target, flushes_denormals, weights=weights)
 
     def views(self, weights: Array) -> tuple[Array, Array]:
         """The switch, and the tallies: one for each site, then one for a probe around nothing."""
@@ -62,7 +63,8 @@ class ProbedGenerator(ModuleGenerator):
     def _run(self) -> Function:
         run = super()._run()
         probed = self._probed(run.body) + self._around([], len(self.sites), [])
-        run.body = [If(Memory(self.blocks[Role.CONSTANT], self._switch), probed, run.body)]
+        is_on = Memory(self.blocks[Role.CONSTANT], self._switch // 8) > 0
+        run.body = [If(is_on, probed, run.body)]
         return run
 
     def _probed(self, statements: Sequence[Statement]) -> list[Statement]:

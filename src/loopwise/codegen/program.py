@@ -7,14 +7,14 @@ from loopwise.codegen.driver import Driver
 from loopwise.codegen.module import Module
 from loopwise.codegen.tiles import pointer_origins, share_of, tile_function
 from loopwise.codegen.twins import CellKey
-from loopwise.graph import Array, Dim, Symbol, dims
+from loopwise.codegen.weights import WeightLayout
+from loopwise.graph import Dim, Symbol, dims
 from loopwise.graph.types import BOOL, INT64
 from loopwise.kernel.loops import Call, For, Function, If, Let, Memory, Return, Statement, Store
 from loopwise.kernel.program import Branch, Command, Kernel, Loop, Program, uses_threads
 from loopwise.kernel.scalar import as_scalar
 from loopwise.kernel.tensors import Buffer, Role, extent
 from loopwise.runtime.executable import MEASURE, RUN, Executable, Slot
-from loopwise.runtime.memory import aligned_bytes
 from loopwise.targets.target import Target
 
 _LARGEST_CELL = 6  # A loop of up to this many kernels is one function, with no calls inside.
@@ -42,7 +42,7 @@ def executable_of(generator: "ModuleGenerator", assembler: Assembler) -> Executa
         return Slot(buffer.origin, buffer.dtype, tuple(shape))
 
     return Executable(
-        weights=take_weights(program),  # First, since other threads are still assembling.
+        weights=generator.weights.take(),  # First, since other threads are still assembling.
         code=assembler.finish(generator.module.last_piece()),
         inputs=tuple(map(slot, program.inputs)),
         outputs=tuple(
@@ -55,18 +55,6 @@ def executable_of(generator: "ModuleGenerator", assembler: Assembler) -> Executa
     )
 
 
-def take_weights(program: Program) -> Array:
-    """The block of weights. Each table is let go as it is copied, so none is held twice."""
-    block = aligned_bytes(program.weight_bytes)
-    for buffer, offset in program.offsets.items():
-        if buffer.data is not None:
-            assert isinstance(offset, int)
-            place = block[offset : offset + buffer.data.nbytes]
-            place.view(buffer.dtype).reshape(buffer.data.shape)[...] = buffer.data
-            buffer.data = None
-    return block
-
-
 class ModuleGenerator:
     def __init__(
         self,
@@ -76,13 +64,16 @@ class ModuleGenerator:
         flushes_denormals: bool = False,
         stream_entries: Callable[[Driver], Mapping[str, Function]] = Driver.push_entries,
         take_piece: Callable[[str], None] | None = None,
+        weights: WeightLayout | None = None,
     ) -> None:
+        self.weights = weights or WeightLayout(program, shares_tables=True)
+        self._lookups: list[Statement] = []  # Of the large tables that the next command reads.
         self.program = program
         self.module = Module(target, flushes_denormals, take_piece)
         self.messages: list[str] = []
         self.blocks = {
             Role.SCRATCH: Buffer(BOOL, (program.arena_bytes,), Role.SCRATCH),
-            Role.CONSTANT: Buffer(BOOL, (program.weight_bytes,), Role.CONSTANT),
+            Role.CONSTANT: Buffer(INT64, (self.weights.block_bytes // 8,), Role.CONSTANT),
         }
         if program.protocol:
             self.blocks[Role.STATE] = Buffer(INT64, (program.state_bytes // 8,), Role.STATE)
@@ -119,11 +110,25 @@ class ModuleGenerator:
 
     def _pointer(self, buffer: Buffer, element: Dim = 0) -> tuple[Buffer, Dim]:
         base = self.blocks.get(buffer.role, buffer)
+        return base, self._offset(buffer) + element * buffer.dtype.itemsize
+
+    def _offset(self, buffer: Buffer) -> Dim:
+        if buffer in self.weights.rows:
+            distance, directory = Symbol("table"), self.blocks[Role.CONSTANT]
+            self._lookups.append(Let(distance, Memory(directory, self.weights.rows[buffer])))
+            return distance
+        if buffer.role is Role.CONSTANT:
+            return self.weights.offsets[buffer]
         copy = self.part * self.program.own_bytes if buffer in self.program.own else 0
-        return base, self.program.offsets.get(buffer, 0) + copy + element * buffer.dtype.itemsize
+        return self.program.offsets.get(buffer, 0) + copy
 
     def _block(self, commands: Sequence[Command]) -> list[Statement]:
-        return [self._command(command) for command in commands]
+        statements: list[Statement] = []
+        for command in commands:
+            statement = self._command(command)
+            statements += [*self._lookups, statement]
+            self._lookups.clear()
+        return statements
 
     def _call(self, cell: Sequence[Kernel], step: Symbol | None = None) -> Statement:
         origins = pointer_origins(cell, step)

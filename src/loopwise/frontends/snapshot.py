@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from loopwise.errors import ModelError
+from loopwise.frontends.copies import Range, private_copies
 from loopwise.frontends.paths import Extent, external_file, require_file
+from loopwise.runtime.mapping import pieces
 
 if TYPE_CHECKING:
     import onnx
@@ -39,7 +41,7 @@ def is_text_path(path: str | os.PathLike[str]) -> bool:
     return Path(path).suffix.lower() in _TEXT_SUFFIXES
 
 
-def read_file(source: object) -> tuple[bytes, str]:
+def read_file(source: object) -> tuple[bytes | memoryview, str]:
     """The content of a path or a buffer, and what to call it in errors."""
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source), "the bytes given"
@@ -48,17 +50,17 @@ def read_file(source: object) -> tuple[bytes, str]:
     label = f'"{source}"'
     require_file(source, ModelError)
     try:
-        return Path(source).read_bytes(), label
+        return private_copies([(Path(source), 0, os.path.getsize(source))])[0], label
     except OSError as error:
         raise ModelError(f"Cannot read {label}: {error.strerror}.\n  Check the path.") from error
 
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    content: bytes | onnx.ModelProto
+    content: bytes | memoryview | onnx.ModelProto
     form: Literal["binary", "text", "kaldi"] = "binary"  # Binary is ONNX, or Kaldi by its mark.
     subsampling: int = 1
-    external: dict[Extent, bytes] = field(default_factory=dict)
+    external: dict[Extent, bytes | memoryview] = field(default_factory=dict)
     label: str = "the model"  # What errors call it.
     path: Path | None = None
 
@@ -88,17 +90,20 @@ class Snapshot:
 
     @property
     def is_kaldi(self) -> bool:
-        is_marked = isinstance(self.content, bytes) and _KALDI_START.match(self.content)
+        is_marked = isinstance(self.content, bytes | memoryview) and _KALDI_START.match(
+            self.content
+        )
         return self.form == "kaldi" or (self.form == "binary" and bool(is_marked))
 
     @property
     def may_have_external_data(self) -> bool:
-        is_onnx_file = self.path is not None and not self.is_kaldi
-        return is_onnx_file and isinstance(self.content, bytes) and b"location" in self.content
+        if self.path is None or self.is_kaldi or not isinstance(self.content, bytes | memoryview):
+            return False
+        return any(b"location" in bytes(piece) for piece in pieces(self.content, overlap=8))
 
-    def data(self) -> bytes | None:
+    def data(self) -> bytes | memoryview | None:
         """The content as bytes. None for a message that is too large for protobuf to write."""
-        if isinstance(self.content, bytes):
+        if isinstance(self.content, bytes | memoryview):
             return self.content
         from google.protobuf.message import EncodeError
 
@@ -109,9 +114,10 @@ class Snapshot:
 
     def extents(self) -> list[Extent]:
         """The external data that the model names."""
-        from loopwise.frontends.onnx.parsing import external_extents, parse_model
+        from loopwise.frontends.onnx.parsing import external_extents, parse_in_place
 
-        return external_extents(parse_model(self.content, self.form == "text", self.label))
+        model, inside = parse_in_place(self.content, self.form == "text", self.label)
+        return [] if inside else external_extents(model)
 
     def with_external_data(self, extents: Callable[[], list[Extent]]) -> Snapshot | None:
         """A snapshot that needs no files, or None if some cannot be read.
@@ -121,15 +127,15 @@ class Snapshot:
         if self.path is None or not self.may_have_external_data:
             return self
         try:
-            return replace(self, external={e: _read(self.path, *e) for e in extents()})
+            ranges = {extent: _range_of(self.path, *extent) for extent in extents()}
+            copies = private_copies(list(ranges.values()))
+            return replace(self, external=dict(zip(ranges, copies, strict=True)))
         except EXTERNAL_ERRORS:
             return None
 
 
-def _read(model: Path, location: str, offset: int, length: int) -> bytes:
+def _range_of(model: Path, location: str, offset: int, length: int) -> Range:
     path = external_file(model, location)
     if not 0 <= offset <= offset + length <= path.stat().st_size:
         raise ValueError(location)
-    with path.open("rb") as file:
-        file.seek(offset)
-        return file.read(length)
+    return path, offset, length

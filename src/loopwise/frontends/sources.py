@@ -7,10 +7,9 @@ import onnx
 
 from loopwise.errors import ModelError
 from loopwise.frontends.kaldi import read_kaldi
-from loopwise.frontends.onnx.parsing import parse_model, share_weights
+from loopwise.frontends.onnx.parsing import parse_in_place, parse_model
 from loopwise.frontends.onnx.reader import read_model
 from loopwise.frontends.onnx.sizes import require_within_limits
-from loopwise.frontends.onnx.tensors import Outside
 from loopwise.frontends.snapshot import Snapshot
 from loopwise.graph import Graph
 
@@ -27,9 +26,10 @@ def load_graph(source: ModelSource | Snapshot, *, snapshot: bool = False) -> Gra
             f"Cannot read a model from a {type(source).__name__}.\n  "
             "Pass a path, bytes, ONNX text, an onnx.ModelProto or a loopwise.Graph."
         )
-    if given.is_kaldi and isinstance(given.content, bytes):
-        return read_kaldi(given.content, given.label, given.subsampling)
-    model = parse_model(given.content, given.form == "text", given.label)
+    if given.is_kaldi and isinstance(given.content, bytes | memoryview):
+        return read_kaldi(bytes(given.content), given.label, given.subsampling)
+    parsing = given.content, given.form == "text", given.label
+    model, inside = parse_in_place(*parsing) if given is source else (parse_model(*parsing), {})
     if not model.graph.output or not model.opset_import:
         lack = "opset" if model.graph.output else "graph with outputs"
         raise ModelError(
@@ -39,7 +39,4 @@ def load_graph(source: ModelSource | Snapshot, *, snapshot: bool = False) -> Gra
     require_within_limits(model)
     if given is not source:  # Its external data is read from the files when it is needed.
         return read_model(model, given.path and given.path.absolute())
-    outside: Outside = given.external
-    if not outside and given.form == "binary" and isinstance(given.content, bytes):
-        model, outside = share_weights(model, given.content)
-    return read_model(model, outside or None)
+    return read_model(model, inside or given.external or None)

@@ -80,4 +80,4 @@ class ChunkCompiler:
         return pipeline.compile_stream(model_of(analysis, self._source_bytes()), self.options)
 
     def _source_bytes(self) -> bytes:
-        return (self.recipe.snapshot and self.recipe.snapshot.data()) or b""
+        return bytes((self.recipe.snapshot and self.recipe.snapshot.data()) or b"")

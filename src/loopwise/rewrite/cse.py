@@ -14,6 +14,7 @@ from loopwise.frontends.onnx.tensors import is_sparse
 from loopwise.graph import Editor, Graph, Node, Value, Weights
 from loopwise.ops import definition
 from loopwise.rewrite.dead_code import is_preserved, remove_unread, with_nested
+from loopwise.runtime.mapping import release_sources
 
 _RANDOM = frozenset(
     {"Bernoulli", "Dropout", "Multinomial"}
@@ -136,6 +137,7 @@ def _type_key(weights: Weights) -> Hashable:
 def _sample_key(weights: Weights) -> Hashable:
     array = weights.array
     sample = b"" if array.dtype.hasobject else array.flat[:: array.size // _SAMPLE].tobytes()
+    release_sources()  # Each element that is read maps many pages.
     return "sample", array.dtype, array.shape, sample
 
 

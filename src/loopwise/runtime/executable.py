@@ -17,6 +17,7 @@ from loopwise.runtime.memory import Array, aligned_bytes
 from loopwise.runtime.pool import PARALLEL, parallel_address
 from loopwise.runtime.state import StreamFacts
 from loopwise.runtime.support import adopt_support_objects, support_object
+from loopwise.runtime.weights import PackedWeights
 
 # Each entry takes one array of 64-bit words, and returns 0 on success. `codegen/driver.py`
 # describes those of a stream.
@@ -61,7 +62,7 @@ class _Measured(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Executable:
     code: tuple[bytes, ...]  # Object files.
-    weights: Array
+    weights: PackedWeights
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
     messages: tuple[str, ...]
@@ -96,12 +97,12 @@ class Executable:
             return None
         call = native_call(
             self.library.addresses[RUN],
-            (aligned_bytes(run.arena_bytes), self.weights),
+            (aligned_bytes(run.arena_bytes), self.weights.block),
             run.inputs,
             run.outputs,
             run.sizes,
             long_frames=-1 if run.sizes or self.work > LONG_RUN else 0,
-            owner=self.library,
+            owner=(self.library, self.weights),
         )
         return Binding(call, self.messages, run.arena_bytes)
 

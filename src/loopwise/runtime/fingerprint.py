@@ -13,6 +13,8 @@ from blake3 import blake3
 
 from loopwise.options import IMPORTED_AT
 from loopwise.runtime.machine import llvm_version
+from loopwise.runtime.mapping import pieces
+from loopwise.runtime.memory import bytes_of
 from loopwise.targets.host import host_caches, host_processor
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -24,14 +26,11 @@ def digest(item: object) -> str:
     while pending:
         item = pending.pop()
         data: bytes | memoryview = b""
-        if isinstance(item, bytes):
+        if isinstance(item, bytes | memoryview):
             label, data = "bytes", item
         elif isinstance(item, np.ndarray):
             label = f"array {item.dtype!r} {item.shape}"
-            if item.dtype.hasobject:
-                data = repr(item.tolist()).encode()
-            else:
-                data = np.ascontiguousarray(item).reshape(-1).view(np.uint8).data
+            data = repr(item.tolist()).encode() if item.dtype.hasobject else bytes_of(item).data
         elif isinstance(item, Mapping):
             label = f"mapping {len(item)}"
             pending += item.items()
@@ -41,7 +40,8 @@ def digest(item: object) -> str:
         else:
             label = f"value {item!r}"
         hasher.update(f"{len(label)} {len(data)} {label}".encode(errors="surrogatepass"))
-        hasher.update(data)
+        for piece in pieces(data):
+            hasher.update(piece)
     return hasher.hexdigest()
 
 

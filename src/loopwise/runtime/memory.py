@@ -21,9 +21,14 @@ def aligned_bytes(size: int) -> Array:
     return block[start : start + size]
 
 
+def bytes_of(array: Array) -> Array:
+    """The elements in order as bytes, with no copy where they already lie that way."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
 def transient_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """A large array gets pages of its own, which go back to the system when it is dropped."""
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _LARGE:
         return np.zeros(shape, dtype)
-    return np.frombuffer(mmap.mmap(-1, nbytes), dtype).reshape(shape)
+    return np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), dtype).reshape(shape)

@@ -56,12 +56,12 @@ class NativeStream:
         addresses = executable.library.addresses
         return native_call(
             addresses[entry],
-            (self._arena, executable.weights, self._state, self._workspace),
+            (self._arena, executable.weights.block, self._state, self._workspace),
             inputs,
             outputs,
             (),
             long_frames=long_frames,
-            owner=(executable.library, self._journal),
+            owner=(executable.library, executable.weights, self._journal),
             stream=StreamCall(addresses[measure], self._journal.fields, self._most_frames),
         )
 

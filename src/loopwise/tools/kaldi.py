@@ -20,7 +20,8 @@ def load_kaldi(
     `output` [ceil(T / subsampling), dim]. The file does not store `subsampling`; chain models
     use 3. With `online_ivectors`, `ivector` is [T, dim], with a row for each frame.
     """
-    graph = read_kaldi(*read_file(path), subsampling, online_ivectors)
+    content, label = read_file(path)
+    graph = read_kaldi(bytes(content), label, subsampling, online_ivectors)
     resolve_delays(graph)
     remove_dead_code(graph)
     return graph

@@ -8,7 +8,7 @@ from loopwise.tools.explain.recorder import Build
 
 
 def test_a_disturbance_of_every_run_is_charged_to_no_kernel(monkeypatch):
-    build = Build([], [], None, {}, 0, [], np.zeros(1, int), np.zeros((4, 8), int))
+    build = Build([], [], None, {}, [], np.zeros(1, int), np.zeros((4, 8), int))
     clock, victims = [0.0], cycle(range(3))
 
     def run():

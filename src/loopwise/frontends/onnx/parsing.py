@@ -1,6 +1,7 @@
 """Turns bytes into a model's message, and finds the weights that lie outside it."""
 
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import onnx
 import onnx.parser
@@ -9,9 +10,10 @@ from google.protobuf.message import DecodeError
 from loopwise.errors import ModelError
 from loopwise.frontends.onnx.sizes import require_within_limits
 from loopwise.frontends.onnx.tensors import extent_of, place_outside
+from loopwise.frontends.onnx.wire import LEAST_CUT, without_raw_data
 from loopwise.frontends.paths import Extent
 
-_LEAST_SHARED = 1 << 16  # Smaller tensors are simply copied.
+Content: TypeAlias = bytes | memoryview | onnx.ModelProto
 
 # Files that are often taken for ONNX models, by their first bytes.
 _LOOKALIKES = {
@@ -24,10 +26,32 @@ _LOOKALIKES = {
 }
 
 
-def parse_model(content: bytes | onnx.ModelProto, is_text: bool, label: str) -> onnx.ModelProto:
-    if not isinstance(content, bytes):
+def parse_model(content: Content, is_text: bool, label: str) -> onnx.ModelProto:
+    if not isinstance(content, bytes | memoryview):
         return content
-    return _parse_text(content, label) if is_text else _parse_binary(content, label)
+    return _parse_text(bytes(content), label) if is_text else _parse_binary(bytes(content), label)
+
+
+def parse_in_place(
+    content: Content, is_text: bool, label: str
+) -> tuple[onnx.ModelProto, dict[Extent, memoryview]]:
+    """The model with its large weights as external data, and those as views of `content`.
+
+    A model that has external data of its own is parsed whole.
+    """
+    if is_text or not isinstance(content, bytes | memoryview) or len(content) < 64 * LEAST_CUT:
+        return parse_model(content, is_text, label), {}
+    try:
+        rest, cuts = without_raw_data(view := memoryview(content))
+    except ValueError:  # Protobuf either reads it after all, or says what is wrong.
+        return parse_model(content, is_text, label), {}
+    model = _parse_binary(rest, label)
+    if cuts and any(_external_tensors(model)):
+        return parse_model(content, is_text, label), {}
+    for index, (start, length) in cuts.items():
+        model.graph.initializer[index].ClearField("external_data")
+        place_outside(model.graph.initializer[index], start, length)
+    return model, {("", at, length): view[at : at + length] for at, length in cuts.values()}
 
 
 def _parse_binary(data: bytes, label: str) -> onnx.ModelProto:
@@ -58,27 +82,6 @@ def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     return copy
-
-
-def share_weights(
-    model: onnx.ModelProto, content: bytes
-) -> tuple[onnx.ModelProto, dict[Extent, memoryview]]:
-    """`model` with its large weights as external data, and those as views of its `content`.
-
-    The message and the arrays would otherwise each hold another copy. `model` is used up.
-    """
-    if len(content) < 64 * _LEAST_SHARED or next(_external_tensors(model), None):
-        return model, {}
-    shared, end = {}, 0
-    for tensor in model.graph.initializer:
-        data = tensor.raw_data
-        if len(data) >= _LEAST_SHARED and (start := content.find(data, end)) >= 0:
-            end = start + len(data)
-            shared["", start, len(data)] = memoryview(content)[start:end]
-            tensor.ClearField("raw_data")
-            tensor.ClearField("external_data")
-            place_outside(tensor, start, len(data))
-    return copy_of(model), shared  # Only a new message gives the memory back.
 
 
 def external_extents(model: onnx.ModelProto) -> list[Extent]:

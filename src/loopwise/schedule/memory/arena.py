@@ -1,17 +1,15 @@
 """Gives scratch buffers offsets in one arena, and constants offsets in one block of weights."""
 
 import bisect
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, cycle, islice
 from typing import TypeAlias
 
-import numpy as np
-
 from loopwise.graph import Dim, dims
 from loopwise.kernel.program import Branch, Command, Kernel, flatten
 from loopwise.kernel.tensors import Access, Buffer, Role
+from loopwise.runtime.weights import table_name
 from loopwise.schedule.estimates import Estimate
 from loopwise.targets.target import ALIGNMENT
 
@@ -196,14 +194,12 @@ def plan_state(commands: Sequence[Command]) -> tuple[dict[Buffer, Dim], int]:
 def plan_weights(commands: Sequence[Command]) -> tuple[dict[Buffer, Dim], int]:
     """Offsets in order of first use, and the size of the block. Equal tables are stored once."""
     offsets: dict[Buffer, Dim] = {}
-    stored: dict[bytes, int] = {}
+    stored: dict[str, int] = {}
     size = 0
     for buffer in _in_order_of_use(commands):
         if buffer.data is not None:
-            data = np.ascontiguousarray(buffer.data).reshape(-1).view(np.uint8)
-            digest = hashlib.sha256(data.data).digest()
-            if digest not in stored:
-                stored[digest] = size
-                size += data.size + -data.size % ALIGNMENT
-            offsets[buffer] = stored[digest]
+            if (name := table_name(buffer.data)) not in stored:
+                stored[name] = size
+                size += buffer.data.nbytes + -buffer.data.nbytes % ALIGNMENT
+            offsets[buffer] = stored[name]
     return offsets, size

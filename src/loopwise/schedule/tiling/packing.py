@@ -15,7 +15,9 @@ from loopwise.kernel.interpret import is_constant, tabulate
 from loopwise.kernel.program import Kernel
 from loopwise.kernel.scalar import Scalar
 from loopwise.kernel.tensors import Access, Buffer, Load, extent, loads
+from loopwise.runtime.mapping import release_sources
 from loopwise.runtime.memory import transient_zeros
+from loopwise.runtime.weights import LEAST_SHARED, deduplicated
 from loopwise.targets.target import Target
 
 _LEAST_HALVED = 2 / 3  # Of the L1 cache. Smaller weights stay in it.
@@ -52,7 +54,9 @@ def pack_constants(kernel: Kernel, target: Target) -> None:
     packed: dict[Load, Scalar] = {}
     for (axes, _), bundle in bundles.items():
         table, address, gap = _pack(kernel, axes, list(bundle))
-        buffer = Buffer.constant(_narrowest(table, kernel, axes, target))
+        buffer = Buffer.constant(deduplicated(_narrowest(table, kernel, axes, target)))
+        if table.nbytes >= LEAST_SHARED:
+            release_sources()
         for index, load in enumerate(bundle):
             packed[load] = Access(buffer, (address + index * gap,)).to(load.dtype)
     kernel.change_loads(lambda load: packed.get(load, load))

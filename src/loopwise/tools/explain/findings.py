@@ -65,7 +65,7 @@ class _SteadyCommands:
             kernels=len(self.kernels),
             inplace=sum(is_in_place(program, kernel) for kernel in self.kernels),
             arena_bytes=self.size(program.arena_bytes),
-            weight_bytes=build.weight_bytes,
+            weight_bytes=build.program.weight_bytes,
             state_bytes=program.state_bytes if program.controls else 0,
             allocations=tuple(blocks),
             live_bytes=tuple(arena.live_bytes(blocks, len(self.rows))),
@@ -79,7 +79,7 @@ class _SteadyCommands:
                 place = self._place(buffer)
                 places[place] = max(places.get(place, 0), self.size(buffer.nbytes))
         program = self.program
-        private = self.size(program.arena_bytes) + program.state_bytes + self.build.weight_bytes
+        private = self.size(program.arena_bytes) + program.state_bytes + program.weight_bytes
         ports = sum(self.size(buffer.nbytes) for buffer in (*program.inputs, *program.outputs))
         touched = sum(row[AMOUNTS + 2] for _, row in self.rows)
         return int(min(sum(places.values()), private + ports, touched))

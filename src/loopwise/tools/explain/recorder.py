@@ -34,7 +34,6 @@ class Build:
     loops: list[LoopWork]
     program: Program
     sizes: Mapping[Symbol, int]  # The run-time sizes of the run that it was compiled in.
-    weight_bytes: int  # Without the tallies.
     sites: list[CallSite]
     switch: Array
     tallies: Array
@@ -121,12 +120,11 @@ class Recorder(Observer):
     def generate(
         self, program: Program, conditions: Sequence[Dim], target: Target, flushes_denormals: bool
     ) -> Executable:
-        weight_bytes = program.weight_bytes
         generator = ProbedGenerator(program, conditions, target, flushes_denormals, work.amounts)
         executable = executable_of(generator, Assembler(target))
-        views = generator.views(executable.weights)
+        views = generator.views(executable.weights.block)
         log = self._log.passes, self._loops
-        self.builds.append(Build(*log, program, self._sizes, weight_bytes, generator.sites, *views))
+        self.builds.append(Build(*log, program, self._sizes, generator.sites, *views))
         return executable
 
 

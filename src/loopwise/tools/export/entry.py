@@ -9,6 +9,7 @@ from typing import Any
 from loopwise import pipeline
 from loopwise.codegen.driver import Driver
 from loopwise.codegen.program import ModuleGenerator
+from loopwise.codegen.weights import WeightLayout
 from loopwise.errors import OptionError, UnsupportedError, quoted
 from loopwise.frontends.snapshot import path_of
 from loopwise.frontends.sources import ModelSource
@@ -96,7 +97,10 @@ def export(
             chunks = to_chunks(graph.clone(), request, options)
         program = pipeline.schedule_chunks(chunks, options, processor)
     flushes = bool(chunks and chunks.flushes_denormals)
-    generator = ModuleGenerator(program, [], processor, flushes, Driver.chunk_entries)
+    weights = WeightLayout(program, shares_tables=False)
+    generator = ModuleGenerator(
+        program, [], processor, flushes, Driver.chunk_entries, weights=weights
+    )
     interface = describe(prefix, generator, chunks, options.seed or 0)
     code = object_file(interface, generator, initial)
     source = example(interface, make_vector(graph, request, options, interface))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from loopwise.codegen.program import ModuleGenerator, take_weights
+from loopwise.codegen.program import ModuleGenerator
 from loopwise.errors import UnsupportedError
 from loopwise.kernel.program import Program
 from loopwise.recurrence.draws import KEY
@@ -36,7 +36,7 @@ def object_file(
             f"Cannot export the model: its weights take {program.weight_bytes:,} bytes, and an "
             f"object file holds {_MOST_WEIGHT_BYTES:,}.\n  Quantize the model, or cut it in parts."
         )
-    kernels, weights = generator.module.text(is_private=True), take_weights(program).data
+    kernels, weights = generator.module.text(is_private=True), generator.weights.take_small().data
     # LLVM gets zeros after a mark, since weights in its text form would take many times their size.
     digest = hashlib.sha256(f"{interface.prefix} {kernels} {generator.messages}".encode()).digest()
     mark = STAMP.encode() + digest
