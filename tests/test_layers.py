@@ -16,7 +16,8 @@ COMPILER = ["graph", "kernel", "ops", "rewrite", "recurrence", "streaming", "sch
 LAYERS = [
     *RUNTIME,
     *("graph", "kernel", "ops", "frontends"),
-    *("rewrite", "recurrence", "streaming", "schedule", "codegen", "pass_runner", "pipeline"),
+    *("rewrite", "recurrence", "streaming", "schedule"),
+    *("progress", "codegen", "pass_runner", "pipeline"),
     *("jit", "tools", "compat", "backend", "cli", "__main__"),
 ]
 MAY_USE_PROTOBUF = {"frontends", "jit", "tools", "compat", "cli"}

@@ -1,5 +1,6 @@
 """Runs a pass: tells the observer and, under LOOPWISE_DUMP, writes out and verifies its result."""
 
+import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,6 +11,7 @@ from loopwise.errors import EditError
 from loopwise.graph import Dim, Graph, Symbol, format_graph, verify
 from loopwise.kernel import format_ir
 from loopwise.kernel.program import Command, Program
+from loopwise.progress import report_progress, showing_progress
 from loopwise.runtime.executable import Executable
 from loopwise.schedule.checker import ProgramError, check_if_small
 from loopwise.schedule.program import Lowered
@@ -52,10 +54,27 @@ def observed(by: Observer) -> Iterator[None]:
         observer.reset(token)
 
 
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Around a compile, or a part of one: shows its progress, and pauses the collector.
+
+    Passes make many small objects that live to the end. Scanning them would be wasted time.
+    """
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        with showing_progress():
+            yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def run(
     name: str, change: Callable[Concatenate[F, P], T], form: F, *args: P.args, **named: P.kwargs
 ) -> T:
     """Run a pass that changes `form` in place."""
+    report_progress(name)
     result = change(form, *args, **named)
     passed(name, form, result)
     return result
@@ -65,6 +84,7 @@ def passed(
     name: str, form: F, result: object = None, sizes: Mapping[Symbol, int] | None = None
 ) -> F:
     """Report `form` as what a pass has made, and return it. A `Program` is verified at `sizes`."""
+    report_progress(name)
     observer.get().passed(name, form, result)
     if is_dumping():
         # The file comes first, since it is most wanted when it is wrong.

@@ -8,9 +8,7 @@ a stream    prepare   streaming.to_chunks       schedule_chunks   schedule_items
 LOOPWISE_DUMP, both write a file of that name.
 """
 
-import gc
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from loopwise import recurrence
@@ -19,7 +17,7 @@ from loopwise.frontends.sources import ModelSource, load_graph
 from loopwise.graph import Array, Assumptions, Dim, Graph, Symbol, dims
 from loopwise.kernel.program import Kernel, Program, kernels
 from loopwise.options import Options
-from loopwise.pass_runner import observer, passed, run
+from loopwise.pass_runner import compiling, observer, passed, run
 from loopwise.recurrence.draws import needs_key
 from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.rewrite.deciding import deciding_inputs
@@ -67,6 +65,7 @@ def load(model: ModelSource, options: Options) -> Graph:
     return graph
 
 
+@compiling()
 def prepare(model: ModelSource, options: Options, *, for_stream: bool = False) -> Graph:
     """The model after all the passes that do not depend on the shapes of a run."""
     graph = load(model, options)
@@ -90,6 +89,7 @@ def without_defaults(source: Graph, fed: Collection[str], states: Collection[str
     return graph
 
 
+@compiling()
 def specialize(
     source: Graph,
     options: Options,
@@ -136,6 +136,7 @@ def _hoist(graph: Graph, options: Options, target: Target) -> None:
     run("hoist from loops", hoist, graph, options)
 
 
+@compiling()
 def schedule(graph: Graph, options: Options, target: Target, members: int | None = None) -> Program:
     """The program of one stage: `recurrence.end_stage` has cut off what its results give sizes."""
     passed("end stage", graph)
@@ -145,6 +146,7 @@ def schedule(graph: Graph, options: Options, target: Target, members: int | None
     return schedule_items(lower_model(graph, options, target), options, target, members)
 
 
+@compiling()
 def schedule_chunks(model: ChunkModel, options: Options, target: Target) -> Program:
     """The program of a stream. Both graphs of `model` are simplified in place."""
     observer.get().began(model.steady)
@@ -155,19 +157,6 @@ def schedule_chunks(model: ChunkModel, options: Options, target: Target) -> Prog
     return schedule_items(lower_stream(model, options, target), options, target)
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Scheduling makes many small objects and no large garbage. Scanning them is wasted time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
 def schedule_items(
     lowered: Lowered, options: Options, target: Target, members: int | None = None
 ) -> Program:
@@ -220,7 +209,7 @@ def _threads(options: Options, target: Target) -> int:
     return min(options.threads or target.cores, target.cores)
 
 
-@_collector_paused()
+@compiling()
 def _generate(
     program: Program,
     conditions: Sequence[Dim],
@@ -257,6 +246,7 @@ def specialize_whole(
     return None if recurrence.end_stage(graph) else graph
 
 
+@compiling()
 def compile_batch(
     step: Graph,
     options: Options,

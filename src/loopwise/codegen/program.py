@@ -14,6 +14,7 @@ from loopwise.kernel.loops import Call, For, Function, If, Let, Memory, Return, 
 from loopwise.kernel.program import Branch, Command, Kernel, Loop, Program, uses_threads
 from loopwise.kernel.scalar import as_scalar
 from loopwise.kernel.tensors import Buffer, Role, extent
+from loopwise.progress import report_progress
 from loopwise.runtime.executable import MEASURE, RUN, Executable, Slot
 from loopwise.targets.target import Target
 
@@ -131,6 +132,7 @@ class ModuleGenerator:
         return statements
 
     def _call(self, cell: Sequence[Kernel], step: Symbol | None = None) -> Statement:
+        report_progress("generate")
         origins = pointer_origins(cell, step)
         key = CellKey(cell, step, origins)
         if (twin := self._twins.get(key.facts)) is None:

@@ -13,6 +13,7 @@ from loopwise.graph import Graph, dims
 from loopwise.graph.inputs import declared_inputs
 from loopwise.jit.chunk_records import Record, model_of, record_of
 from loopwise.jit.recipe import Recipe
+from loopwise.pass_runner import compiling
 from loopwise.rewrite.specialize import fix_constants
 from loopwise.runtime.chunk_stream import Signature
 from loopwise.runtime.executable import Executable
@@ -44,6 +45,7 @@ class ChunkCompiler:
         graph = pipeline.without_defaults(self.graph, dict(signature))
         return to_chunks(graph, self.request, replace(self.options, shapes=dict(signature)))
 
+    @compiling()
     def compiled(self, signature: Signature) -> Executable:
         return pipeline.compile_stream(self._chunks(signature), self.options)
 

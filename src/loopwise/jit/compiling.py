@@ -12,6 +12,7 @@ from loopwise.graph.inputs import declared_inputs
 from loopwise.jit.orders import Code, ModelOutline, Order
 from loopwise.jit.recipe import Recipe
 from loopwise.jit.stages import Handover
+from loopwise.pass_runner import compiling
 from loopwise.recurrence import end_stage
 from loopwise.recurrence.draws import KEY, add_key_input, needs_key
 from loopwise.rewrite.deciding import deciding_inputs
@@ -55,6 +56,7 @@ class OrderCompiler:
             elements,
         )
 
+    @compiling()
     def build(self, order: Order) -> tuple[Code, Graph | None]:
         """The code of the first stage, and the graph of the later one."""
         graph, options = self._specialized(order), self._recipe.options

@@ -15,6 +15,7 @@ from loopwise.graph.types import INT64
 from loopwise.jit.recipe import Recipe
 from loopwise.kernel.protocol import Output
 from loopwise.options import Options
+from loopwise.pass_runner import compiling
 from loopwise.recurrence.draws import add_key_state, needs_key
 from loopwise.rewrite.quantized import use_integer_products
 from loopwise.rewrite.specialize import fix_constants
@@ -111,6 +112,7 @@ class StepCompiler:
     def start(self, feeds: Signature) -> tuple[Feeds, bool]:
         return self.scanned(feeds).initial, self.scanned(feeds).flushes_denormals
 
+    @compiling()
     def compiled(self, feeds: Signature) -> Executable | None:
         model = self.scanned(feeds).in_chunks(1, self.options)
         return pipeline.compile_stream(model, self.options) if model else None

@@ -45,7 +45,8 @@ def channel_gains(weights: Array, windows: Sequence[SlidingWindow]) -> Array | N
         return None
     # Scaled by a power of two, so that each filter peaks just below 1.
     filters = np.ldexp(filters, -np.frexp(peaks)[1][:, None, None])[peaks > 0]
-    if (np.ldexp(filters, _SHORT_BITS) % 1 == 0).all((1, 2)).any():
+    units = filters * 2**_SHORT_BITS
+    if (units == np.rint(units)).all((1, 2)).any():
         return None
 
     power = np.square(filters, dtype=float)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import combinations, product
 
 from loopwise.graph import Symbol, dims
@@ -51,12 +52,12 @@ def _tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reus
     profile, axes = profiler.profile(patterns), profiler.axes
     cost, vector = best_vector_axis(profile)
     # A block that is full but for the last one counts as static.
-    is_static = [dims.at_most(extent(a), n) for a, n in zip(axes, profile.extents, strict=True)]
+    is_static = tuple(map(dims.at_most, map(extent, axes), profile.extents))
     lanes = 1
     if vector is not None:
         widest = profile.widest
         lanes = lanes_for(profile.extents[vector], widest) if is_static[vector] else widest
-    search = _TileSearch(profile, is_static, vector, lanes, target.registers)
+    search = _search_for(profile, is_static, vector, lanes, target.registers)
     running = running_axis(kernel)
     tile: Tile = {}
     reverses_on = None
@@ -65,14 +66,9 @@ def _tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reus
     elif kernel.guard is not None:
         # A tile is repaired whole, so it spans as few of the guard's positions as it can.
         tested = dependencies([kernel.guard])[kernel.guard]
-        tiles = (
-            each
-            for each in search.tiles()
-            if all(axes[axis] not in tested for axis, size in each.items() if size > 1)
-        )
-        tile = min(tiles, key=search.cost)
+        tile = search.cheapest(frozenset(i for i, axis in enumerate(axes) if axis in tested))
     elif profile.groups:
-        tile = min(search.tiles(), key=search.cost)
+        tile = search.cheapest(frozenset())
         if reuse.reverses_on and (narrow := search.cached_tile(tile, target.caches)):
             tile, reverses_on = narrow, reuse.reverses_on
         tile |= search.reduction_unrolling(tile)
@@ -93,7 +89,7 @@ class _TileSearch:
     def __init__(
         self,
         profile: Profile,
-        is_static: list[bool],
+        is_static: tuple[bool, ...],
         vector: int | None,
         lanes: int,
         registers: int,
@@ -104,6 +100,16 @@ class _TileSearch:
         self.counts = [-(-n // lanes) if i == vector else n for i, n in enumerate(profile.extents)]
         self.outside = profile.patterns_in(-1)
         self.operands = [profile.patterns_in(index) for index in range(len(profile.groups))]
+        self._cheapest: dict[frozenset[int], Tile] = {}
+        self._costs: dict[tuple[tuple[int, int], ...], float] = {}
+
+    def cheapest(self, narrow: frozenset[int]) -> Tile:
+        """The best tile that is one vector or row along each axis of `narrow`."""
+        if narrow not in self._cheapest:
+            tiles = (each for each in self.tiles() if all(each.get(i, 1) == 1 for i in narrow))
+            self._cheapest[narrow] = min(filter(self._fits, tiles), key=self.cost)
+            self._costs = {}
+        return dict(self._cheapest[narrow])
 
     def jump(self, axis: int) -> float:
         """How far the data moves along a reduction's axis. The vector axis counts as nearest."""
@@ -142,8 +148,7 @@ class _TileSearch:
             for pair in combinations(rows, 2):
                 sizes = (range(2, min(self.counts[axis], 6) + 1) for axis in pair)
                 heights += [dict(zip(pair, each, strict=True)) for each in product(*sizes)]
-        tiles = ({**width, **height} for width, height in product(widths, heights))
-        return (tile for tile in tiles if self._fits(tile))
+        return ({**width, **height} for width, height in product(widths, heights))
 
     def _fits(self, tile: Tile) -> bool:
         size = math.prod(tile.values())
@@ -189,10 +194,12 @@ class _TileSearch:
             regions.append([(axis, n, times) for n, times in kinds if n and times])
         total = 0.0
         for region in product(*regions):
-            shape = {axis: n for axis, n, _ in region if n > 1}
-            total += self._tile_cost(shape) * math.prod(times for _, _, times in region)
+            shape = tuple([(axis, n) for axis, n, _ in region if n > 1])
+            if (cost := self._costs.get(shape)) is None:
+                cost = self._costs[shape] = self._tile_cost(dict(shape))
+            total += cost * math.prod([times for _, _, times in region])
             # Code has a price too: it is compiled, and it passes through the instruction cache.
-            total += 0.5 * math.prod(shape.values()) * (self.profile.operations + 4)
+            total += 0.5 * math.prod([n for _, n in shape]) * (self.profile.operations + 4)
         return total
 
     def sliding_tile(self) -> Tile | None:
@@ -257,9 +264,13 @@ class _TileSearch:
         return unrolling
 
 
+# A search depends only on its arguments, which are plain numbers, and layers repeat.
+_search_for = lru_cache(1024)(_TileSearch)
+
+
 def _registers_loaded(operand: AccessPattern, tile: Tile) -> int:
     """The registers that one step of a reduction fills from `operand`."""
-    return math.prod(n for axis, n in tile.items() if operand.strides[axis] != 0)
+    return math.prod([n for axis, n in tile.items() if operand.strides[axis] != 0])
 
 
 def _operand_room(caches: Caches) -> tuple[int, int]:
