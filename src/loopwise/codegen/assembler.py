@@ -3,10 +3,24 @@
 import threading
 from collections import deque
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
+from loopwise.runtime.fingerprint import digest
 from loopwise.runtime.machine import WRITERS, ObjectWriter, parse
 from loopwise.targets.target import Target
+
+
+@dataclass(slots=True)
+class _Piece:
+    code: bytes | None = None  # Once it is assembled.
+
+
+@lru_cache(1024)
+def _recent_piece(text_digest: str, target: Target) -> _Piece:
+    """Stages and variants have many kernels in common. LLVM sees only the text and the target."""
+    return _Piece()
 
 
 class Assembler:
@@ -16,8 +30,9 @@ class Assembler:
         self._target = target
         self._own, *self._others = WRITERS[:threads]
         self._workers: dict[ObjectWriter, threading.Thread] = {}
-        self._waiting = deque[tuple[int, Any]]()
-        self._results: list[bytes | Exception | None] = []
+        self._waiting = deque[tuple[_Piece, Any]]()
+        self._pieces: list[_Piece] = []
+        self._error: Exception | None = None
         # Freeing a module takes several calls, and after each a worker would wait for the GIL.
         self._done = deque[Any]()
 
@@ -29,6 +44,8 @@ class Assembler:
 
     def add(self, text: str) -> None:
         self._enqueue(text)
+        if not self._waiting:
+            return
         busy = {writer for writer, worker in self._workers.items() if worker.is_alive()}
         if idle := [writer for writer in self._others if writer not in busy]:
             self._start(idle[0])
@@ -41,17 +58,16 @@ class Assembler:
         self._work(self._own)
         for worker in self._workers.values():
             worker.join()
-        objects = []
-        for result in self._results:
-            if not isinstance(result, bytes):
-                raise result or RuntimeError("A thread ended before LLVM gave its code.")
-            objects.append(result)
-        return tuple(objects)
+        objects = tuple(piece.code for piece in self._pieces if piece.code is not None)
+        if len(objects) < len(self._pieces):
+            raise self._error or RuntimeError("A thread ended before LLVM gave its code.")
+        return objects
 
     def _enqueue(self, text: str) -> None:
         self._done.clear()
-        self._results.append(None)
-        self._waiting.append((len(self._results) - 1, parse(text, self._target)))
+        self._pieces.append(piece := _recent_piece(digest(text.encode()), self._target))
+        if piece.code is None:
+            self._waiting.append((piece, parse(text, self._target)))
 
     def _start(self, writer: ObjectWriter) -> None:
         worker = threading.Thread(target=self._work, args=(writer,), name="loopwise-assembler")
@@ -62,11 +78,11 @@ class Assembler:
     def _work(self, writer: ObjectWriter) -> None:
         while True:
             try:
-                index, module = self._waiting.popleft()
+                piece, module = self._waiting.popleft()
             except IndexError:
                 return
             try:
-                self._results[index] = writer.write(module, self._target)
+                piece.code = writer.write(module, self._target)
             except RuntimeError as error:
-                self._results[index] = error
+                self._error = error
             self._done.append(module)

@@ -4,19 +4,20 @@ A large module can be given out in pieces as it grows. Where it is cut depends o
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from loopwise.codegen.half_floats import half_conversions
 from loopwise.codegen.llvm import ENTRY_PARAMETERS, FunctionWriter
 from loopwise.dump import dump, is_dumping
 from loopwise.kernel import format_ir
 from loopwise.kernel.loops import Function
+from loopwise.runtime.fingerprint import digest
 from loopwise.targets.target import Target
 
-# Characters in a piece. Each costs LLVM as much as 5,000 more would, and pages of its own.
+# Lengths in characters. A piece costs LLVM as much as 7,000 more would, and pages of its own.
 _LEAST_PIECE = 48_000
-_PIECE_GROWTH = 16  # A piece is longer by this fraction of all before it.
-_KERNEL = re.compile(r"@kernel\d+")
+_LEAST_ALONE = 24_000  # Such a kernel is a piece by itself, which other modules may have too.
+_KERNEL = re.compile(r"@(kernel\w+)")
 
 
 class Module:
@@ -29,34 +30,36 @@ class Module:
         self.target, self.flushes_denormals = target, flushes_denormals
         self.declarations: dict[str, None] = {}
         self.names: dict[str, str] = {}  # By the text of a function, so that twins share code.
-        self.definitions: list[str] = []  # Each from its result's type on.
+        self.definitions: dict[str, str] = {}  # By name, each from its result's type on.
         self.entries: dict[str, str] = {}  # The text of each, by its name.
         self._listings: list[str] = []  # The loop IR, for LOOPWISE_DUMP.
         self._take_piece = take_piece
-        self._given: dict[str, str] = {}  # The declarations of the kernels in pieces, by symbol.
-        self._given_length = 0
+        self._kept: dict[str, str] = {}  # The definitions that no piece has held.
 
     def add_kernel(self, function: Function) -> str:
         """Add `function` and return its name. If it takes a share, other threads can enter it."""
-        is_entry = function.share is not None or function.computes
-        text = FunctionWriter(function, self.target, self.declarations, is_entry).text()
+        is_entry, needs = function.share is not None or function.computes, dict[str, None]()
+        text = FunctionWriter(function, self.target, needs, is_entry).text()
         if text not in self.names:
-            name = self.names[text] = f"kernel{len(self.names)}"
+            self.declarations |= needs
+            is_alone = self._take_piece and len(text) >= _LEAST_ALONE and not _KERNEL.search(text)
+            suffix = f"_{digest(text.encode())[:32]}" if is_alone else len(self.names)
+            name = self.names[text] = f"kernel{suffix}"
             self._list(name, function)
-            result = "i32" if is_entry else "void"
-            self.definitions.append(f"{result} @{name}{text}")
-            self._give_piece()
+            self._define(name, "i32" if is_entry else "void", text)
+            if is_alone:
+                self._give([name], needs)
+            elif self._take_piece and sum(map(len, self._kept.values())) >= _LEAST_PIECE:
+                self._give(list(self._kept), self.declarations)
         return self.names[text]
 
-    def _give_piece(self) -> None:
-        waiting = self.definitions[len(self._given) :] if self._take_piece else []
-        length = sum(map(len, waiting))
-        if self._take_piece and length >= _LEAST_PIECE + self._given_length // _PIECE_GROWTH:
-            self._take_piece(self._piece([f"define {each}" for each in waiting]))
-            self._given_length += length
-            for each in waiting:
-                head = each[: each.index(" {")]
-                self._given[_KERNEL.findall(head)[0]] = f"declare {head}"
+    def _define(self, name: str, result: str, text: str) -> None:
+        self.definitions[name] = self._kept[name] = f"{result} @{name}{text}"
+
+    def _give(self, names: Sequence[str], declarations: Iterable[str]) -> None:
+        assert self._take_piece
+        functions = [f"define {self._kept.pop(name)}" for name in names]
+        self._take_piece(self._complete(declarations, functions, names))
 
     def add_entry(self, name: str, function: Function) -> None:
         self._list(name, function)
@@ -72,7 +75,7 @@ class Module:
         """An entry that runs `text` with denormals flushed, and then restores the caller's mode."""
         mode = self.target.architecture.float_mode
         self.declarations[mode.functions] = None
-        self.definitions.append(f"i32 @{name}.body{text}")
+        self._define(f"{name}.body", "i32", text)
         return f"""({ENTRY_PARAMETERS}) #0 {{
             %mode = call i64 @mode.get()
             %flushing = or i64 %mode, {mode.flushing_bits}
@@ -84,7 +87,7 @@ class Module:
 
     def text(self, is_private: bool = False) -> str:
         """A private module calls its entries `<name>.private`, and shows them to no linker."""
-        text = self._with_context(self._functions(0, is_private))
+        text = self._with_entries(self.definitions, is_private)
         if is_dumping():
             dump("generate.loops", "\n\n".join(self._listings))
             dump("generate.ll", text)
@@ -94,22 +97,24 @@ class Module:
         """The entries, and the kernels that no piece has held."""
         if is_dumping():
             self.text()
-        return self._piece(self._functions(len(self._given)))
+        return self._with_entries(self._kept)
 
-    def _functions(self, first: int, is_private: bool = False) -> list[str]:
+    def _with_entries(self, definitions: dict[str, str], is_private: bool = False) -> str:
         head = "define internal i32 @{}.private" if is_private else "define i32 @{}"
-        entries = [head.format(name) + text for name, text in self.entries.items()]
-        return [*(f"define internal {each}" for each in self.definitions[first:]), *entries]
+        functions = [f"define internal {each}" for each in definitions.values()]
+        functions += [head.format(name) + text for name, text in self.entries.items()]
+        return self._complete(self.declarations, functions, definitions)
 
-    def _piece(self, functions: Sequence[str]) -> str:
-        named = dict.fromkeys(symbol for each in functions for symbol in _KERNEL.findall(each))
-        earlier = [self._given[symbol] for symbol in named if symbol in self._given]
-        return self._with_context([*earlier, *functions])
-
-    def _with_context(self, functions: Sequence[str]) -> str:
-        bits = self.target.vector_bytes * 8
-        widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-        parts = [f'target triple = "{self.target.triple}"', *self.declarations, *functions]
+    def _complete(
+        self, declarations: Iterable[str], functions: Sequence[str], defined: Collection[str]
+    ) -> str:
+        """`functions`, with all else that LLVM needs to compile them."""
+        named = dict.fromkeys(name for each in functions for name in _KERNEL.findall(each))
+        outside = (self.definitions[name] for name in named if name not in defined)
+        parts = [f'target triple = "{self.target.triple}"', *declarations]
+        parts += [*(f"declare {each[: each.index(' {')]}" for each in outside), *functions]
         if any("half" in text for text in functions):
             parts.append(half_conversions(self.target))
+        bits = self.target.vector_bytes * 8
+        widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
         return "\n".join([*parts, f"attributes #0 = {{ nounwind noinline {widths} }}"])
