@@ -239,8 +239,13 @@ def test_a_run_of_refusals_costs_linear_work(monkeypatch):
     monkeypatch.setattr(AliasTracker, "_prove", lambda *args: proofs.append(prove(*args)))
     steps = "".join(f"v{i + 2} = Sub(v{i + 1}, v{i})\n" for i in range(300))
     model = parse(f"g (float[16] v0, float[16] v1) => (float[16] v301) {{ {steps} }}")
-    lw.plan(model, skip="fuse", cycle_detection="fast")
+    lw.plan(model, skip="fuse")
     assert 0 < len(proofs) < 20 * 300
+
+
+def test_the_fast_mode_builds_no_graph_for_operands(monkeypatch):
+    monkeypatch.setattr("loopwise.schedule.memory.inplace.DataFlow", None)
+    assert lw.plan(random_model(60), skip="fuse", cycle_detection="fast").inplace > 10
 
 
 def test_a_state_whose_slots_became_one_lends_no_memory_to_a_pair():

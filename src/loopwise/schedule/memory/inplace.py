@@ -47,8 +47,8 @@ def choose_in_place(
         rivals[claim.source] += 1
         if rivals[claim.source] <= _MOST_CLAIMS and claim.source not in kept:
             claims.append(claim)
-    if not claims:
-        return Choice([], list(dependences(block.effects)))
+    if mode == "fast":
+        claims = [claim for claim in claims if _is_only_reader(claim, readers, writers)]
 
     def priority(claim: Claim) -> tuple[int, ...]:
         """Large buffers choose first. Claims that move no command go before those that do."""
@@ -56,14 +56,26 @@ def choose_in_place(
         is_last = users[-1] == claim.writer
         return -estimate(claim.source.nbytes), not claim.is_copy, not is_last, len(users)
 
-    flow, granted = DataFlow(block, claims, mode), dict[Buffer, Claim]()
+    # An only reader waits for no other, so its claim needs no graph to be tried on.
+    flow = DataFlow(block, claims, mode) if claims and mode != "fast" else None
+    granted: dict[Buffer, Claim] = {}
     taken: set[Buffer] = set()
     for claim in sorted(claims, key=priority):
-        if claim.result not in granted and claim.source not in taken and grant({flow: [claim]}):
+        is_open = claim.result not in granted and claim.source not in taken
+        if is_open and (flow is None or grant({flow: [claim]})):
             granted[claim.result] = claim
-            if not claim.is_view:
+            if not (flow and claim.is_view):  # Only the graph can watch a source that lives on.
                 taken.add(claim.source)
-    return Choice(list(granted.values()), flow.dependences())
+    earlier = flow.dependences() if flow else list(dependences(block.effects))
+    return Choice(list(granted.values()), earlier)
+
+
+def _is_only_reader(
+    claim: Claim, readers: dict[Buffer, list[int]], writers: dict[Buffer, list[int]]
+) -> bool:
+    """Whether no other command reads what the last write leaves in the source."""
+    last = max(writers[claim.source], default=-1)
+    return [at for at in readers[claim.source][-2:] if at > last] == [claim.writer]
 
 
 def _possible_claims(
