@@ -12,7 +12,7 @@ from unittest.mock import patch
 import numpy as np
 
 import loopwise
-from loopwise.runtime import bridge, memory
+from loopwise.runtime import bridge, memory, weights
 
 # All of them now, since one that is imported later would escape the patches.
 _MODULES = [
@@ -67,6 +67,9 @@ class Guards:
     def aligned_bytes(self, size):
         return self.block(size, memory.SLACK, memory._ALIGNMENT, fill=0)
 
+    def room_for_tables(self, sizes):
+        return [self.aligned_bytes(size) for size in sizes]
+
     def output(self, _, dtype, rank, sizes):
         shape = sizes[:rank] if rank else []
         return self.block(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
@@ -78,12 +81,13 @@ class Guards:
 @contextmanager
 def guarded(seed):
     """Guards the arena, state, weights and outputs of models that are made and run inside."""
-    guards, original = Guards(seed), memory.aligned_bytes
+    guards = Guards(seed)
     new_array = _NewArray(guards.output)
     with ExitStack() as patches:
-        for module in _MODULES:
-            if vars(module).get("aligned_bytes") is original:
-                patches.enter_context(patch.object(module, "aligned_bytes", guards.aligned_bytes))
+        for original in (memory.aligned_bytes, weights.room_for_tables):
+            name = original.__name__
+            for module in (each for each in _MODULES if vars(each).get(name) is original):
+                patches.enter_context(patch.object(module, name, getattr(guards, name)))
         address = ctypes.cast(new_array, _WORD).value
         patches.enter_context(patch.object(bridge._bridge(), "new_array", address))
         yield guards

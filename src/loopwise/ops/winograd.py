@@ -26,6 +26,7 @@ from loopwise.kernel.tensors import Buffer, Position, Tensor
 from loopwise.kernel.views import replaced
 from loopwise.ops.windows import SlidingWindow
 from loopwise.ops.winograd_safety import channel_gains, uneven_tiles
+from loopwise.runtime.mapping import release_sources
 from loopwise.runtime.memory import transient_zeros
 
 # By their number, with infinity as the last. These amplify rounding errors least: 1.3 to 5.5 times.
@@ -175,6 +176,7 @@ def _transformed_weights(weights: Array, tiles: Tiles) -> Buffer:
         weights = np.moveaxis(points, 1, along + 1)
     table = transient_zeros(weights.shape, FLOAT32)
     table[...] = weights
+    release_sources()
     return Buffer.constant(table)
 
 
