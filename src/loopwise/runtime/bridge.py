@@ -44,6 +44,11 @@ class StreamCall(NamedTuple):
     most_frames: int  # It declines more.
 
 
+class NativeCall(NamedTuple):
+    call: Callable[[object], Any]
+    words: Array  # What the entry is given. Between calls, the address of a block may be changed.
+
+
 class _MethodDef(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char_p),
@@ -83,7 +88,7 @@ def native_call(
     long_frames: int,
     owner: object,
     stream: StreamCall | None = None,
-) -> Callable[[object], Any]:
+) -> NativeCall:
     """A builtin that passes `entry` the blocks, inputs, outputs and sizes.
 
     It releases the GIL from `long_frames` frames on. A call without time has -1 frames.
@@ -108,7 +113,5 @@ def native_call(
             fields += [place, each.axis, each.unit_bytes]
     table = np.array(fields, np.int64)
     alive = (table, words, shapes, blocks, arguments, owner, stream)
-    call: Callable[[object], Any] = bridge.new_builtin(
-        ctypes.addressof(bridge.method), (table.ctypes.data, alive), None
-    )
-    return call
+    call = bridge.new_builtin(ctypes.addressof(bridge.method), (table.ctypes.data, alive), None)
+    return NativeCall(call, words)

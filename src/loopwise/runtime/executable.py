@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwise.errors import FeedError
+from loopwise.runtime.arenas import LEAST_LENT, arenas_of
 from loopwise.runtime.bridge import Argument, native_call
 from loopwise.runtime.machine import Library
 from loopwise.runtime.memory import Array, aligned_bytes
@@ -92,18 +93,20 @@ class Executable:
         return self._measure(shapes, elements) is not None
 
     def bind(self, feeds: Mapping[str, Array]) -> Binding | None:
-        """A binding with an arena of its own, or None if this code does not fit `feeds`."""
+        """A binding whose first call has an arena, or None if this code does not fit `feeds`."""
         if (run := self._run_on(feeds)) is None:
             return None
-        call = native_call(
+        borrows = bool(run.sizes) and run.arena_bytes >= LEAST_LENT
+        native = native_call(
             self.library.addresses[RUN],
-            (aligned_bytes(run.arena_bytes), self.weights.block),
+            (aligned_bytes(0 if borrows else run.arena_bytes), self.weights.block),
             run.inputs,
             run.outputs,
             run.sizes,
             long_frames=-1 if run.sizes or self.work > LONG_RUN else 0,
             owner=(self.library, self.weights),
         )
+        call = arenas_of(self).lending(native, run.arena_bytes) if borrows else native.call
         return Binding(call, self.messages, run.arena_bytes)
 
     def _run_on(self, feeds: Mapping[str, Array]) -> _Measured | None:

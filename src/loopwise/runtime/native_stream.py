@@ -63,7 +63,7 @@ class NativeStream:
             long_frames=long_frames,
             owner=(executable.library, executable.weights, self._journal),
             stream=StreamCall(addresses[measure], self._journal.fields, self._most_frames),
-        )
+        ).call
 
     @cached_property
     def _flush(self) -> Callable[[object], Any]:
