@@ -190,7 +190,9 @@ class _TileSearch:
         for axis in range(self.profile.loops):
             size, count = tile.get(axis, 1), self.counts[axis]
             rest = (count % size, 1.0) if self.is_static[axis] else (1, (size - 1) / 2)
-            kinds = [(size, float(count // size)), rest]
+            # A run-time count stands for those near it, so the choice does not hang on its factors.
+            full = count // size if self.is_static[axis] else (count - rest[1]) / size
+            kinds = [(size, float(full)), rest]
             regions.append([(axis, n, times) for n, times in kinds if n and times])
         total = 0.0
         for region in product(*regions):
