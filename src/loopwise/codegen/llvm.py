@@ -173,10 +173,10 @@ class FunctionWriter:
         self.code.lines += [*text, f"{after}:"]
 
     def slot(self, local: Local) -> str:
-        return self.slots.setdefault(local, f"%local{len(self.slots)}")
+        return self.slots.get(local) or self.slots.setdefault(local, f"%local{len(self.slots)}")
 
     def depth(self, dim: Dim) -> int:
-        return max((self.depths[symbol] for symbol in dims.symbols(dim)), default=0)
+        return max(map(self.depths.__getitem__, dims.symbols(dim)), default=0)
 
     @contextmanager
     def at_depth(self, depth: int) -> Iterator[None]:
@@ -305,7 +305,7 @@ class FunctionWriter:
             return self._corrected(node, result) if node.op in DOMAINS else result
         if node.op == "sigmoid":
             return self.value(1 / (1 + apply("exp", -node.args[0])))
-        lanes = max(arg.lanes for arg in args)
+        lanes = max([arg.lanes for arg in args])
         args = [self.widen(arg, lanes) for arg in args]
         if node.op == "dot":
             return dot(self.code, self.target, *args)

@@ -89,7 +89,8 @@ class Lanes:
     def _window(self, stride: int, back: int = 0) -> tuple[str, int, list[int]]:
         """A dense vector that holds all lanes: its start, its width, and where in it they are."""
         lowest = 0 if stride > 0 else self.lanes - 1
-        places = [(lane - lowest) * stride + back for lane in range(self.lanes)]
+        first = back - lowest * stride
+        places = list(range(first, first + self.lanes * stride, stride))
         return self.pointer_at(lowest, back), 1 << max(places).bit_length(), places
 
     def _inverse(self, width: int, places: list[int]) -> list[int]:

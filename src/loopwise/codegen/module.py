@@ -14,9 +14,9 @@ from loopwise.kernel.loops import Function
 from loopwise.runtime.fingerprint import digest
 from loopwise.targets.target import Target
 
-# Lengths in characters. A piece costs LLVM as much as 7,000 more would, and pages of its own.
+# Lengths in characters. A piece costs LLVM as much as 3,000 more would, and pages of its own.
 _LEAST_PIECE = 48_000
-_LEAST_ALONE = 24_000  # Such a kernel is a piece by itself, which other modules may have too.
+_LEAST_ALONE = 16_000  # Such a kernel is a piece by itself, which other modules may have too.
 _KERNEL = re.compile(r"@(kernel\w+)")
 
 

@@ -287,7 +287,7 @@ class _TileValues:
 
     def key(self, node: Scalar, place: Place) -> tuple[object, ...]:
         needs = self.generator.needs[node]
-        return node, *(place[axis] for axis in self.spread if axis in needs)
+        return node, *[place[axis] for axis in self.spread if axis in needs]
 
     def real_lanes(self, place: Place) -> Dim:
         assert self.vector is not None
@@ -320,7 +320,9 @@ class _TileValues:
             elif (side := self.chosen_side(node, place)) is not None:
                 self.values[key] = self.value(side, place)
             else:
-                self.values[key] = node.rebuilt(tuple(self.value(arg, place) for arg in node.args))
+                self.values[key] = node.rebuilt(
+                    tuple([self.value(arg, place) for arg in node.args])
+                )
         return self.values[key]
 
     def anywhere(self, condition: Scalar) -> Scalar:

@@ -19,7 +19,7 @@ COMPARISONS = frozenset({"lt", "le", "eq"})
 class Scalar(Printable):
     """An expression. Python's operators build more; `/` and `%` truncate integers, as C does."""
 
-    __slots__ = ("args", "dtype")
+    __slots__ = ("_reductions", "args", "dtype")
 
     def __init__(self, dtype: DType, args: tuple[Scalar, ...] = ()) -> None:
         self.dtype = dtype
@@ -28,6 +28,13 @@ class Scalar(Printable):
     def rebuilt(self, args: tuple[Scalar, ...]) -> Scalar:
         """The same node over other arguments."""
         return self
+
+    @property
+    def reductions(self) -> tuple[Reduce, ...]:
+        """Those in this expression. Passes ask often, and a node never changes."""
+        if not hasattr(self, "_reductions"):
+            self._reductions = tuple(n for n in walk(self.args, False) if isinstance(n, Reduce))
+        return self._reductions
 
     def to(self, dtype: DType) -> Scalar:
         if dtype == self.dtype:
@@ -171,6 +178,10 @@ class Reduce(Scalar):
 
     def rebuilt(self, args: tuple[Scalar, ...]) -> Scalar:
         return Reduce(self.op, self.axes, args, self.running)
+
+    @property
+    def reductions(self) -> tuple[Reduce, ...]:
+        return (self,)
 
     @property
     def is_contraction(self) -> bool:

@@ -247,4 +247,4 @@ def choices(roots: Sequence[Scalar]) -> frozenset[Symbol]:
 
 
 def reductions(roots: Sequence[Scalar]) -> list[Reduce]:
-    return [node for node in walk(roots, into_reductions=False) if isinstance(node, Reduce)]
+    return list({fold: None for root in roots for fold in root.reductions})

@@ -49,13 +49,15 @@ def channel_gains(weights: Array, windows: Sequence[SlidingWindow]) -> Array | N
     if (units == np.rint(units)).all((1, 2)).any():
         return None
 
+    # NumPy's means are slow along an axis as short as the taps, and `einsum` is not.
     power = np.square(filters, dtype=float)
-    power /= power.mean((1, 2), keepdims=True)
-    usual = power.mean((0, 2))
-    power = power[:, usual > 0] / usual[usual > 0, None]
-    power /= power.mean((1, 2), keepdims=True)
-    if power.mean(2).min() < _FAINTEST_CHANNEL**2 or power.mean(1).min() < _FAINTEST_TAP**2:
-        return None
+    by_channel = np.einsum("fct->fc", power)
+    usual = (by_channel / by_channel.mean(1, keepdims=True)).mean(0)
+    evening = np.divide(1, usual, np.zeros_like(usual), where=usual > 0)
+    channels, taps = (by_channel * evening)[:, usual > 0], np.einsum("fct,c->ft", power, evening)
+    for shares, faintest in ((channels, _FAINTEST_CHANNEL), (taps, _FAINTEST_TAP)):
+        if (shares / shares.mean(1, keepdims=True)).min() < faintest**2:
+            return None
     gains: Array = (np.sqrt(usual / usual.max()) * _GAINS[1]).clip(*_GAINS)
     return gains.astype(FLOAT32)
 

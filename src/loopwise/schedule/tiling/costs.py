@@ -68,8 +68,10 @@ def access_cost(
 
 def row_axis(profile: Profile, pattern: AccessPattern) -> int | None:
     """A loop along which `pattern` is dense. Rows of it can be transposed in registers."""
-    dense = (i for i in range(profile.loops) if pattern.strides[i] == 1 and profile.extents[i] >= 4)
-    return None if profile.has_choices else next(dense, None)
+    for axis in range(0 if profile.has_choices else profile.loops):
+        if pattern.strides[axis] == 1 and profile.extents[axis] >= 4:
+            return axis
+    return None
 
 
 def _run_length(profile: Profile, axis: int) -> int:
@@ -100,8 +102,9 @@ def vector_cost(profile: Profile, axis: int | None) -> float:
         share = -(-length // lanes) / length
     is_parallel = axis is not None and axis < profile.loops
     positions = math.prod(extents[: profile.loops]) * (share if is_parallel else 1)
+    across = axis if is_parallel else None
     cost = max(profile.operations * ISSUE, 1) + sum(
-        access_cost(each, axis if is_parallel else None, lanes, row_axis(profile, each) is not None)
+        access_cost(each, across, lanes, is_parallel and row_axis(profile, each) is not None)
         for each in profile.patterns_in(-1)
     )
     for index, group in enumerate(profile.groups):

@@ -55,9 +55,16 @@ class _Usage:
         self.tensors = [load.tensor for load, _, _ in profiler.accesses]
         self.free = dict.fromkeys(filter(_choices, self.tensors))  # Their layout is a choice.
         self.patterns: dict[tuple[int, int | None], AccessPattern] = {}
+        self.costs: dict[tuple[int | None, ...], float] = {}  # By the layouts of `free`.
 
     def cost(self) -> float:
         """The cycles of all its trips, without the accesses whose layout is still to be chosen."""
+        key = tuple(map(self.layouts.get, self.free))
+        if key not in self.costs:
+            self.costs[key] = self._cost()
+        return self.costs[key]
+
+    def _cost(self) -> float:
         patterns = []
         for index, tensor in enumerate(self.tensors):
             key = (index, self.layouts.get(tensor))
