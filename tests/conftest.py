@@ -44,3 +44,11 @@ def target(request, monkeypatch):
     """Runs a test once for each instruction set that this processor has."""
     monkeypatch.setenv("LOOPWISE_TARGET", request.param)
     return runnable_targets()[request.param]
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """Gives the number of compiles since it was last called."""
+    calls, generate = [], pipeline.generate
+    monkeypatch.setattr(pipeline, "generate", lambda *a, **k: calls.append(1) or generate(*a, **k))
+    return lambda: (len(calls), calls.clear())[0]

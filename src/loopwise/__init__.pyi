@@ -20,6 +20,7 @@ from .errors import FeedError as FeedError
 from .errors import LoopwiseError as LoopwiseError
 from .errors import ModelError as ModelError
 from .errors import OptionError as OptionError
+from .errors import RecompileWarning as RecompileWarning
 from .errors import UnsupportedError as UnsupportedError
 from .graph import Graph as Graph
 from .jit.mixed import ReferenceWarning as ReferenceWarning

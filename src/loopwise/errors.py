@@ -28,6 +28,10 @@ class EditError(LoopwiseError):
     """An edit would leave a graph invalid."""
 
 
+class RecompileWarning(UserWarning):
+    """Each new size or value of a feed costs a compile."""
+
+
 def quoted(names: Iterable[object]) -> str:
     return ", ".join(f'"{name}"' for name in names) or "none"
 

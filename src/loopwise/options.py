@@ -28,7 +28,6 @@ class Options:
     cycle_detection: CycleDetection = "incremental"
     threads: int | None = None  # An upper limit.
     seed: int | None = None
-    sizes_vary: bool = False  # Open sizes are run-time ones from the first compile on.
     as_of: int | None = None  # A version of pickles. Passes that came later are then left out.
     cache: bool | str = False  # Whether to use the disk cache, or its folder.
 

@@ -8,6 +8,7 @@ a stream    prepare   streaming.to_chunks       schedule_chunks   schedule_items
 LOOPWISE_DUMP, both write a file of that name.
 """
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
@@ -19,6 +20,8 @@ from loopwise.kernel.program import Kernel, Program, kernels
 from loopwise.options import Options
 from loopwise.pass_runner import compiling, observer, passed, run
 from loopwise.recurrence.draws import needs_key
+from loopwise.recurrence.ranges import count_ranges
+from loopwise.recurrence.stages import stale_nodes
 from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.rewrite.deciding import deciding_inputs
 from loopwise.rewrite.expansion import expand_functions, require_supported
@@ -110,6 +113,11 @@ def specialize(
         run("convert to scans", recurrence.convert_to_scans, graph)
         run("settle loops", recurrence.settle_loops, graph)
         _simplify(graph, options)
+    before = math.inf
+    while 0 < (stale := stale_nodes(graph)) < before:
+        _simplify(graph, options)
+        before = stale
+    run("count ranges", count_ranges, graph)  # Last, since it costs a stage.
     return graph
 
 

@@ -100,3 +100,13 @@ def test_a_warm_run_imports_no_compiler(loopwise):
     environment = os.environ | {"LOOPWISE_CACHE": "cache", "PYTHONPATH": os.pathsep.join(sys.path)}
     runs = (subprocess.check_output([*command, "feeds.npz"], env=environment) for _ in range(2))
     assert [output.split()[-1] for output in runs] == [b"True", b"False"]
+
+
+def test_warm_fills_the_cache_for_all_sizes(loopwise, monkeypatch, compiles):
+    assert "cache is off" in loopwise("warm model.onnx")[1]
+    monkeypatch.setenv("LOOPWISE_CACHE", "feeds.npz/cache")
+    assert "Cannot write" in loopwise("warm model.onnx")[1]
+    monkeypatch.setenv("LOOPWISE_CACHE", "cache")
+    assert loopwise("warm model.onnx")[0] == 0
+    compiles()
+    assert (loopwise("run model.onnx feeds.npz")[0], compiles()) == (0, 0)

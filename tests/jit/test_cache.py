@@ -46,14 +46,6 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-@pytest.fixture
-def compiles(monkeypatch):
-    """Gives the number of compiles since it was last called."""
-    calls, generate = [], pipeline.generate
-    monkeypatch.setattr(pipeline, "generate", lambda *a, **k: calls.append(1) or generate(*a, **k))
-    return lambda: (len(calls), calls.clear())[0]
-
-
 EVERYTHING = """
 import pickle, sys, numpy as np, loopwise as lw
 from loopwise.runtime import machine
@@ -234,7 +226,7 @@ def test_complaints_come_warm_too(monkeypatch):
 
 
 def test_code_for_run_time_sizes_serves_other_lengths(compiles):
-    for lengths, expected in (((20, 40), 2), ((20, 41, 300), 0), ((20, 3000), 1)):
+    for lengths, expected in (((20, 40), 2), ((20, 41, 300), 0), ((3000, 7), 0)):
         compiled = lw.compile(CONV)
         for length in lengths:
             feeds = {"x": noise(1, 3, length)}
@@ -242,13 +234,13 @@ def test_code_for_run_time_sizes_serves_other_lengths(compiles):
         assert compiles() == expected
 
 
-def test_later_stages_come_to_serve_all_sizes(compiles):
+def test_later_stages_serve_all_sizes_at_once(compiles):
     counts = []
     for positives in (4, 4, 5, 6, 7, 8, 0, 1, 6, 0):
         feeds = with_positives(positives)
         assert_close(lw.compile(STAGED).run(feeds), reference(STAGED, feeds))
         counts.append(compiles())
-    assert counts[0] and counts[1] == counts[5] == counts[8] == counts[9] == 0, counts
+    assert counts[0] and not any(counts[1:6] + counts[8:]), counts
 
 
 def test_a_new_later_stage_never_follows_another_first_one(monkeypatch):

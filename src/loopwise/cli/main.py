@@ -12,6 +12,7 @@ from loopwise.cli.optimize import optimize
 from loopwise.cli.options import error_console
 from loopwise.cli.run import run
 from loopwise.cli.stream import stream
+from loopwise.cli.warm import warm
 from loopwise.errors import LoopwiseError
 from loopwise.limits import model_in_memory
 
@@ -21,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (optimize, stream, run, bench, explain, export, demo):
+for command in (optimize, stream, run, warm, bench, explain, export, demo):
     app.command()(command)
 
 

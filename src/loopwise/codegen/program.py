@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from loopwise.codegen.assembler import Assembler
 from loopwise.codegen.driver import Driver
+from loopwise.codegen.measuring import measure_function
 from loopwise.codegen.module import Module
 from loopwise.codegen.tiles import pointer_origins, share_of, tile_function
 from loopwise.codegen.twins import CellKey
@@ -88,7 +89,7 @@ class ModuleGenerator:
             self.driver = Driver(program, list(self.blocks.values()), compute)
             entries = stream_entries(self.driver)
         else:
-            entries = {RUN: self._run(), MEASURE: self._measure(conditions)}
+            entries = {RUN: self._run(), MEASURE: measure_function(program, conditions)}
         for name, entry in entries.items():
             self.module.add_entry(name, entry)
 
@@ -100,14 +101,6 @@ class ModuleGenerator:
             self.symbols.append(program.turn)
         body += self._block(program.commands)
         return Function(self.buffers, [*program.sizes, *program.controls], body, computes=True)
-
-    def _measure(self, conditions: Sequence[Dim]) -> Function:
-        results = [self.program.arena_bytes]
-        results += [size for buffer in self.program.outputs for size in buffer.shape]
-        table = Buffer(INT64, (len(results),), Role.OUTPUT)
-        body: list[Statement] = [If(as_scalar(dim) < 0, [Return(1)], []) for dim in conditions]
-        body += [Store(Memory(table, row), as_scalar(size)) for row, size in enumerate(results)]
-        return Function([table], self.program.sizes, body)
 
     def _pointer(self, buffer: Buffer, element: Dim = 0) -> tuple[Buffer, Dim]:
         base = self.blocks.get(buffer.role, buffer)

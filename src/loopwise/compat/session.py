@@ -107,6 +107,10 @@ class InferenceSession:
         except (KeyError, TypeError):
             raise _bad_output_names(output_names, self._output_names) from None
 
+    def warm(self, input_feed: Mapping[str, Any]) -> None:
+        """As `Model.warm`: compile now for all sizes. ONNX Runtime has no such method."""
+        self._model.warm(input_feed)
+
     def get_inputs(self) -> list[NodeArg]:
         return deepcopy(self._declared[0])
 

@@ -15,6 +15,8 @@ from loopwise.jit.stages import Handover
 from loopwise.pass_runner import compiling
 from loopwise.recurrence import end_stage
 from loopwise.recurrence.draws import KEY, add_key_input, needs_key
+from loopwise.recurrence.ranges import can_count
+from loopwise.recurrence.stages import MOST_SIZES
 from loopwise.rewrite.deciding import deciding_inputs
 from loopwise.rewrite.expansion import NeedsReference
 from loopwise.runtime.fingerprint import digest
@@ -41,16 +43,24 @@ class OrderCompiler:
                 None if isinstance(n, int) else numbers.setdefault(n, len(numbers)) for n in sizes
             )
 
-        elements = {
-            value.name: labels(signed for n in value.known.flat for signed in (n, -n))
-            for value in graph.inputs
-            if value.known is not None
-        }
+        integers = {value.name for value in graph.inputs if value.dtype in ("int32", "int64")}
+        sizing, elements = integers & deciding_inputs(graph).keys(), {}
+        for value in graph.inputs:
+            count = dims.product(value.shape) if value.shape is not None else None
+            if value.known is not None:
+                elements[value.name] = labels(m for n in value.known.flat for m in (n, -n))
+            elif value.name in sizing and isinstance(count, int) and 0 < count <= MOST_SIZES:
+                elements[value.name] = labels(Symbol() for _ in range(2 * count))
+        # Other integers, and the operands of a Range, end a stage as computed values do.
+        deciding = deciding_inputs(graph, {n for n in graph.members if can_count(n, graph)})
+        for value in graph.inputs:
+            if value.name in elements or (value.name in integers and not dims.static(value.shape)):
+                deciding.pop(value.name, None)
         return ModelOutline(
             tuple(each for each in declared_inputs(graph) if each.name != key),
             tuple(port.name for port in graph.ports),
             key,
-            frozenset(deciding_inputs(graph) - elements.keys()),
+            {name: str(node) for name, node in deciding.items()},
             CONTENT_LIMIT,
             {value.name: labels(value.shape or ()) for value in graph.inputs},
             elements,
@@ -59,9 +69,11 @@ class OrderCompiler:
     @compiling()
     def build(self, order: Order) -> tuple[Code, Graph | None]:
         """The code of the first stage, and the graph of the later one."""
-        graph, options = self._specialized(order), self._recipe.options
+        graph = self._specialized(order)
+        if pinned := _pinned_sizes(graph):  # Such as the channels, where a file declares no size.
+            graph = self._specialized(order := order.with_fixed(pinned))
         stage = end_stage(graph)
-        first = pipeline.compile_graph(graph, options)
+        first = pipeline.compile_graph(graph, self._recipe.options)
         slots = tuple(s._replace(elements=order.elements.get(s.name, ())) for s in first.inputs)
         first = replace(first, inputs=slots, fixed=order.values)
         if not stage:
@@ -70,6 +82,27 @@ class OrderCompiler:
         facts = order, first.code, first.weights, first.inputs, first.outputs, handover
         identity = digest(facts) if self._recipe.cache else ""
         return Code(order, first, handover, identity), stage.graph
+
+    def single_step(self, order: Order) -> Order | None:
+        """The order for one token, if the model appends its input to a cache as a decoder does.
+
+        The sign is an output of the size `past + new`, and another of the size `new` alone.
+        """
+        graph = self._specialized(order)
+        assumptions = graph.context.assumptions
+        assert assumptions is not None
+        sizes, example = {n for y in graph.outputs for n in y.shape or ()}, assumptions.example
+        for new in (symbol for symbol in example if symbol in sizes):
+            pasts = {past for past in example if past is not new and past + new in sizes}
+            if pasts and example[new] > 1 and not end_stage(graph):
+                conditions = assumptions.nonnegative
+                ones = {n for n in example if n is new or {n - new, new - n} <= conditions.keys()}
+                # The past takes the rest of the tokens, so that a mask over both keeps its size.
+                grown = {past: example[past] + example[new] - 1 for past in pasts}
+                moved = {**example, **grown, **dict.fromkeys(ones, 1)}
+                step = order._replace(example=tuple(moved.values()))
+                return step.with_fixed({at for at, n in enumerate(example) if n in ones})
+        return None
 
     def _prepared(self) -> tuple[Graph, str | None]:
         """The graph, and the name of the input that was added for its random operators."""
@@ -92,6 +125,18 @@ class OrderCompiler:
         shapes = {name: dimensions(shape) for name, shape in order.shapes.items()}
         example = dict(zip(symbols, order.example, strict=True))
         return pipeline.specialize(graph, self._recipe.options, shapes, order.values, example)
+
+
+def _pinned_sizes(graph: Graph) -> set[int]:
+    """The run-time sizes of which the graph allows only one value."""
+    assumptions = graph.context.assumptions
+    assert assumptions is not None
+    return {
+        at
+        for at, (symbol, size) in enumerate(assumptions.example.items())
+        if size - symbol in assumptions.nonnegative
+        and (not size or symbol - size in assumptions.nonnegative)
+    }
 
 
 def _set_elements(graph: Graph, value: Value, sizes: dims.Shape) -> None:

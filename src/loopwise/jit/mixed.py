@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache
 from itertools import count
@@ -17,7 +18,6 @@ from loopwise.frontends.onnx.partition import Section, partition
 from loopwise.frontends.onnx.tensors import dtype_of
 from loopwise.frontends.onnx.writer import write_model
 from loopwise.frontends.snapshot import Snapshot
-from loopwise.frontends.sources import load_graph
 from loopwise.graph import Context, Graph, Node
 from loopwise.graph.inputs import declared_inputs
 from loopwise.jit.native import NativeRunner
@@ -25,10 +25,10 @@ from loopwise.jit.node_steps import Step, Values, node_step
 from loopwise.jit.recipe import Recipe
 from loopwise.jit.stages import Run
 from loopwise.options import Options
-from loopwise.recurrence.stages import decide_at_run_time
-from loopwise.rewrite.deciding import deciding_inputs
 from loopwise.rewrite.expansion import NeedsReference, has_native_form
 from loopwise.runtime.feeds import CONTAINER, Input, checked_feeds
+
+_is_warming = ContextVar("is_warming", default=False)  # Steps lie deep in closures, and in bodies.
 
 
 class ReferenceWarning(UserWarning):
@@ -95,6 +95,13 @@ class Mixed:
             self._step(values)
         return {name: _owned(values[name]) for name in self.output_names}
 
+    def warm(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        token = _is_warming.set(True)
+        try:
+            return self.run(feeds)
+        finally:
+            _is_warming.reset(token)
+
 
 def _warn_of(slow: list[Section]) -> None:
     warnings.warn(
@@ -129,13 +136,9 @@ class _SectionCompiler:
         return self.in_order(_sections(model, self.context), repeats=True)
 
     def late(self, model: onnx.ModelProto) -> Run:
-        return self._runner(model, next(self.numbers), repeats=True).run
+        return self._runner(model, next(self.numbers)).run
 
-    def _runner(self, model: onnx.ModelProto, number: int, repeats: bool) -> NativeRunner:
-        if repeats and (deciding := deciding_inputs(pipeline.prepare(model, Options()))):
-            graph = load_graph(model)
-            decide_at_run_time(graph, deciding)
-            model = write_model(graph)
+    def _runner(self, model: onnx.ModelProto, number: int) -> NativeRunner:
         # Each section numbers its random nodes from zero, so each needs a seed of its own.
         seed = None if self.options.seed is None else self.options.seed + (number << 40)
         runner = NativeRunner(Recipe.of(Snapshot(model), replace(self.options, seed=seed)))
@@ -161,14 +164,15 @@ class _SectionCompiler:
             return self._by_node(section)
 
         try:
-            run = self._runner(section.model, number, repeats).run
+            runner = self._runner(section.model, number)
         except UnsupportedError:
             if not section.has_bodies:
                 raise
             return driven()
 
         def step(values: Values) -> None:
-            values |= run({name: values[name] for name in names if name in values})
+            feeds = {name: values[name] for name in names if name in values}
+            values |= runner._warm(feeds) if _is_warming.get() else runner.run(feeds)
 
         return _with_fallback(step, driven) if section.has_bodies else step
 

@@ -9,7 +9,7 @@ from loopwise.jit.recipe import Recipe
 from loopwise.jit.variants import Variants
 from loopwise.limits import run_in_memory
 from loopwise.runtime.executable import Binding
-from loopwise.runtime.feeds import checked_feeds, run_failure
+from loopwise.runtime.feeds import Feeds, checked_feeds, run_failure
 from loopwise.runtime.forking import RenewedLock
 from loopwise.runtime.keys import key_of
 from loopwise.runtime.locking import locked
@@ -46,6 +46,34 @@ class NativeRunner:
                 raise
         return self.run(feeds)
 
+    @run_in_memory
+    def warm(self, feeds: Mapping[str, Any]) -> None:
+        """Compile now for every size that the model leaves open, so that no later run has to.
+
+        `feeds` should be typical: the code is tuned for their sizes, and run once on them.
+        """
+        call = self._call
+        try:
+            self._warm(feeds)
+        except UnsupportedError as refusal:
+            if self._call is call and not self._recover(refusal):
+                raise
+            self.warm(feeds)
+
+    def _warm(self, given: Mapping[str, Any]) -> Feeds:
+        """Gives the results, which draw nothing from the seeded sequence."""
+        feeds = checked_feeds(given, self.inputs, self._recipe.options.constants)
+        feeds |= {self._key: key_of(0, 0)} if self._key else {}
+        # Only a run shows what the later stages are given, and so gets them compiled.
+        results: Feeds = {}
+        for binding in locked(self._compiling.lock, lambda: self._variants.warm(feeds)):
+            if (outcome := binding.call(feeds)) is None:  # A variant from the cache was replaced.
+                return self._warm(given)
+            if not isinstance(outcome, dict):
+                raise run_failure(binding.messages, outcome)
+            results = outcome
+        return results
+
     def _recover(self, refusal: UnsupportedError) -> bool:
         """Whether `_call` is now another way to run what the compiler has refused."""
         return False
@@ -53,7 +81,7 @@ class NativeRunner:
     @run_in_memory
     def _run_checked(self, given: Mapping[str, Any]) -> dict[str, Array]:
         """A run with new shapes, unusual arrays, a busy arena, random draws or an error."""
-        options = self._recipe.options
+        options, is_kept = self._recipe.options, True
         feeds = checked_feeds(given, self.inputs, options.constants)
         if self._key:
             # A fresh seed for each call keeps forked processes from drawing alike.
@@ -65,10 +93,11 @@ class NativeRunner:
         else:
             # Twice, as a variant from the cache may turn out to need replacing.
             for _ in range(2):
-                binding = locked(self._compiling.lock, lambda: self._variants.bind(feeds))
+                binding, is_kept = locked(self._compiling.lock, lambda: self._variants.bind(feeds))
                 if (results := binding.call(feeds)) is not None:
                     break
-        self._remember(binding)
+        if is_kept:
+            self._remember(binding)
         if not isinstance(results, dict):
             raise run_failure(binding.messages, results)
         return results

@@ -1,10 +1,11 @@
 """What the JIT asks of the compiler, and what it gets. The cache holds all of these."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
 from loopwise.jit.stages import Handover
-from loopwise.runtime.executable import Executable, Sizes
+from loopwise.runtime.executable import LARGEST_SIZE, Executable, Sizes
 from loopwise.runtime.feeds import Input
 from loopwise.runtime.memory import Array
 
@@ -18,7 +19,7 @@ class ModelOutline(NamedTuple):
     inputs: tuple[Input, ...]
     output_names: tuple[str, ...]
     key: str | None  # The input that random operators need.
-    deciding: frozenset[str]  # Inputs whose values are compiled in,
+    deciding: Mapping[str, str]  # Inputs whose values are compiled in, with a node that needs each,
     content_limit: int  # up to this many elements.
     shapes: Labels
     elements: Labels  # Only of the inputs whose integers are sizes, as in `Slot.elements`.
@@ -40,6 +41,38 @@ class Order(NamedTuple):
             for own, others in ((self.shapes, other.shapes), (self.elements, other.elements))
         )
 
+    def covers(self, exact: "Order") -> bool:
+        """Whether all that this one fixes is as in `exact`. Its code may assume more."""
+        return (
+            self.is_like(exact)
+            and all(size < 0 or size == given for size, given in self.beside(exact))
+            and not self.changed_values(exact)
+        )
+
+    def beside(self, other: "Order") -> Iterator[tuple[int, int]]:
+        """Each size of this order, and that of one like it."""
+        for own, others in ((self.shapes, other.shapes), (self.elements, other.elements)):
+            for name, sizes in own.items():
+                yield from zip(sizes, others[name], strict=True)
+
+    def changed_values(self, other: "Order") -> list[str]:
+        own, others = (
+            {name: (array.shape, array.tobytes()) for name, array in each.values.items()}
+            for each in (self, other)
+        )
+        return [name for name in own | others if own.get(name) != others.get(name)]
+
+    def with_fixed(self, places: set[int]) -> "Order":
+        """The order in which these run-time sizes are fixed at their examples."""
+        kept = [at for at in range(len(self.example)) if at not in places]
+        new = {~at: size for at, size in enumerate(self.example)}
+        new |= {~old: ~at for at, old in enumerate(kept)}
+        shapes, elements = (
+            {name: tuple(new.get(n, n) for n in sizes) for name, sizes in part.items()}
+            for part in (self.shapes, self.elements)
+        )
+        return Order(shapes, elements, self.values, tuple(self.example[at] for at in kept))
+
 
 class Code(NamedTuple):
     """The result of one compile."""
@@ -50,34 +83,44 @@ class Code(NamedTuple):
     identity: str  # Later stages may follow any first one of the same identity.
 
 
-def general_order(examples: Sequence[Order], outline: ModelOutline | None) -> Order:
-    """Sizes that changed in step across `examples` become one run-time size.
+class Scope(IntEnum):
+    """Which of the sizes that the model leaves open an order fixes all the same."""
 
-    With `outline`, so do those that it leaves open, even if they have not changed yet.
-    """
+    ALL = 0  # None.
+    USUAL = 1  # Those that have always been 1, such as a batch. Code for a 1 is far simpler.
+    NOW = 2  # Those that are 1 in the latest run, and fed integers that have not changed.
+    CHANGED = 3  # All that have not changed.
+
+
+def general_order(examples: Sequence[Order], outline: ModelOutline, scope: Scope) -> Order:
+    """Sizes of one label that changed in step across `examples` become one run-time size."""
     found: dict[tuple[tuple[int, ...], int | None], int] = {}
 
-    def size(history: tuple[int, ...], label: int | None, may_be_empty: bool) -> int:
-        is_usual = history[0] > 1 or (history[0] == 0 and may_be_empty)  # A 1 may broadcast.
-        if len(set(history)) == 1 and (label is None or not is_usual):
-            return history[0]
-        return ~found.setdefault((history, label), len(found))
+    def is_fixed(history: tuple[int, ...], label: int | None, is_element: bool) -> bool:
+        is_constant = len(set(history)) == 1
+        if history[-1] > LARGEST_SIZE:
+            return True
+        if label is None or scope == Scope.CHANGED:
+            return is_constant
+        if is_element:
+            return scope == Scope.NOW and is_constant
+        return history[-1] == 1 and (scope == Scope.NOW or (scope == Scope.USUAL and is_constant))
 
-    def opened(seen: Sequence[Sizes], labels: Labels, *, are_elements: bool) -> Sizes:
-        # A first axis may be empty, and an integer may be 0 with no sign of turning negative.
-        return {
-            name: tuple(
-                size(
-                    history,
-                    labels[name][at] if labels.get(name) else None,
-                    may_be_empty=(at % 2 if are_elements else at) == 0,
-                )
-                for at, history in enumerate(zip(*(each[name] for each in seen), strict=True))
-            )
-            for name in seen[-1]
-        }
+    def opened(seen: Sequence[Sizes], labels: Labels, name: str, is_element: bool) -> Iterator[int]:
+        histories = list(zip(*(each[name] for each in seen), strict=True))
+        for at, history in enumerate(histories):
+            label = labels[name][at] if labels.get(name) else None
+            # An integer keeps its sign until it is seen to change it. A 0 counts as positive.
+            if is_element and not any(history) and (at % 2 or any(histories[at + 1])):
+                label = None
+            is_open = not is_fixed(history, label, is_element)
+            yield ~found.setdefault((history, label), len(found)) if is_open else history[-1]
 
-    labels = (outline.shapes, outline.elements) if outline else ({}, {})
-    shapes = opened([each.shapes for each in examples], labels[0], are_elements=False)
-    elements = opened([each.elements for each in examples], labels[1], are_elements=True)
+    shapes, elements = (
+        {name: tuple(opened(seen, labels, name, is_element)) for name in seen[-1]}
+        for seen, labels, is_element in (
+            ([each.shapes for each in examples], outline.shapes, False),
+            ([each.elements for each in examples], outline.elements, True),
+        )
+    )
     return Order(shapes, elements, examples[-1].values, tuple(history[-1] for history, _ in found))

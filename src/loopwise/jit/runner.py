@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from loopwise.errors import UnsupportedError
 from loopwise.jit.native import NativeRunner
 from loopwise.runtime.executable import Executable
+from loopwise.runtime.feeds import Feeds
 
 if TYPE_CHECKING:
     from loopwise.jit.mixed import Mixed
@@ -24,6 +26,9 @@ class Runner(NativeRunner):
         self._mixed = mixed = Mixed(self._recipe)
         self.inputs, self.output_names, self._call = mixed.inputs, mixed.output_names, mixed.run
         return True
+
+    def _warm(self, given: Mapping[str, Any]) -> Feeds:
+        return self._mixed.warm(given) if self._mixed else super()._warm(given)
 
     def _executables(self) -> list[Executable]:
         """The executables so far that each make a whole run, given only the feeds."""

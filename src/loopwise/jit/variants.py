@@ -1,42 +1,46 @@
 """Decides when a model is compiled, and for which sizes.
 
-The first run specializes on its sizes. When others follow, those that changed become run-time
-sizes, so that further lengths cost no compile. The later stages of such a variant do not wait for
-their own sizes to change.
+1. The first run is compiled for its own sizes.
+2. When they change, all open sizes become run-time ones, except those that are now 1.
+3. A third compile is for one of those that changes too, or else for another 1 that keeps recurring.
+
+A later stage, whose sizes come from data, is compiled for all sizes at once.
 """
 
-from __future__ import annotations
-
-import weakref
+import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import NamedTuple
 
-from loopwise.errors import LoopwiseError, UnsupportedError
-from loopwise.jit.orders import Code, ModelOutline, Order, general_order
+from loopwise.errors import LoopwiseError, RecompileWarning, UnsupportedError
+from loopwise.jit.orders import Order, Scope, general_order
 from loopwise.jit.recipe import Recipe
-from loopwise.jit.stages import Outdated, Run, Staged
-from loopwise.runtime.executable import Binding, Executable, element_sizes
+from loopwise.jit.stages import Run, Staged
+from loopwise.jit.supplier import Supplier, Variant
+from loopwise.runtime.executable import Binding, element_sizes
 from loopwise.runtime.memory import Array
 
-if TYPE_CHECKING:
-    from loopwise.graph import Graph
-    from loopwise.jit.compiling import OrderCompiler
-
 _MOST_VARIANTS = 16
-_REFUSED = "refused"  # In the cache, in place of code for run-time sizes that the model forbids.
+_USUAL_COMPILES = 3
+_RECURRING = 3  # Runs with the same sizes of 1, from which they are worth code of their own.
 
-Variant = Executable | Staged
+
+class Compiled(NamedTuple):
+    variant: Variant
+    order: Order
 
 
 class Variants:
     """The code that has been compiled for one recipe. Fixed inputs have theirs from the start."""
 
     def __init__(self, recipe: Recipe, compile_stage: Callable[[Recipe], Run]) -> None:
-        self.recipe, self.sizes_vary = recipe, recipe.options.sizes_vary
-        self.supplier = _Supplier(recipe, compile_stage)
-        self.compiled: list[tuple[Variant, Order]] = []  # With the run that each was made for.
+        self.recipe, self.supplier = recipe, Supplier(recipe, compile_stage)
+        self.compiled: list[Compiled] = []  # Those with the fewest run-time sizes come first.
+        self._examples: list[Order] = []  # The runs that needed other code.
+        self._ones = Counter[tuple[int, ...]]()  # Runs, by the run-time sizes that were 1 in them.
+        self._refusal = ""  # The compiler's last reason against run-time sizes.
+        self._has_warned = self._is_warm = False
         outline = recipe.recall("outline", lambda: self.supplier.compiler.outline())
         if isinstance(outline, UnsupportedError):
             raise outline
@@ -46,117 +50,157 @@ class Variants:
         if len(known) == len(required) and known.keys().isdisjoint(
             [*outline.deciding, *outline.elements]
         ):
-            self.compile(Order(known | ({outline.key: (2,)} if outline.key else {}), {}, {}))
+            self._compile(Order(known | ({outline.key: (2,)} if outline.key else {}), {}, {}))
 
-    def bind(self, feeds: Mapping[str, Array]) -> Binding:
-        for variant, _ in self.compiled:
+    def bind(self, feeds: Mapping[str, Array]) -> tuple[Binding, bool]:
+        """A binding, and whether it may be kept. If not, the next such run must ask again."""
+        for variant, order in self.compiled:
             if binding := variant.bind(feeds):
-                return binding
+                if order.example and 1 in (n for name in order.shapes for n in feeds[name].shape):
+                    return self._for_ones(binding, order, feeds)
+                return binding, True
+        return _bound(self._compile(self._exact(feeds)), feeds), True
+
+    def warm(self, feeds: Mapping[str, Array]) -> list[Binding]:
+        """Compile all that later runs may need. Gives a binding of each variant for `feeds`."""
+        exact = self._exact(feeds)
+        opened = partial(general_order, [exact], self.outline)
+        found = [self._general(usual := opened(Scope.USUAL)), self._general(opened(Scope.ALL))]
+        if found[0] and len(usual.example) > 1:
+            self._general(self.supplier.single_step(usual) or usual)
+        elif usual.example and not any(found):
+            found.append(self._general(opened(Scope.NOW)))
+            self._warn(self._refusal)
+        self._is_warm = True
+        self.recipe.store("warm", True)
+        variants = dict.fromkeys(filter(None, found))
+        return [_bound(each, feeds) for each in variants] or [self.bind(feeds)[0]]
+
+    def _exact(self, feeds: Mapping[str, Array]) -> Order:
         values = {
             name: array.copy()
             for name, array in feeds.items()
             if name in self.outline.deciding and array.size <= self.outline.content_limit
         }
         shapes = {name: array.shape for name, array in feeds.items() if name not in values}
-        elements = {name: element_sizes(feeds[name]) for name in self.outline.elements}
-        binding = self.compile(Order(shapes, elements, values)).bind(feeds)
-        assert binding is not None
-        return binding
+        elements = {n: element_sizes(x) for n, x in feeds.items() if n in self.outline.elements}
+        return Order(shapes, elements, values)
 
-    def compile(self, exact: Order) -> Variant:
+    def _compile(self, exact: Order) -> Variant:
         """Code that fits the run which `exact` describes, and more if more is likely to come."""
-        earlier = [order for _, order in self.compiled if order.is_like(exact)]
-        examples, sizes, variant = [*earlier, exact], (exact.shapes, exact.elements), None
-        if self.sizes_vary:
-            variant = self._general(examples, self.outline)
-            self.sizes_vary = variant is not None
-        if not variant and any((seen.shapes, seen.elements) != sizes for seen in earlier):
-            # If this fails, fixed sizes either work, or give the message in plain numbers.
-            variant = self._general(examples, None)
-        if not variant and not earlier and self._has_met_others(sizes):
-            variant = self._general(examples, self.outline)
-        variant = variant or self.supplier.cached(exact) or self.supplier.fresh(exact)
-        self.compiled.append((variant, exact))
-        del self.compiled[:-_MOST_VARIANTS]
+        earlier = [order for order in self._examples if order.is_like(exact)]
+        examples = [*earlier, exact]
+        has_changed = any(a != b for order in earlier for a, b in order.beside(exact))
+        variant = None if has_changed else self._kept(self.supplier.cached(exact), exact)
+        variant = variant or self._stored(exact)
+        if not variant and (has_changed or self.recipe.is_later_stage):
+            generals = sum(bool(order.example) for _, order in self.compiled)
+            first = Scope(0 if self.recipe.is_later_stage else max(Scope.NOW - generals, 0))
+            scopes = (scope for scope in Scope if scope >= first)
+            orders = (general_order(examples, self.outline, scope) for scope in scopes)
+            # If all fail, fixed sizes either work, or give the message in plain numbers.
+            variant = next(filter(None, map(self._general, orders)), None)
+        if not variant:
+            variant = self.supplier.cached(exact) or self.supplier.fresh(exact)
+            self._kept(variant, exact)
+            if has_changed and self._refusal:
+                self._warn(self._refusal)
+        if len(earlier) > _USUAL_COMPILES:
+            self._warn(self._reason_beside(earlier[-1], exact))
+        self._examples = [*self._examples[-_MOST_VARIANTS:], exact]
         return variant
 
-    def _has_met_others(self, sizes: object) -> bool:
-        """Whether an earlier process began this later stage with other sizes, as is usual."""
-        return self.recipe.is_later_stage and self.recipe.recall("first", lambda: sizes) != sizes
+    def _for_ones(
+        self, general: Binding, order: Order, feeds: Mapping[str, Array]
+    ) -> tuple[Binding, bool]:
+        """Code that must also suit long inputs runs a single frame or token at half the speed."""
+        exact = self._exact(feeds)
+        shapes = order._replace(elements={}).beside(exact._replace(elements={}))
+        ones = tuple(sorted({size for size, given in shapes if size < 0 and given == 1}))
+        if not ones or self.recipe.is_later_stage or self._ones[ones] >= _RECURRING:
+            return general, True
+        self._ones[ones] += 1
+        variant = self._stored(exact, len(order.example)) if self._ones[ones] == 1 else None
+        is_warm = self._is_warm or self.recipe.load("warm")
+        may_compile = not is_warm and len(self.compiled) < _USUAL_COMPILES
+        if not variant and may_compile:
+            if self._ones[ones] < _RECURRING:
+                return general, False
+            examples = [each for each in (*self._examples, exact) if each.is_like(exact)]
+            variant = self._general(general_order(examples, self.outline, Scope.NOW))
+        self._ones[ones] = _RECURRING
+        return _bound(variant, feeds) if variant else general, True
 
-    def _general(self, examples: list[Order], outline: ModelOutline | None) -> Variant | None:
-        order, exact = general_order(examples, outline), examples[-1]
-        # Code that was tuned for sizes within a factor of four will do, if it fits.
-        scale = [] if self.recipe.is_later_stage else [n.bit_length() // 2 for n in order.example]
-        similar = "similar", order._replace(example=()), scale
-        other: Order | None = self.recipe.load(similar)
-        if other and (variant := self.supplier.cached(other)):
-            first = variant.first if isinstance(variant, Staged) else variant
-            if first.fits(exact.shapes, exact.elements):
+    def _general(self, order: Order) -> Variant | None:
+        """None if `order` has no run-time sizes, or if the model forbids them."""
+        if not order.example:
+            return None
+        exact = order.with_fixed(set(range(len(order.example))))
+        for variant, known in self.compiled:
+            if known[:2] == order[:2] and known.covers(exact) and _fits(variant, exact):
                 return variant
-        if self.recipe.load((_REFUSED, order)):
+        if refusal := self.recipe.load(("refused", order)):
+            self._refusal = refusal
             return None
         try:
             variant = self.supplier.cached(order) or self.supplier.fresh(order)
-        except LoopwiseError:
-            self.recipe.store((_REFUSED, order), True)
+        except LoopwiseError as error:
+            self._refusal = str(error).splitlines()[0]
+            self.recipe.store(("refused", order), self._refusal)
             return None
-        self.recipe.store(similar, order)
+        self.recipe.store("general", [order, *(self.recipe.load("general") or ())][:_MOST_VARIANTS])
+        return self._kept(variant, order)
+
+    def _stored(self, exact: Order, fewer_than: float = float("inf")) -> Variant | None:
+        """The cache's code with the fewest run-time sizes that fits, whichever process made it."""
+        orders: list[Order] = self.recipe.load("general") or []
+        for order in sorted(orders, key=lambda each: len(each.example)):
+            if len(order.example) < fewer_than and order.covers(exact):
+                variant = self.supplier.cached(order)
+                if variant and _fits(variant, exact):
+                    return self._kept(variant, order)
+        return None
+
+    def _kept(self, variant: Variant | None, order: Order) -> Variant | None:
+        if variant:
+            # Of equally general ones the latest comes first, and the oldest fixed one is let go.
+            compiled = sorted([Compiled(variant, order), *self.compiled], key=_run_time_sizes)
+            if len(compiled) > _MOST_VARIANTS:
+                fewest = _run_time_sizes(compiled[0])
+                del compiled[max(sum(_run_time_sizes(c) == fewest for c in compiled) - 1, 1)]
+            self.compiled = compiled
         return variant
+
+    def _reason_beside(self, earlier: Order, exact: Order) -> str:
+        for name in earlier.changed_values(exact):
+            return f'The values of "{name}" are compiled into {self.outline.deciding[name]}.'
+        return self._refusal or "Its sizes keep breaking what earlier code assumed of them."
+
+    def _warn(self, reason: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            message = (
+                f"The model is compiled again for each new size or value.\n  {reason}\n  "
+                "Pad the inputs to a few sizes, or fix such a value with `constants`."
+            )
+            warnings.warn(message, RecompileWarning, stacklevel=2)
+
+
+def _run_time_sizes(compiled: Compiled) -> int:
+    return len(compiled.order.example)
+
+
+def _fits(variant: Variant, exact: Order) -> bool:
+    first = variant.first if isinstance(variant, Staged) else variant
+    return first.fits(exact.shapes, exact.elements)
+
+
+def _bound(variant: Variant, feeds: Mapping[str, Array]) -> Binding:
+    binding = variant.bind(feeds)
+    assert binding is not None
+    return binding
 
 
 def _fixed(shape: tuple[int | str, ...] | None) -> tuple[int, ...] | None:
     sizes = tuple(size for size in shape or () if isinstance(size, int))
     return sizes if sizes == shape else None
-
-
-@dataclass(eq=False)
-class _Supplier:
-    """Turns orders into variants, from the cache or from the compiler."""
-
-    recipe: Recipe
-    compile_stage: Callable[[Recipe], Run]
-
-    @cached_property
-    def compiler(self) -> OrderCompiler:
-        from loopwise.jit.compiling import OrderCompiler
-
-        return OrderCompiler(self.recipe)
-
-    def fresh(self, order: Order) -> Variant:
-        return self._variant(*self._build(order))
-
-    def cached(self, order: Order) -> Variant | None:
-        code: Code | None = self.recipe.load(order)
-        if code is None or code.handover is None:
-            return code and code.executable
-
-        @cache
-        def later() -> Graph:
-            """Graphs are not cached, so a miss in a later stage has this one compiled again."""
-            again, graph = self._build(order)
-            if graph and again.identity == code.identity:
-                return graph
-            if outdated := owner():
-                outdated.successor = self._variant(again, graph)
-            raise Outdated
-
-        # The later stage starts with the first run, when `Outdated` can be dealt with.
-        rest = cache(partial(self._later_stage, code, later))
-        staged = Staged(code.executable, code.handover, lambda feeds: rest()(feeds))
-        owner = weakref.ref(staged)
-        return staged
-
-    def _build(self, order: Order) -> tuple[Code, Graph | None]:
-        code, later = self.compiler.build(order)
-        self.recipe.store(order, code)
-        return code, later
-
-    def _variant(self, code: Code, later: Graph | None) -> Variant:
-        if code.handover is None or later is None:
-            return code.executable
-        return Staged(code.executable, code.handover, self._later_stage(code, lambda: later))
-
-    def _later_stage(self, code: Code, graph: Callable[[], Graph]) -> Run:
-        recipe = self.recipe.part(code.identity, graph, sizes_vary=bool(code.order.example))
-        return self.compile_stage(replace(recipe, is_later_stage=True))

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from loopwise.graph import Array, Dim, DType, Node, Symbol, TensorType, Weights, dims
+from loopwise.graph import Array, Dim, DType, Node, Symbol, TensorType, Value, Weights, dims
 from loopwise.graph.types import FLOAT32, FLOAT64, INT64
 from loopwise.kernel.builder import Builder, filled
 from loopwise.kernel.casts import cast
-from loopwise.kernel.scalar import as_scalar
+from loopwise.kernel.scalar import apply, as_scalar, maximum
 from loopwise.kernel.tensors import Tensor
 from loopwise.ops.base import (
     Arrays,
@@ -23,6 +23,9 @@ from loopwise.ops.base import (
 )
 from loopwise.ops.operands import dim_array, dim_list, rank_of, require, shape_of, unknown_shape
 
+# An attribute of ours, on a Range that gives only its length. It names the model's own node.
+COUNTS = "__counts"
+_LONGEST_RANGE = 2.0**53  # Float64 counts exactly up to here.
 _LITERAL_TYPES: dict[str, Any] = {"float": FLOAT32, "int": INT64, "string": object}
 
 
@@ -101,10 +104,15 @@ class ConstantOfShape(Op):
 class Range(Op):
     static_operands = (0, 1, 2)
 
+    def static_values(self, node: Node) -> list[Value | None]:
+        return [] if COUNTS in node.attributes else super().static_values(node)
+
     def infer(self, node: Node) -> Types:
         for slot in range(3):
             shape = node.input(slot).shape
             require(shape is None or dims.product(shape) == 1, "its operands must be numbers")
+        if COUNTS in node.attributes:
+            return TensorType(INT64, ())
         try:
             return TensorType(node.input(0).dtype, (self._length(node),))
         except Undetermined:
@@ -126,12 +134,21 @@ class Range(Op):
         return length if node.context.at_most(0, length) else dims.maximum(length, 0)
 
     def evaluate(self, node: Node, start: Array, _: Array, step: Array) -> Arrays:
+        if COUNTS in node.attributes:
+            return np.array(self._length(node))
         (length,) = dims.static(node.outputs[0].shape) or (0,)
         return cast(start.item() + np.arange(length) * step.item(), start.dtype)
 
-    def lower(self, node: Node, build: Builder, start: Tensor, _: Tensor, step: Tensor) -> Tensors:
+    def lower(
+        self, node: Node, build: Builder, start: Tensor, end: Tensor, step: Tensor
+    ) -> Tensors:
         wide = FLOAT64 if start.dtype.kind == "f" else INT64
-        first, delta = (tensor[(0,) * tensor.rank].to(wide) for tensor in (start, step))
+        first, limit, delta = (x[(0,) * x.rank].to(wide) for x in (start, end, step))
+        if name := node.attributes.get(COUNTS):
+            count = apply("ceil", (limit - first).to(FLOAT64) / delta.to(FLOAT64))
+            is_endless = ~(abs(count) < _LONGEST_RANGE) | ~(abs(delta.to(FLOAT64)) < math.inf)
+            build.forbid((), lambda _: is_endless, f"{name} would never end.")
+            return build.compute((), lambda _: maximum(count, 0).to(INT64))
         return build.compute(
             shape_of(node.outputs[0]),
             lambda at: (first + as_scalar(at[0], wide) * delta).to(start.dtype),

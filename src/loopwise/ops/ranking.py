@@ -19,6 +19,7 @@ from loopwise.ops.operands import axis_index, dim_list, require, require_order, 
 from loopwise.ops.reduction import reduce_axes, reduced_shape, widened
 
 _MOST_SELECTED = 64  # One pass for each result is cheaper than a sort, up to about this many.
+_MOST_BITS = 40  # Of the length of an axis.
 
 
 def _key(x: Scalar, descending: bool) -> Scalar:
@@ -61,14 +62,15 @@ def _selected(build: Builder, keys: Tensor, axis: int, count: Dim) -> Tensor:
     )
 
 
-def _sorted(node: Node, build: Builder, keys: Tensor, axis: int) -> Tensor:
-    """The places of all keys in order, by a bitonic network.
+def _sorted(node: Node, build: Builder, keys: Tensor, axis: int, runs: Dim = 1) -> Tensor:
+    """The places of all keys in order, by a bitonic network. It does nothing if `runs` is 0.
 
     Every comparator puts the smaller key first, so those that reach past the end can be left out.
     """
     size = keys.shape[axis]
-    bits = next((bits for bits in range(1, 63) if node.context.at_most(size, 1 << bits)), None)
-    if bits is None:
+    most = min(dims.bounds(size)[1], 1 << _MOST_BITS)
+    bits = max(int(most) - 1, 1).bit_length()
+    if not node.context.at_most(size, 1 << bits):
         raise Undetermined
     rounds = [[(2 << bit) - 1, *(1 << low for low in reversed(range(bit)))] for bit in range(bits)]
     masks = constant(np.concatenate(rounds).astype(INT64))
@@ -88,7 +90,26 @@ def _sorted(node: Node, build: Builder, keys: Tensor, axis: int) -> Tensor:
         return [_taken(build, each, axis, sources) for each in (key, place)], []
 
     places = view(keys.shape, lambda at: as_scalar(at[axis]))
-    return build.loop(masks.shape[0], [keys, places], step)[0][1]
+    needed = (dims.minimum(dims.maximum(size - 1, 0) // (1 << bit), 1) for bit in range(bits))
+    count = dims.total(flag * len(each) for flag, each in zip(needed, rounds, strict=True))
+    return build.loop(count * runs, [keys, places], step)[0][1]
+
+
+def _first_places(node: Node, build: Builder, keys: Tensor, axis: int, count: Dim) -> Tensor:
+    """The places of the `count` least keys, in order. A run-time count has code for both ways."""
+    if dims.at_most(count, _MOST_SELECTED):
+        return _selected(build, keys, axis, count)
+    sorts = dims.minimum(count // (_MOST_SELECTED + 1), 1)
+    many = views.cut(build, _sorted(node, build, keys, axis, sorts), axis, 0, count)
+    if sorts == 1:
+        return many
+    few = _selected(build, keys, axis, most := dims.minimum(count, _MOST_SELECTED))
+
+    def place(at: Position) -> Scalar:
+        early = few[views.replaced(at, axis, dims.minimum(at[axis], most - 1))]
+        return select(as_scalar(sorts) > 0, many[at], early)
+
+    return build.compute(many.shape, place)
 
 
 def _taken(build: Builder, x: Tensor, axis: int, places: Tensor) -> Tensor:
@@ -125,10 +146,7 @@ class TopK(Op):
         if 0 in shape:
             return [filled(shape, 0, x.dtype), filled(shape, 0, INT64)]
         keys = build.compute(x.shape, lambda at: _key(wide[at], node.get("largest", 1)))
-        if node.context.at_most(shape[axis], _MOST_SELECTED):
-            places = _selected(build, keys, axis, shape[axis])
-        else:
-            places = views.cut(build, _sorted(node, build, keys, axis), axis, 0, shape[axis])
+        places = _first_places(node, build, keys, axis, shape[axis])
         return [_taken(build, x, axis, places), places]
 
 

@@ -87,10 +87,7 @@ class Resize(Op):
         rounded: Sequence[bool] = [False] * len(axes)
         if targets:
             targets, scales = _fit_sizes(node, sizes, targets)
-        elif any(isinstance(scale, dims.Expr) for scale in scales):
-            raise Undetermined
         else:
-            require(all(0 < scale < math.inf for scale in scales), "its scales must be positive")
             fits = [_fit_scale(node, *pair) for pair in zip(sizes, scales, strict=True)]
             targets, scales, rounded = zip(*fits, strict=True) if fits else ((), (), ())
         require(all(a != 0 or b == 0 for a, b in zip(sizes, targets, strict=True)), "it is empty")
@@ -155,8 +152,13 @@ def is_simple(ratio: Fraction) -> bool:
     return _GROUP % ratio.denominator == 0 or ratio.numerator == 1
 
 
-def _fit_scale(node: Node, size: Dim, scale: float) -> tuple[Dim, Fraction, bool]:
+def _fit_scale(node: Node, size: Dim, scale: float | Dim) -> tuple[Dim, Fraction | None, bool]:
     """The new size, the scale to compute with, and whether that is a rounded one."""
+    if isinstance(scale, dims.Expr):  # A whole number, at run time.
+        if not node.context.at_most(1, scale):
+            raise Undetermined
+        return size * scale, None, False
+    require(0 < scale < math.inf, "its scales must be positive")
     ratio = exact_ratio(Fraction(scale), interpolates=node.get("mode") != "nearest")
     if ratio is None:
         return rounded_size(node.context, size, Fraction(scale)), Fraction(scale), True

@@ -57,16 +57,16 @@ def rounded_size(context: Context, size: Dim, scale: Fraction) -> Dim:
         raise Undetermined
     ratio = meant_ratio(scale)
     scaled = size * ratio.numerator
-    conditions = [_SAFE_PRODUCT - 1 - scaled]
-    if ratio > scale and not keeps_ties(ratio):
-        conditions.append(scaled % ratio.denominator - 1)  # A whole product may fall just short.
-    if assumptions.add(*conditions):
+    may_fall_short = ratio > scale and not keeps_ties(ratio)  # Of a whole product.
+    is_safe = not may_fall_short or dims.at_most(1, scaled % ratio.denominator)
+    if is_safe and ratio.numerator <= _SHORT_PERIOD and assumptions.add(_SAFE_PRODUCT - 1 - scaled):
         return scaled // ratio.denominator
-    # Within one octave, rounding the product is adding half an ulp.
+    # Rounding is adding half an ulp, which doubles with each power of two that the product reaches.
     scaled = size * scale.numerator
-    bits = int(dims.evaluate(scaled, assumptions.example)).bit_length()
-    is_fine = 0 < bits < scale.denominator.bit_length() + _DIGITS - 1
-    octave = (scaled - (1 << bits >> 1), (1 << bits) - 1 - scaled, (1 << _DIGITS) - size)
-    if not is_fine or not assumptions.add(*octave):
+    if not assumptions.add((1 << _DIGITS) - size, _SAFE_PRODUCT * scale.denominator - 1 - scaled):
         raise Undetermined
-    return (scaled + (1 << bits >> _DIGITS + 1)) // scale.denominator
+    half_ulp = dims.total(
+        dims.minimum(scaled // (1 << _DIGITS + bit), 1) * (1 << max(bit - 1, 0))
+        for bit in range(_DIGITS)
+    )
+    return (scaled + half_ulp) // scale.denominator

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from loopwise.graph import Dim, Graph, Port, Value
+from loopwise.graph import Dim, Graph, Port, Value, dims
 from loopwise.ops.emitter import END, Emitter
 from loopwise.ops.operands import shape_of
 from loopwise.recurrence.form import Recurrence, add_capture, frame_of, write_loop
@@ -31,11 +31,11 @@ class Segment(NamedTuple):
 SegmentWriter: TypeAlias = Callable[[Emitter, Segment], list[Value]]
 
 
-def block_size(emit: Emitter, steps: Dim, stored: float, caches: Caches) -> int | None:
-    """The steps in a block, if each stores `stored` elements. None if the loop is short enough."""
+def block_size(steps: Dim, stored: float, caches: Caches) -> int | None:
+    """The steps in a block, if each stores `stored` elements. None if the loop is always short."""
     room = _BLOCK_SHARE * caches.l2 / 4  # In float32.
     size = max(int(room // max(stored, 1)) // _BLOCK_MULTIPLE, 2) * _BLOCK_MULTIPLE
-    return None if emit.context.at_most(steps, size * _BLOCKS_WORTH_HAVING) else size
+    return None if dims.at_most(steps, size * _BLOCKS_WORTH_HAVING) else size
 
 
 def in_blocks(

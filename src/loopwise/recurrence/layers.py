@@ -24,7 +24,7 @@ def layer_in_blocks(emit: Emitter, node: Node, caches: Caches) -> list[Value] | 
     if None in shapes or node.input(0).shape is None:
         return None
     (steps, batch, _), (_, rows, units) = shape_of(node.input(0)), shape_of(node.input(2))
-    size = block_size(emit, steps, max(dims.bounds(batch * rows)[0], dims.bounds(rows)[0]), caches)
+    size = block_size(steps, max(dims.bounds(batch * rows)[0], dims.bounds(rows)[0]), caches)
     if size is None or 0 in shape_of(node.input(0)) or not emit.context.at_most(1, steps):
         return None
     zero = np.zeros((), node.input(0).dtype)

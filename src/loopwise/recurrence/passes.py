@@ -157,7 +157,7 @@ class _LoopRewriter:
 
     def _write_hoisted(self, emit: Emitter, loop: Recurrence, phases: Phases) -> list[Value]:
         may_block = self.native and self.options.runs("block_loops") and can_regroup(emit, loop)
-        if size := may_block and block_size(emit, loop.steps, phases.stored_elements, self.caches):
+        if size := may_block and block_size(loop.steps, phases.stored_elements, self.caches):
             return write_in_blocks(emit, loop, size, self._write_block, self._write_block)
         return phases.write(self._write_cycles)
 

@@ -3,12 +3,10 @@
 n = ReduceSum(lengths); y = Range(0, n)    =>    n = ReduceSum(lengths)  |  y = Range(0, n)
 
 In the next stage, `n` is an input whose elements are `known` as dimensions, as a shape's are. That
-stage is then a model like any other: compiled for the first sizes that it meets, and for all sizes
-once they change.
+stage is then a model like any other, which is compiled for all its sizes.
 """
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,7 +19,7 @@ from loopwise.ops.decisions import decisive_values
 from loopwise.ops.emitter import Emitter
 from loopwise.rewrite.dead_code import remove_dead_code
 
-_MOST_SIZES = 16  # A deciding value of more integers than this is compiled in, as real numbers are.
+MOST_SIZES = 16  # A deciding value of more integers than this is compiled in, as real numbers are.
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +43,19 @@ def is_sized_throughout(node: Node) -> bool:
     return all(is_sized(value, node.context) for each in nodes for value in each.outputs)
 
 
-def end_stage(graph: Graph) -> NextStage | None:
-    """Cut from `graph` all that cannot be sized before it has run, and give that as a graph."""
+def stale_nodes(graph: Graph) -> int:
+    """How many nodes lack a size, although a rewrite has since given them all that decides it."""
+    return sum(
+        not all(is_sized(value, graph.context) for value in node.outputs)
+        and all(is_sized(value, graph.context) for value in node.inputs if value)
+        and all(value.content is not None for value in op.static_values(node) if value)
+        for node in graph.members
+        if (op := definition(node)) and not node.subgraphs
+    )
+
+
+def find_cut(graph: Graph) -> tuple[dict[Node, None], dict[Value, None]]:
+    """The nodes that cannot be sized before others have run, and the values that they wait for."""
     later: dict[Node, None] = {}
     deciding: dict[Value, None] = {}
     for node in graph.nodes():
@@ -58,22 +67,17 @@ def end_stage(graph: Graph) -> NextStage | None:
         ):
             later[node] = None
             deciding.update((value, None) for value in unknown if value.producer not in later)
+    return later, deciding
+
+
+def end_stage(graph: Graph) -> NextStage | None:
+    """Cut from `graph` all that cannot be sized before it has run, and give that as a graph."""
+    later, deciding = find_cut(graph)
     if not deciding:
         return None
     stage = _StageCutter(graph, later, deciding).stage()
     remove_dead_code(graph)
     return stage
-
-
-def decide_at_run_time(graph: Graph, names: Collection[str]) -> None:
-    """Have these inputs end a stage, as computed values do, and not be compiled in one by one."""
-    emit = Emitter(graph)
-    for value in graph.inputs:
-        if value.name in names and value.dtype in ("int32", "int64", "float32", "float64"):
-            uses, row = list(value.uses), emit.unsqueeze(value, 0)
-            same = emit.with_axes("ReduceMax", emit.concat([row, row]), [0], keepdims=0)
-            for reader, slot in uses:
-                emit.editor.set_input(reader, slot, same)
 
 
 def _unknown_operands(node: Node) -> list[Value]:
@@ -98,7 +102,7 @@ def _unknown_operands(node: Node) -> list[Value]:
 
 def _is_size(value: Value) -> bool:
     count = math.prod(dims.static(value.shape) or ())
-    return value.dtype in ("int32", "int64", "bool") and 0 < count <= _MOST_SIZES
+    return value.dtype in ("int32", "int64", "bool") and 0 < count <= MOST_SIZES
 
 
 class _StageCutter:

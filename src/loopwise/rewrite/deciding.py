@@ -1,27 +1,31 @@
 """Finds the inputs whose values, not only their shapes, the compiler must know."""
 
-from loopwise.graph import Graph, Value
+from collections.abc import Collection
+
+from loopwise.graph import Graph, Node, Value
 from loopwise.ops import definition
 from loopwise.ops.elementwise import Elementwise
 
 
-def deciding_inputs(graph: Graph) -> set[str]:
-    """Inputs that reach a shape or an axis through nothing but index arithmetic."""
+def deciding_inputs(graph: Graph, aside: Collection[Node] = ()) -> dict[str, Node]:
+    """Inputs that reach a shape or an axis through nothing but index arithmetic, and where."""
     outer: dict[Value, Value] = {}
-    pending: list[Value] = []
+    needed_by: dict[Value, Node] = {}
     for each in graph.walk():
         for node in each.members:
-            op = definition(node)
-            pending += [value for value in op.static_values(node) if value] if op else []
+            op = None if node in aside else definition(node)
+            needed_by.update((v, node) for v in (op.static_values(node) if op else ()) if v)
             for subgraph in node.subgraphs:
                 outer.update(zip(subgraph.captures, node.captures, strict=True))
-    seen = set(pending)
+    pending = list(needed_by)
     while pending:
         value = pending.pop()
         sources = [outer.get(value)]
         op = definition(value.producer) if value.producer else None
         if value.producer and op and (op.moves_data or isinstance(op, Elementwise)):
             sources = value.producer.inputs
-        pending += [source for source in sources if source and source not in seen]
-        seen.update(source for source in sources if source)
-    return {value.name for value in graph.inputs if value in seen}
+        for source in sources:
+            if source and source not in needed_by:
+                needed_by[source] = needed_by[value]
+                pending.append(source)
+    return {value.name: needed_by[value] for value in graph.inputs if value in needed_by}

@@ -27,7 +27,7 @@ MEASURE = "loopwise_measure"  # A table, sizes. Gives the arena's bytes, then th
 FLUSH, MEASURE_FLUSH = "loopwise_flush", "loopwise_measure_flush"
 
 LONG_RUN = 200_000  # Cycles from which other Python threads gain more than the switch costs.
-_LARGEST_SIZE = 2**62 - 1  # The sum of two still fits a word.
+LARGEST_SIZE = 2**31  # At run time. A larger one, such as a Slice's "to the end", is compiled in.
 
 Sizes = Mapping[str, tuple[int, ...]]  # By input: its shape, or its `element_sizes`.
 
@@ -41,8 +41,7 @@ class Slot(NamedTuple):
 
 def element_sizes(integers: Array) -> tuple[int, ...]:
     """Two sizes for each integer, the first less the second, since no size is negative."""
-    signed = (sign * int(number) for number in integers.flat for sign in (1, -1))
-    return tuple(min(max(number, 0), _LARGEST_SIZE) for number in signed)
+    return tuple(max(sign * int(number), 0) for number in integers.flat for sign in (1, -1))
 
 
 class Binding(NamedTuple):
@@ -154,7 +153,8 @@ class Executable:
             for size, wanted in zip(given, slot.shape + slot.elements, strict=True):
                 if size != (wanted if wanted >= 0 else sizes.setdefault(~wanted, size)):
                     return None
-        return [sizes[index] for index in range(len(sizes))]
+        is_small = max(sizes.values(), default=0) <= LARGEST_SIZE
+        return [sizes[index] for index in range(len(sizes))] if is_small else None
 
 
 def _exactly(values: Mapping[str, Array]) -> list[Argument]:
@@ -163,8 +163,8 @@ def _exactly(values: Mapping[str, Array]) -> list[Argument]:
 
 def require_memory(nbytes: int) -> None:
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if not 0 <= nbytes <= installed:
+    if nbytes > installed:
         raise FeedError(
-            f"A run on these shapes needs {nbytes % 2**64 / 2**30:,.1f} GiB of memory, and this "
+            f"A run on these shapes needs {nbytes / 2**30:,.1f} GiB of memory, and this "
             f"machine has {installed / 2**30:,.1f} GiB.\n  Feed a shorter input or a smaller batch."
         )
