@@ -30,7 +30,7 @@ def carry_in_registers(loop: For, most: int) -> list[Statement]:
                     lanes = store.target.lanes
                     register = registers.setdefault(index, Local(node.dtype, lanes))
                     picks = tuple(min(lane + each, lanes - 1) for each in range(node.lanes))
-                    forwarded[node] = Shuffle((register,), picks, lanes)
+                    forwarded[node] = Shuffle((register,), picks, lanes) if lanes > 1 else register
     if not registers or len(registers) > most:
         return [loop]
     values = iter(transform(roots, Memory, lambda node: forwarded.get(node, node)))
