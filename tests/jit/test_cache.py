@@ -14,6 +14,7 @@ import pytest
 import loopwise as lw
 from loopwise import pipeline
 from loopwise.jit import recipe
+from loopwise.jit.supplier import Supplier
 from loopwise.targets.catalog import runnable_targets
 from tests.runtime.test_stream import CELL, CONV, pushed, ragged
 from tests.support import assert_close, noise, parse, reference
@@ -244,9 +245,10 @@ def test_later_stages_serve_all_sizes_at_once(compiles):
 
 
 def test_a_new_later_stage_never_follows_another_first_one(monkeypatch):
-    lw.compile(STAGED).run(with_positives(4))
+    with monkeypatch.context() as patch:  # The cache gets the first stage alone.
+        patch.setattr(Supplier, "_later_stage", lambda *_: lambda _: {"y": 0, "z": 0})
+        lw.compile(STAGED).run(with_positives(4))
     warm, generate = lw.compile(STAGED), pipeline.generate
-    warm.run(with_positives(4))
 
     def generate_otherwise(*given, **keywords):
         executable = generate(*given, **keywords)

@@ -128,6 +128,17 @@ def test_a_size_that_a_rewrite_brings_out_is_inferred(compiles):
     assert stalls(lw.compile(model), model, [{"x": noise(n)} for n in range(2, 9)], compiles) <= 2
 
 
+def test_the_first_and_the_last_frame_broadcast_at_any_length(compiles):
+    model = parse(
+        """g (float[T, 2] x) => (float[T, 2] y)
+            <int64[1] zero = {0}, int64[1] one = {1}, int64[1] last = {-1}> {
+            a = Slice(x, zero, one)  t = Shape <end = 1> (x)  b = Slice(x, last, t)
+            c = Sub(x, a)  y = Mul(c, b) }"""
+    )
+    runs = [{"x": noise(n, 2)} for n in (4, 9, 1, 30, 2)]
+    assert stalls(lw.compile(model), model, runs, compiles) == 2
+
+
 def specialised(compiled):
     """The shape of `x` in the code of the latest run, with None for run-time sizes."""
     feeds = decoding(1, 4, 9)[-1]
@@ -142,6 +153,17 @@ def test_single_tokens_get_code_of_their_own(prompts, compiles):
     compiled = lw.compile(DECODER)
     assert stalls(compiled, DECODER, runs, compiles) == 3
     assert specialised(compiled) == (1, 1, 8)
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_batch_of_one_gets_code_of_its_own(is_warm, tmp_path, compiles):
+    model = parse("g (float[B, 8] x) => (float[B, 3] y) { y = MatMul(x, w) }", w=noise(8, 3))
+    if is_warm:
+        lw.compile(model, cache=tmp_path).warm({"x": noise(1, 8)})
+    compiled, runs = lw.compile(model, cache=tmp_path), [5, 1, 1, 1, 1, 7, 1]
+    count = stalls(compiled, model, [{"x": noise(n, 8)} for n in runs], compiles)
+    assert count == (0 if is_warm else 3)
+    assert compiled._variants.compiled[0].order.shapes == {"x": (1, 8)}
 
 
 def test_a_size_that_the_model_forces_is_compiled_in(compiles):

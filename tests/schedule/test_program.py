@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import loopwise as lw
-from loopwise.graph import Symbol, dims
+from loopwise.graph import Symbol
 from loopwise.kernel.program import Loop, kernels
 from loopwise.kernel.tensors import extent
 from loopwise.schedule.checker import check_program
@@ -63,7 +63,7 @@ def test_what_a_filter_bank_ignores_is_not_computed():
     assert_close(lw.compile(model).run(feeds), reference(model, feeds))
 
 
-def test_a_recurrent_layer_is_one_loop_of_symbolic_length():
+def test_a_recurrent_layer_of_any_length_runs_in_blocks_with_one_kernel_a_step():
     steps = Symbol("T")
     model = parse(
         "g (float[T, 1, 8] x) => (float[T, 1, 1, 32] y) { y = LSTM <hidden_size = 32> (x, w, r) }",
@@ -71,10 +71,10 @@ def test_a_recurrent_layer_is_one_loop_of_symbolic_length():
         r=noise(1, 128, 32),
     )
     program = program_of(model, {"x": (steps, 1, 8)}, {steps: 20})
-    (loop,) = [command for command in program.commands if isinstance(command, Loop)]
-    assert extent(loop.counter) == steps
-    assert len(kernels(loop.body)) == 1
-    assert dims.symbols(program.arena_bytes) == {steps}
+    blocks, rest = [command for command in program.commands if isinstance(command, Loop)]
+    (block,) = [command for command in blocks.body if isinstance(command, Loop)]
+    assert extent(blocks.counter) * extent(block.counter) + extent(rest.counter) == steps
+    assert len(kernels(block.body)) == len(kernels(rest.body)) == 1
 
 
 def test_the_arena_is_reused_along_a_chain():

@@ -260,6 +260,11 @@ def maximum(left: Dim, right: Dim) -> Dim:
     return left if at_most(right, left) else _binary("max", left, right)
 
 
+def bit_flags(dim: Dim, bits: int) -> list[Dim]:
+    """For each bit: 1 if `dim`, which is not negative, reaches its power of two, else 0."""
+    return [minimum(dim // (1 << bit), 1) for bit in range(bits)]
+
+
 def bounds(dim: Dim) -> tuple[float, float]:
     """An interval that holds every value of `dim`."""
     if not isinstance(dim, Expr):

@@ -83,16 +83,16 @@ class Code(NamedTuple):
     identity: str  # Later stages may follow any first one of the same identity.
 
 
-class Scope(IntEnum):
+class Fixing(IntEnum):
     """Which of the sizes that the model leaves open an order fixes all the same."""
 
-    ALL = 0  # None.
-    USUAL = 1  # Those that have always been 1, such as a batch. Code for a 1 is far simpler.
-    NOW = 2  # Those that are 1 in the latest run, and fed integers that have not changed.
-    CHANGED = 3  # All that have not changed.
+    NOTHING = 0
+    ONES = 1  # Those that have always been 1, such as a batch. Code for a 1 is far simpler.
+    LATEST = 2  # Those that are 1 in the latest run, and fed integers that have not changed.
+    UNCHANGED = 3
 
 
-def general_order(examples: Sequence[Order], outline: ModelOutline, scope: Scope) -> Order:
+def general_order(examples: Sequence[Order], outline: ModelOutline, level: Fixing) -> Order:
     """Sizes of one label that changed in step across `examples` become one run-time size."""
     found: dict[tuple[tuple[int, ...], int | None], int] = {}
 
@@ -100,11 +100,11 @@ def general_order(examples: Sequence[Order], outline: ModelOutline, scope: Scope
         is_constant = len(set(history)) == 1
         if history[-1] > LARGEST_SIZE:
             return True
-        if label is None or scope == Scope.CHANGED:
+        if label is None or level == Fixing.UNCHANGED:
             return is_constant
         if is_element:
-            return scope == Scope.NOW and is_constant
-        return history[-1] == 1 and (scope == Scope.NOW or (scope == Scope.USUAL and is_constant))
+            return level == Fixing.LATEST and is_constant
+        return history[-1] == 1 and level >= (Fixing.ONES if is_constant else Fixing.LATEST)
 
     def opened(seen: Sequence[Sizes], labels: Labels, name: str, is_element: bool) -> Iterator[int]:
         histories = list(zip(*(each[name] for each in seen), strict=True))

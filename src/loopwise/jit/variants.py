@@ -14,7 +14,7 @@ from functools import partial
 from typing import NamedTuple
 
 from loopwise.errors import LoopwiseError, RecompileWarning, UnsupportedError
-from loopwise.jit.orders import Order, Scope, general_order
+from loopwise.jit.orders import Fixing, Order, general_order
 from loopwise.jit.recipe import Recipe
 from loopwise.jit.stages import Run, Staged
 from loopwise.jit.supplier import Supplier, Variant
@@ -54,27 +54,33 @@ class Variants:
 
     def bind(self, feeds: Mapping[str, Array]) -> tuple[Binding, bool]:
         """A binding, and whether it may be kept. If not, the next such run must ask again."""
-        for variant, order in self.compiled:
+        for variant, _ in self.compiled:
             if binding := variant.bind(feeds):
-                if order.example and 1 in (n for name in order.shapes for n in feeds[name].shape):
-                    return self._for_ones(binding, order, feeds)
-                return binding, True
-        return _bound(self._compile(self._exact(feeds)), feeds), True
+                break
+        else:
+            binding = _bound(variant := self._compile(self._exact(feeds)), feeds)
+        order = next(each.order for each in self.compiled if each.variant is variant)
+        if order.example and 1 in (n for name in order.shapes for n in feeds[name].shape):
+            return self._for_ones(binding, order, feeds)
+        return binding, True
 
     def warm(self, feeds: Mapping[str, Array]) -> list[Binding]:
         """Compile all that later runs may need. Gives a binding of each variant for `feeds`."""
-        exact = self._exact(feeds)
-        opened = partial(general_order, [exact], self.outline)
-        found = [self._general(usual := opened(Scope.USUAL)), self._general(opened(Scope.ALL))]
-        if found[0] and len(usual.example) > 1:
-            self._general(self.supplier.single_step(usual) or usual)
-        elif usual.example and not any(found):
-            found.append(self._general(opened(Scope.NOW)))
-            self._warn(self._refusal)
+        opened = partial(general_order, [self._exact(feeds)], self.outline)
+        usual, widest = opened(Fixing.ONES), opened(Fixing.NOTHING)
+        found = [self._attempt(order) for order in (usual, widest) if widest.example]
+        if found and found[0] and len(usual.example) > 1:
+            self._attempt(self.supplier.single_step(usual) or usual)
+        refusal = self._refusal if found and not found[0] else ""
+        if refusal:
+            found.append(self._attempt(opened(Fixing.LATEST)))
+        variants = dict.fromkeys(filter(None, found))
+        bindings = [_bound(each, feeds) for each in variants] or [self.bind(feeds)[0]]
         self._is_warm = True
         self.recipe.store("warm", True)
-        variants = dict.fromkeys(filter(None, found))
-        return [_bound(each, feeds) for each in variants] or [self.bind(feeds)[0]]
+        if refusal and not found[1]:
+            self._warn(refusal)
+        return bindings
 
     def _exact(self, feeds: Mapping[str, Array]) -> Order:
         values = {
@@ -95,11 +101,11 @@ class Variants:
         variant = variant or self._stored(exact)
         if not variant and (has_changed or self.recipe.is_later_stage):
             generals = sum(bool(order.example) for _, order in self.compiled)
-            first = Scope(0 if self.recipe.is_later_stage else max(Scope.NOW - generals, 0))
-            scopes = (scope for scope in Scope if scope >= first)
-            orders = (general_order(examples, self.outline, scope) for scope in scopes)
+            first = Fixing(0 if self.recipe.is_later_stage else max(Fixing.LATEST - generals, 0))
+            levels = (level for level in Fixing if level >= first)
+            orders = (general_order(examples, self.outline, level) for level in levels)
             # If all fail, fixed sizes either work, or give the message in plain numbers.
-            variant = next(filter(None, map(self._general, orders)), None)
+            variant = next(filter(None, (self._attempt(o) for o in orders if o.example)), None)
         if not variant:
             variant = self.supplier.cached(exact) or self.supplier.fresh(exact)
             self._kept(variant, exact)
@@ -127,14 +133,12 @@ class Variants:
             if self._ones[ones] < _RECURRING:
                 return general, False
             examples = [each for each in (*self._examples, exact) if each.is_like(exact)]
-            variant = self._general(general_order(examples, self.outline, Scope.NOW))
+            variant = self._attempt(general_order(examples, self.outline, Fixing.LATEST))
         self._ones[ones] = _RECURRING
         return _bound(variant, feeds) if variant else general, True
 
-    def _general(self, order: Order) -> Variant | None:
-        """None if `order` has no run-time sizes, or if the model forbids them."""
-        if not order.example:
-            return None
+    def _attempt(self, order: Order) -> Variant | None:
+        """None if the model forbids the sizes of `order`. Other processes will find the code."""
         exact = order.with_fixed(set(range(len(order.example))))
         for variant, known in self.compiled:
             if known[:2] == order[:2] and known.covers(exact) and _fits(variant, exact):

@@ -90,7 +90,7 @@ def _sorted(node: Node, build: Builder, keys: Tensor, axis: int, runs: Dim = 1) 
         return [_taken(build, each, axis, sources) for each in (key, place)], []
 
     places = view(keys.shape, lambda at: as_scalar(at[axis]))
-    needed = (dims.minimum(dims.maximum(size - 1, 0) // (1 << bit), 1) for bit in range(bits))
+    needed = dims.bit_flags(dims.maximum(size - 1, 0), bits)
     count = dims.total(flag * len(each) for flag, each in zip(needed, rounds, strict=True))
     return build.loop(count * runs, [keys, places], step)[0][1]
 

@@ -65,8 +65,6 @@ def rounded_size(context: Context, size: Dim, scale: Fraction) -> Dim:
     scaled = size * scale.numerator
     if not assumptions.add((1 << _DIGITS) - size, _SAFE_PRODUCT * scale.denominator - 1 - scaled):
         raise Undetermined
-    half_ulp = dims.total(
-        dims.minimum(scaled // (1 << _DIGITS + bit), 1) * (1 << max(bit - 1, 0))
-        for bit in range(_DIGITS)
-    )
+    flags = dims.bit_flags(scaled // (1 << _DIGITS), _DIGITS)
+    half_ulp = dims.total(flag * (1 << max(bit - 1, 0)) for bit, flag in enumerate(flags))
     return (scaled + half_ulp) // scale.denominator

@@ -88,6 +88,10 @@ def _span(node: Node, axis: int, size: Dim, start: Dim, end: Dim, step: int) -> 
     def clamp(position: Dim, low: int, high: Dim) -> Dim:
         if isinstance(position, int) and abs(position) >= _BEYOND_ANY_SIZE:
             return high if position > 0 else low
+        # The first or last element then has the size 1, which may broadcast.
+        is_edge = step > 0 and node.context.assumptions and (end == 1 or start == -1)
+        if is_edge and position in (1, -1) and node.context.at_most(1, size):
+            return 1 if position == 1 else size - 1
         if node.context.at_most(0, position):
             return position if position == 0 and high == size else dims.minimum(position, high)
         if node.context.at_most(position, -1):

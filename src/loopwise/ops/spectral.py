@@ -7,14 +7,16 @@ import numpy as np
 
 from loopwise import limits
 from loopwise.graph import Array, Dim, DType, Node, TensorType, dims
-from loopwise.graph.types import DTYPE_OF_CODE
+from loopwise.graph.types import DTYPE_OF_CODE, FLOAT64
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, constant
-from loopwise.kernel.tensors import Tensor
+from loopwise.kernel.scalar import Const, Scalar, as_scalar
+from loopwise.kernel.tensors import Position, Tensor
 from loopwise.ops.base import Arrays, AxisLabels, Op, Tensors, Types, Undetermined, operator
-from loopwise.ops.fft import fourier, times
+from loopwise.ops.fft import fourier
 from loopwise.ops.labels import mixing
 from loopwise.ops.matmul import operand
+from loopwise.ops.open_fft import open_fourier
 from loopwise.ops.operands import axis_index, dim_list, int_list, require, require_order, shape_of
 from loopwise.ops.reduction import converted
 
@@ -49,22 +51,35 @@ class Fourier(Op):
         return mixing(node, [self.geometry(node)[0], -1], "works on")
 
     def lower(self, node: Node, build: Builder, x: Tensor, *_: Any) -> Tensors:
-        (axis, whole), shape = self.geometry(node), shape_of(node.outputs[0])
-        sizes = dims.static((whole, x.shape[axis], shape[axis], x.shape[-1]))
-        if sizes is None:
+        (axis, length), shape = self.geometry(node), shape_of(node.outputs[0])
+        if dims.static((x.shape[-1],)) is None:
             raise Undetermined
-        length, samples, bins = sizes[:3]
-        is_real = shape[-1] == 1
-        samples = min(samples, length // 2 + 1 if is_real else length)
+        is_real, sign, bins = shape[-1] == 1, 1 if node.get("inverse") else -1, shape[axis]
+        most = length // 2 + 1 if is_real else length
+        samples = dims.minimum(x.shape[axis], most)
         perm = [*(at for at in range(x.rank - 1) if at != axis), axis, x.rank - 1]
         z = views.transpose(build, views.cut(build, operand(build, x), axis, 0, samples), perm)
         if node.get("inverse"):
-            # In half a spectrum, each bin stands for its mirror image too.
-            is_doubled = is_real & (2 * np.arange(samples) % length != 0)
-            z = times(build, z, (1 + is_doubled) / length)
-        z = fourier(build, z, length, bins, 1 if node.get("inverse") else -1)
+            z = _averaged(build, z, length, is_half=is_real)
+        if not (isinstance(length, int) and isinstance(bins, int)):
+            z = open_fourier(build, z, length, bins, sign)
+        else:
+            missing = 0 if isinstance(samples, int) else most - samples
+            margins = [(0, missing if at == x.rank - 2 else 0) for at in range(x.rank)]
+            z = fourier(build, views.pad(build, z, margins, Const(0, z.dtype)), length, bins, sign)
         z = converted(build, views.cut(build, z, x.rank - 1, 0, shape[-1]), x.dtype)
         return views.transpose(build, z, [perm.index(at) for at in range(x.rank)])
+
+
+def _averaged(build: Builder, z: Tensor, length: Dim, *, is_half: bool) -> Tensor:
+    """[..., bin, part] over `length`. In half a spectrum, a bin stands for its mirror image too."""
+
+    def factor(at: Position) -> Scalar:
+        is_doubled = ~(as_scalar(2 * at[0]) % as_scalar(length)).equals(0) & is_half
+        return ((is_doubled.to(FLOAT64) + 1) / as_scalar(length, FLOAT64)).to(z.dtype)
+
+    factors = build.compute(z.shape[-2:-1], factor)
+    return build.compute(z.shape, lambda at: z[at] * factors[at[-2],])
 
 
 @operator()

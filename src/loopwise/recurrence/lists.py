@@ -15,6 +15,7 @@ from loopwise.ops.inference import nested_sizes
 from loopwise.ops.loops import LoopParts
 from loopwise.recurrence.form import has_preserved
 from loopwise.recurrence.known_lists import Frames, Items, KnownList, fixed_position, pieces_of
+from loopwise.recurrence.repeats import gather_repeats
 from loopwise.rewrite.dead_code import drop_unread_captures, is_preserved, remove_dead_code
 
 _MAKERS = ("SplitToSequence", "SequenceEmpty", "SequenceConstruct")
@@ -65,6 +66,8 @@ class _Replacer:
                 self.known[node.outputs[0]] = made
         elif source := self.known.get(node.input(0)):
             self._replace(node, _read(self.emit, node, source))
+        elif node.op_type == "ConcatFromSequence" and not self.for_file:
+            self._replace(node, gather_repeats(self.emit, node))
 
     def _replace(self, reader: Node, result: Value | None) -> None:
         if result is not None:
