@@ -15,6 +15,11 @@ from tests.schedule.graphs import random_model
 from tests.support import noise, parse
 
 
+@pytest.fixture(autouse=True)
+def threads_for_any_piece(monkeypatch):
+    monkeypatch.setattr("loopwise.codegen.assembler._LEAST_FOR_THREAD", 0)
+
+
 def chain(threads, count=12):
     """The objects of functions that each add one to what the one before gives."""
 
@@ -25,9 +30,9 @@ def chain(threads, count=12):
     _recent_piece.cache_clear()
     with Assembler(best_target(), threads) as assembler:
         assembler.add("define i32 @f0() { ret i32 0 }")
-        for at in range(1, count):
+        for at in range(1, count + 1):
             assembler.add(piece(at))
-        return assembler.finish(piece(count))
+        return assembler.finish()
 
 
 def test_the_objects_link_and_do_not_depend_on_the_threads():
@@ -61,7 +66,9 @@ def test_a_piece_is_assembled_once_for_each_target(monkeypatch):
     _recent_piece.cache_clear()
     wanted = [(name, number) for name in ("avx2", "avx512", "neon") for number in (1, 2)]
     for name, number in wanted * 2:
-        Assembler(export_target(name)).finish(f"define i32 @f() {{ ret i32 {number} }}")
+        assembler = Assembler(export_target(name))
+        assembler.add(f"define i32 @f() {{ ret i32 {number} }}")
+        assembler.finish()
     assert len(calls) == len(wanted)
 
 

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import operator
 import random
@@ -82,3 +83,15 @@ def test_simplification_bounds_and_proofs_agree_with_integers(seed):
             assert dims.evaluate(dim, values) == dims.substitute(dim, values) == expected, dim
             assert low <= expected <= high, dim
             assert expected >= 0 or not is_nonnegative, dim
+
+
+def test_the_order_of_factors_does_not_depend_on_the_collector():
+    """Generated code follows that order, and a cached stage must be generated again exactly."""
+
+    def spelled(between):
+        n = Symbol("n")
+        n // 3
+        between()
+        return repr((n // 5) * (n // 3))
+
+    assert spelled(gc.collect) == spelled(lambda: None)

@@ -11,6 +11,8 @@ from loopwise.runtime.fingerprint import digest
 from loopwise.runtime.machine import WRITERS, ObjectWriter, parse
 from loopwise.targets.target import Target
 
+_LEAST_FOR_THREAD = 16_000  # Characters. A small model starts no thread.
+
 
 @dataclass(slots=True)
 class _Piece:
@@ -44,7 +46,7 @@ class Assembler:
 
     def add(self, text: str) -> None:
         self._enqueue(text)
-        if not self._waiting:
+        if not self._waiting or len(text) < _LEAST_FOR_THREAD:
             return
         busy = {writer for writer, worker in self._workers.items() if worker.is_alive()}
         if idle := [writer for writer in self._others if writer not in busy]:
@@ -52,9 +54,8 @@ class Assembler:
         elif not busy:
             self._work(self._own)
 
-    def finish(self, text: str) -> tuple[bytes, ...]:
-        """The object of each piece in order, with that of `text` as the last."""
-        self._enqueue(text)
+    def finish(self) -> tuple[bytes, ...]:
+        """The object of each piece, in order."""
         self._work(self._own)
         for worker in self._workers.values():
             worker.join()
@@ -78,7 +79,7 @@ class Assembler:
     def _work(self, writer: ObjectWriter) -> None:
         while True:
             try:
-                piece, module = self._waiting.popleft()
+                piece, module = self._waiting.pop()  # The entries come last, and take longest.
             except IndexError:
                 return
             try:

@@ -36,6 +36,7 @@ def generate(
 
 
 def executable_of(generator: "ModuleGenerator", assembler: Assembler) -> Executable:
+    assembler.add(generator.module.last_piece())
     program = generator.program
     sizes: list[Dim] = list(program.sizes)
 
@@ -45,7 +46,7 @@ def executable_of(generator: "ModuleGenerator", assembler: Assembler) -> Executa
 
     return Executable(
         weights=generator.weights.take(),  # First, since other threads are still assembling.
-        code=assembler.finish(generator.module.last_piece()),
+        code=assembler.finish(),
         inputs=tuple(map(slot, program.inputs)),
         outputs=tuple(
             Slot(b.origin, b.dtype, dims.static(b.shape) or (0,) * b.rank) for b in program.outputs
