@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import loopwise as lw
+from loopwise.graph import Symbol
 from tests.programs import program_of
 from tests.support import noise, parse
 
@@ -27,3 +28,10 @@ def test_other_weights_stay_as_they_are(last, rows):
     weights = HALVES.copy()
     weights[-1, -1] = last
     assert program_of(layer(weights, rows)).weight_bytes >= weights.nbytes
+
+
+def test_a_block_and_the_rest_of_a_sequence_pack_their_matrix_once():
+    ports = "(float[120, 640] a, float[N, 640] b) => (float[120, 1024] y, float[N, 1024] z)"
+    model = parse(f"g {ports} {{ y = MatMul(a, w)  z = MatMul(b, w) }}", w=(w := noise(640, 1024)))
+    rest = Symbol("n")
+    assert program_of(model, {"b": (rest, 640)}, {rest: 42}).weight_bytes < 1.1 * w.nbytes

@@ -7,7 +7,8 @@ from itertools import combinations, product
 
 from loopwise.graph import Symbol, dims
 from loopwise.kernel.program import Command, Kernel, Tiling
-from loopwise.kernel.tensors import dependencies, extent
+from loopwise.kernel.tensors import dependencies, extent, loads
+from loopwise.runtime.weights import LEAST_SHARED
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.loop_nest import reorder_reductions, running_axis
 from loopwise.schedule.tiling.costs import (
@@ -26,9 +27,11 @@ from loopwise.targets.target import CHAINS, NEAR_STRIDE, Caches, Target
 
 _UNROLLED_WORK = 96  # The most multiply-adds worth writing out to save a loop.
 _FAR_STORE = 8  # Cycles for each line that a transposed store fills a part of.
+_TIE = 1.01  # The cost model cannot tell tiles apart that are closer.
 _MOST_ROWS = 14  # Each row of a tile may need a pointer.
 
 Tile = dict[int, int]  # By axis, how many vectors or rows.
+_Widths = dict[frozenset[int], int]  # In vectors, by the identities of the tables that are read.
 
 
 def tile_kernels(
@@ -40,10 +43,16 @@ def tile_kernels(
 ) -> dict[Kernel, float]:
     """Tile each kernel, and return its estimated cycles over all its trips."""
     reuse = plan_reuse(commands, turn, target.caches)
-    return {k: count * _tile_kernel(k, estimate, target, reuse[k]) for k, count in trips.items()}
+    widths: _Widths = {}
+    # Those of run-time size choose first, since they have the fewest good tiles.
+    ordered = sorted(trips, key=lambda k: all(isinstance(extent(axis), int) for axis in k.loops))
+    costs = {k: _tile_kernel(k, estimate, target, reuse[k], widths) for k in ordered}
+    return {kernel: count * costs[kernel] for kernel, count in trips.items()}
 
 
-def _tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reuse) -> float:
+def _tile_kernel(
+    kernel: Kernel, estimate: Estimate, target: Target, reuse: Reuse, widths: _Widths
+) -> float:
     """Set the kernel's tiling, and return its estimated cost."""
     profiler = Profiler(kernel, estimate, target)
     patterns = [
@@ -68,7 +77,7 @@ def _tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reus
         tested = dependencies([kernel.guard])[kernel.guard]
         tile = search.cheapest(frozenset(i for i, axis in enumerate(axes) if axis in tested))
     elif profile.groups:
-        tile = search.cheapest(frozenset())
+        tile = _agreed_tile(kernel, search, widths)
         if reuse.reverses_on and (narrow := search.cached_tile(tile, target.caches)):
             tile, reverses_on = narrow, reuse.reverses_on
         tile |= search.reduction_unrolling(tile)
@@ -83,6 +92,19 @@ def _tile_kernel(kernel: Kernel, estimate: Estimate, target: Target, reuse: Reus
     across = None if vector is None else axes[vector]
     kernel.tiling = Tiling(across, lanes, unroll, reverses_on, reuse.is_cold, bool(sliding))
     return cost * kernel.activity
+
+
+def _agreed_tile(kernel: Kernel, search: "_TileSearch", widths: _Widths) -> Tile:
+    """The best tile. A tie goes to the width at which another kernel packs the same weights."""
+    best, tables = search.cheapest(frozenset()), (load.data for load, _ in loads(kernel.values))
+    large = frozenset(id(t) for t in tables if t is not None and t.nbytes >= LEAST_SHARED)
+    if not large or search.vector is None:
+        return best
+    width = widths.setdefault(large, own := best.get(search.vector, 1))
+    if width == own:
+        return best
+    alike = min(search.tiles_of_width(width), key=search.cost, default=best)
+    return alike if search.cost(alike) <= _TIE * search.cost(best) else best
 
 
 class _TileSearch:
@@ -110,6 +132,9 @@ class _TileSearch:
             self._cheapest[narrow] = min(filter(self._fits, tiles), key=self.cost)
             self._costs = {}
         return dict(self._cheapest[narrow])
+
+    def tiles_of_width(self, width: int) -> Iterator[Tile]:
+        return (t for t in self.tiles() if t.get(self.vector or 0) == width and self._fits(t))
 
     def jump(self, axis: int) -> float:
         """How far the data moves along a reduction's axis. The vector axis counts as nearest."""
