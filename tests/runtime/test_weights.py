@@ -72,3 +72,13 @@ def test_models_with_equal_weights_hold_them_once(threads):
     assert_close(compiled[0].run(feeds), reference(model, feeds))
     del compiled
     assert held_bytes() == before
+
+
+def test_streams_and_a_model_share_what_they_pack_alike():
+    text = "g (float[1, 256, T] x) => (float[1, 256, T] y) { y = Conv(x, w) }"
+    model, feeds = parse(text, w=noise(256, 256, 1, seed=7) / 16), {"x": noise(1, 256, 12)}
+    before, compiled = held_bytes(), lw.compile(model, cache=False)
+    streams = [lw.stream(model, chunk=12, cache=False) for _ in range(2)]
+    for run in (compiled.run, *(stream.push for stream in streams)):
+        assert_close(run(feeds), reference(model, feeds))
+    assert 256 * 256 * 4 <= held_bytes() - before < 2 * 256 * 256 * 4
