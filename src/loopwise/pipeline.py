@@ -99,10 +99,11 @@ def specialize(
     shapes: Mapping[str, dims.Shape],
     values: Mapping[str, Array],
     example: Mapping[Symbol, int],
+    slices_fit: bool = False,
 ) -> Graph:
     """A copy for inputs of `shapes` and of `values`. Any others take their defaults."""
     graph = without_defaults(source, [*shapes, *values])
-    graph.context.assumptions = Assumptions(example)
+    graph.context.assumptions = Assumptions(example, slices_fit)
     fix_constants(graph, values)
     for value in graph.inputs:
         value.shape = shapes[value.name]

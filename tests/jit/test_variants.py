@@ -166,6 +166,33 @@ def test_a_batch_of_one_gets_code_of_its_own(is_warm, tmp_path, compiles):
     assert compiled._variants.compiled[0].order.shapes == {"x": (1, 8)}
 
 
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_decoder_with_a_fed_offset_settles(is_warm, compiles):
+    """As in Whisper, the mask fits only a prompt at offset 0, or a single token."""
+    model = parse(
+        """g (float[T, 8] x, float[32, 8] cache, int64[1] offset) => (float[T, 8] y)
+            <int64[1] zero = {0}, int64[2] corner = {0, 0}> {
+            n = Shape <end = 1> (x)  e = Add(offset, n)  p = Slice(table, offset, e)  q = Add(x, p)
+            k = Slice(cache, zero, e)  t = Transpose(k)  s = MatMul(q, t)
+            box = Concat <axis = 0> (n, n)  m = Slice(mask, corner, box)  a = Add(s, m)
+            w = Softmax(a)  y = MatMul(w, k) }""",
+        table=noise(32, 8),
+        mask=np.triu(np.full((32, 32), -np.inf, np.float32), 1),
+    )
+    steps = [step for n in (3, 6, 2) for step in [(n, 0), *((1, n + at) for at in range(5))]]
+    runs = [{"x": noise(n, 8), "cache": noise(32, 8), "offset": np.int64([at])} for n, at in steps]
+    compiled = lw.compile(model)
+    if is_warm:
+        compiled.warm(runs[0])
+    assert stalls(compiled, model, runs, compiles) == (0 if is_warm else 3)
+
+
+def test_slices_at_a_fed_offset_may_still_run_off_the_end(compiles):
+    model = sized("e = Add(n, three)  a = Slice(x, n, e)  b = Slice(x, zero, three)  y = Add(a, b)")
+    runs = [{"x": noise(200, 2), "n": np.int64([n])} for n in (5, 9, 197, 199, 50)]
+    assert stalls(lw.compile(model), model, runs, compiles) == 3
+
+
 def test_a_size_that_the_model_forces_is_compiled_in(compiles):
     model = parse("g (float[T, C] x) => (float[T, 3] y) { y = MatMul(x, w) }", w=noise(8, 3))
     compiled = lw.compile(model)

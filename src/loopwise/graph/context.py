@@ -26,8 +26,9 @@ class Assumptions:
     A condition is only ever assumed if it holds for `example`, the sizes at hand.
     """
 
-    def __init__(self, example: Mapping[Symbol, int]) -> None:
+    def __init__(self, example: Mapping[Symbol, int], slices_fit: bool = False) -> None:
         self.example = example
+        self.slices_fit = slices_fit  # Assume too that run-time bounds of slices need no clamping.
         self.nonnegative: dict[Dim, None] = {}
 
     def add(self, *dims: Dim) -> bool:

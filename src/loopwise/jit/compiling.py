@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from loopwise import pipeline
-from loopwise.graph import Dim, Editor, Graph, Symbol, Value, dims
+from loopwise.errors import ModelError
+from loopwise.graph import Assumptions, Dim, Editor, Graph, Symbol, Value, dims
 from loopwise.graph.core import CONTENT_LIMIT
 from loopwise.graph.inputs import declared_inputs
 from loopwise.jit.orders import Code, ModelOutline, Order
@@ -69,9 +70,7 @@ class OrderCompiler:
     @compiling()
     def build(self, order: Order) -> tuple[Code, Graph | None]:
         """The code of the first stage, and the graph of the later one."""
-        graph = self._specialized(order)
-        if pinned := _pinned_sizes(graph):  # Such as the channels, where a file declares no size.
-            graph = self._specialized(order := order.with_fixed(pinned))
+        graph, order = self._narrowed(order)
         stage = end_stage(graph)
         first = pipeline.compile_graph(graph, self._recipe.options)
         slots = tuple(s._replace(elements=order.elements.get(s.name, ())) for s in first.inputs)
@@ -86,14 +85,16 @@ class OrderCompiler:
     def single_step(self, order: Order) -> Order | None:
         """The order for one token, if the model appends its input to a cache as a decoder does.
 
-        The sign is an output of the size `past + new`, and another of the size `new` alone.
+        The sign is an output of the size `new`, with another of the size `past + new` or with a
+        fed offset.
         """
-        graph = self._specialized(order)
-        assumptions = graph.context.assumptions
-        assert assumptions is not None
+        graph = self._specialized(self._prepared()[0], order, slices_fit=True)
+        assumptions = _assumptions(graph)
         sizes, example = {n for y in graph.outputs for n in y.shape or ()}, assumptions.example
-        for new in (symbol for symbol in example if symbol in sizes):
-            pasts = {past for past in example if past is not new and past + new in sizes}
+        fed = {~size for each in order.elements.values() for size in each[::2]}
+        offsets = {symbol for at, symbol in enumerate(example) if at in fed}
+        for new in (symbol for symbol in example if symbol in sizes and symbol not in offsets):
+            pasts = {past for past in example if past is not new and past + new in sizes} or offsets
             if pasts and example[new] > 1 and not end_stage(graph):
                 conditions = assumptions.nonnegative
                 ones = {n for n in example if n is new or {n - new, new - n} <= conditions.keys()}
@@ -112,8 +113,28 @@ class OrderCompiler:
         add_key_input(graph)
         return graph, KEY
 
-    def _specialized(self, order: Order) -> Graph:
-        graph, self._kept = self._kept or self._prepared()[0], None
+    def _narrowed(self, order: Order) -> tuple[Graph, Order]:
+        """The graph for `order`, made again if the model turns out to allow fewer sizes.
+
+        It may force a size, as of channels that a file leaves open. Or it may rely on a slice at
+        a fed offset having its full length, which is then as a rule a constant.
+        """
+        source, self._kept = self._kept or self._prepared()[0], None
+        has_offsets = any(size < 0 for sizes in order.elements.values() for size in sizes)
+        try:
+            graph = self._specialized(source, order)
+            slices_fit = has_offsets and _relies_on_clamps(graph)
+        except ModelError:
+            if not order.example:
+                raise
+            graph, slices_fit = self._specialized(source, order, slices_fit=True), True
+        pinned = _pinned_sizes(graph)
+        if pinned or slices_fit != _assumptions(graph).slices_fit:
+            graph = self._specialized(source, order := order.with_fixed(pinned), slices_fit)
+        return graph, order
+
+    def _specialized(self, source: Graph, order: Order, slices_fit: bool = False) -> Graph:
+        graph = source.clone() if order.elements else source
         symbols = [Symbol("n") for _ in order.example]
 
         def dimensions(sizes: Iterable[int]) -> dims.Shape:
@@ -124,13 +145,24 @@ class OrderCompiler:
                 _set_elements(graph, value, dimensions(order.elements[value.name]))
         shapes = {name: dimensions(shape) for name, shape in order.shapes.items()}
         example = dict(zip(symbols, order.example, strict=True))
-        return pipeline.specialize(graph, self._recipe.options, shapes, order.values, example)
+        options = self._recipe.options
+        return pipeline.specialize(graph, options, shapes, order.values, example, slices_fit)
+
+
+def _assumptions(graph: Graph) -> Assumptions:
+    assert graph.context.assumptions is not None
+    return graph.context.assumptions
+
+
+def _relies_on_clamps(graph: Graph) -> bool:
+    conditions = _assumptions(graph).nonnegative
+    atoms = (atom for dim in conditions if -dim in conditions for atom in dims.atoms(dim))
+    return any(isinstance(atom, dims.Binary) and atom.kind != "//" for atom in atoms)
 
 
 def _pinned_sizes(graph: Graph) -> set[int]:
     """The run-time sizes of which the graph allows only one value."""
-    assumptions = graph.context.assumptions
-    assert assumptions is not None
+    assumptions = _assumptions(graph)
     return {
         at
         for at, (symbol, size) in enumerate(assumptions.example.items())

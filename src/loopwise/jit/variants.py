@@ -66,7 +66,7 @@ class Variants:
 
     def warm(self, feeds: Mapping[str, Array]) -> list[Binding]:
         """Compile all that later runs may need. Gives a binding of each variant for `feeds`."""
-        opened = partial(general_order, [self._exact(feeds)], self.outline)
+        opened = partial(general_order, [exact := self._exact(feeds)], self.outline)
         usual, widest = opened(Fixing.ONES), opened(Fixing.NOTHING)
         found = [self._attempt(order) for order in (usual, widest) if widest.example]
         if found and found[0] and len(usual.example) > 1:
@@ -76,7 +76,7 @@ class Variants:
             found.append(self._attempt(opened(Fixing.LATEST)))
         variants = dict.fromkeys(filter(None, found))
         bindings = [_bound(each, feeds) for each in variants] or [self.bind(feeds)[0]]
-        self._is_warm = True
+        self._is_warm, self._examples = True, self._examples or [exact]
         self.recipe.store("warm", True)
         if refusal and not found[1]:
             self._warn(refusal)
@@ -109,7 +109,7 @@ class Variants:
         if not variant:
             variant = self.supplier.cached(exact) or self.supplier.fresh(exact)
             self._kept(variant, exact)
-            if has_changed and self._refusal:
+            if has_changed and self._refusal and not self.compiled[-1].order.example:
                 self._warn(self._refusal)
         if len(earlier) > _USUAL_COMPILES:
             self._warn(self._reason_beside(earlier[-1], exact))

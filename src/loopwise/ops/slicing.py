@@ -85,13 +85,20 @@ class Slice(Op):
 
 
 def _span(node: Node, axis: int, size: Dim, start: Dim, end: Dim, step: int) -> AxisCut:
+    assumptions = node.context.assumptions
+
     def clamp(position: Dim, low: int, high: Dim) -> Dim:
         if isinstance(position, int) and abs(position) >= _BEYOND_ANY_SIZE:
             return high if position > 0 else low
         # The first or last element then has the size 1, which may broadcast.
-        is_edge = step > 0 and node.context.assumptions and (end == 1 or start == -1)
+        is_edge = step > 0 and assumptions and (end == 1 or start == -1)
         if is_edge and position in (1, -1) and node.context.at_most(1, size):
             return 1 if position == 1 else size - 1
+        if assumptions and assumptions.slices_fit and dims.symbols(position):
+            if assumptions.add(position, high - position):
+                return position
+            if assumptions.add(-1 - position, position + size - low):
+                return position + size
         if node.context.at_most(0, position):
             return position if position == 0 and high == size else dims.minimum(position, high)
         if node.context.at_most(position, -1):
@@ -107,6 +114,7 @@ def _span(node: Node, axis: int, size: Dim, start: Dim, end: Dim, step: int) -> 
         first, stop = clamp(start, 0, size - 1), clamp(end, -1, size - 1)
         reach = dims.minimum(first - stop, size)
     is_size = reach == size or (node.context.assumptions is None and reach in node.context.sizes)
+    is_size = is_size or bool(assumptions and assumptions.slices_fit and assumptions.add(reach))
     reach = reach if is_size else dims.maximum(reach, 0)
     return AxisCut(axis, first, dims.ceil_div(reach, abs(step)), step)
 
