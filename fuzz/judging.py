@@ -97,7 +97,7 @@ def compare(case, number, actual, expected):
             return Verdict("left open")
     for trial, ulps in enumerate(_JITTER_ULPS):
         if moved := _moved(case, number, ulps, trial):
-            bad = _marked({n: b & ~outside(moved[n], expected[n], 0.5e-4) for n, b in bad.items()})
+            bad = _marked({n: b & _stays(moved[n], expected[n], actual[n]) for n, b in bad.items()})
         if not bad:
             return Verdict("ill-conditioned")
     name = next(iter(bad))
@@ -120,6 +120,14 @@ def _distance(left, right):
     """Infinite where only one side is NaN."""
     is_same = (left == right) | ((left != left) & (right != right))
     return np.where(is_same, 0, np.nan_to_num(abs(np.float64(left) - right), nan=np.inf))
+
+
+def _stays(moved, expected, actual):
+    """Where `moved` is within half the bound, and has not tipped over to our quiet result."""
+    stays = ~outside(moved, expected, 0.5e-4)
+    if moved.shape == expected.shape == actual.shape and expected.dtype.kind == "f":
+        stays &= ~(100 * _distance(moved, actual) < _distance(expected, actual))
+    return stays
 
 
 def _sides_with(ours, theirs, third, places):
