@@ -38,6 +38,7 @@ _WINDOWED = {
 # ONNX Runtime takes integers through floats in these.
 _THROUGH_FLOATS = ("Reduce", "Mod", "Pow", "MatMul", "Einsum")
 _JITTER_ULPS = (1, 2, 4, 4, 16) * 4 + (16,) * 24  # Each trial tips about half of the ties.
+_MOST_ROUNDS = 10  # Of those, once some tie has tipped. One among many rarely tips our way.
 _BOUND_ULPS = 840  # 1e-4.
 _BOUND_TRIALS = 16
 _TINY = 1e-36  # Below this, products underflow.
@@ -95,7 +96,10 @@ def compare(case, number, actual, expected):
         bad = operators <= _WINDOWED and _clear_of_non_finite(case, number, bad, expected)
         if not bad:
             return Verdict("left open")
-    for trial, ulps in enumerate(_JITTER_ULPS):
+    count = _count(bad)
+    for trial, ulps in enumerate(_JITTER_ULPS * _MOST_ROUNDS):
+        if trial == len(_JITTER_ULPS) and _count(bad) == count:
+            break
         if moved := _moved(case, number, ulps, trial):
             bad = _marked({n: b & _stays(moved[n], expected[n], actual[n]) for n, b in bad.items()})
         if not bad:
@@ -114,6 +118,10 @@ def compare(case, number, actual, expected):
 
 def _marked(places):
     return {name: marks for name, marks in places.items() if marks.any()}
+
+
+def _count(places):
+    return sum(marks.sum() for marks in places.values())
 
 
 def _distance(left, right):
