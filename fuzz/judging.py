@@ -38,7 +38,6 @@ _WINDOWED = {
 # ONNX Runtime takes integers through floats in these.
 _THROUGH_FLOATS = ("Reduce", "Mod", "Pow", "MatMul", "Einsum")
 _JITTER_ULPS = (1, 2, 4, 4, 16) * 4 + (16,) * 24  # Each trial tips about half of the ties.
-_MOST_ROUNDS = 10  # Of those, once some tie has tipped. One among many rarely tips our way.
 _BOUND_ULPS = 840  # 1e-4.
 _BOUND_TRIALS = 16
 _TINY = 1e-36  # Below this, products underflow.
@@ -96,10 +95,7 @@ def compare(case, number, actual, expected):
         bad = operators <= _WINDOWED and _clear_of_non_finite(case, number, bad, expected)
         if not bad:
             return Verdict("left open")
-    count = _count(bad)
-    for trial, ulps in enumerate(_JITTER_ULPS * _MOST_ROUNDS):
-        if trial == len(_JITTER_ULPS) and _count(bad) == count:
-            break
+    for trial, ulps in enumerate(_JITTER_ULPS):
         if moved := _moved(case, number, ulps, trial):
             bad = _marked({n: b & _stays(moved[n], expected[n], actual[n]) for n, b in bad.items()})
         if not bad:
@@ -118,10 +114,6 @@ def compare(case, number, actual, expected):
 
 def _marked(places):
     return {name: marks for name, marks in places.items() if marks.any()}
-
-
-def _count(places):
-    return sum(marks.sum() for marks in places.values())
 
 
 def _distance(left, right):
@@ -273,6 +265,11 @@ def _leaves_open(node, operands, results):
     if node.op_type == "Resize" and operands[0].dtype.kind in "iu":
         # The standard does not say how an interpolated integer is rounded.
         return any(each.name == "mode" and each.s != b"nearest" for each in node.attribute)
+    if node.op_type == "Hardmax" and floats:
+        # Among many that are one bit apart, no trial is likely to pick the same winner as we do.
+        runners_up = np.nextafter(operands[0][results[0] == 1], -np.inf, dtype=operands[0].dtype)
+        if np.isin(operands[0], runners_up).sum() > 2:
+            return True
     if node.op_type in _TAKING_NON_FINITE:
         return False
     # Masks of minus infinity are what a softmax is for.
