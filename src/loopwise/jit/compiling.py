@@ -24,7 +24,7 @@ from loopwise.runtime.fingerprint import digest
 
 
 class OrderCompiler:
-    """A graph holds two more copies of the weights, so none is kept past its first compile."""
+    """A graph holds the weights that passes have computed, so none is kept past a compile."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
