@@ -331,3 +331,23 @@ def test_published_one_step_models(name):
     (output,) = stream.output_names
     results = pushed(stream, {signal: x, **fixed}, {signal: 0}, {output: 0}, iter([1, 1, 10]))
     assert_close(results, {output: np.stack([step[output] for step in steps])})
+
+
+@pytest.mark.parametrize("use", ["k = Cast <to = 1> (n)", "k = Slice(table, at, end)"])
+def test_an_integer_that_changes_with_every_push_stops_costing_compiles(use, compiles):
+    model = parse(
+        f"""g (float[1, 2] x, float[1, 2] h, int64 n) => (float[1, 2] y, float[1, 2] next)
+            <int64[1] one = {{1}}> {{
+            at = Reshape(n, one)  end = Add(at, one)  {use}
+            next = Add(x, h)  y = Mul(next, k) }}""",
+        table=noise(20, 2),
+    )
+    stream, h = lw.stream(model, state={"h": "next"}), np.zeros((1, 2), np.float32)
+    for n in range(12):
+        if n == 5:
+            assert compiles() <= 4
+        x = noise(1, 2, seed=n)
+        expected = reference(model, {"x": x, "h": h, "n": np.array(n)})
+        h = expected["next"]
+        assert_close(stream.push({"x": x[None], "n": n}), {"y": expected["y"][None]})
+    assert compiles() == 0

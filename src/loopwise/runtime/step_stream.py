@@ -17,6 +17,8 @@ from loopwise.runtime.memory import Array
 from loopwise.runtime.native_stream import NativeStream
 from loopwise.runtime.stream import Stream
 
+_MOST_SETTINGS = 2  # Values of one input that are compiled in, such as two sample rates.
+
 
 class StepFeed(NamedTuple):
     """What the code for a push depends on, of one feed."""
@@ -71,6 +73,7 @@ class StepStream(Stream):
         self._code, self._declared = code, code.declared
         self.inputs = tuple(map(_stacked, code.declared.values()))
         self.output_names = tuple(code.blank)
+        self._settings: dict[str, set[int]] = {}  # The values so far, also of its forks.
         self._adopt(moment or Moment(code.blank, {}))
 
     @property
@@ -129,8 +132,8 @@ class StepStream(Stream):
         signature = []
         for name, array in feeds.items():
             is_stacked = not _is_held(given, self._declared[name])
-            is_setting = not array.ndim and array.dtype.kind in "biu"
-            value = int(array) if is_setting else None
+            is_number = not array.ndim and array.dtype.kind in "biu"
+            value = int(array) if is_number and self._is_setting(name, int(array)) else None
             signature.append(StepFeed(name, array.shape[is_stacked:], is_stacked, value))
         if not any(feed.is_stacked for feed in signature):
             raise FeedError(
@@ -145,6 +148,13 @@ class StepStream(Stream):
                     "  Shapes stay fixed until `flush` or `reset`."
                 )
         return feeds, tuple(signature)
+
+    def _is_setting(self, name: str, value: int) -> bool:
+        """Whether to compile a number in. One that keeps changing is an offset or a count."""
+        seen = self._settings.setdefault(name, set())
+        if len(seen) <= _MOST_SETTINGS:
+            seen.add(value)
+        return len(seen) <= _MOST_SETTINGS
 
     def _remaining(self) -> Feeds:
         return _no_steps(self._now().blank)
