@@ -144,6 +144,11 @@ def _moved(case, number, ulps, trial):
         return _from_onnx_runtime(case, jittered(case.model, ulps, trial), number)[0]
 
 
+def _has_rounded_weights(node):
+    """Whether ONNX Runtime's own weights are off by a rounding of 1, even those that are 0."""
+    return node.op_type in ("DFT", "STFT") or any(each.s == b"cubic" for each in node.attribute)
+
+
 def _beyond_own_terms(case, number, actual, expected):
     """The floats that are further off than a change of 1e-4 in each of their terms moves them.
 
@@ -151,9 +156,9 @@ def _beyond_own_terms(case, number, actual, expected):
     """
     errors = {n: _distance(actual[n], y) for n, y in expected.items() if y.dtype.char in "fd"}
     bad = _marked({n: error > 1e-5 * abs(expected[n]) + _TINY for n, error in errors.items()})
-    if any(node.op_type in ("DFT", "STFT") for node in case.model.graph.node):
-        # The real bins of a real signal are exactly real here, and hold noise in ONNX Runtime.
-        bad = _marked({n: marks & (actual[n] != 0) for n, marks in bad.items()})
+    if any(map(_has_rounded_weights, case.model.graph.node)):
+        peaks = {n: np.abs(expected[n][np.isfinite(expected[n])]).max(initial=0) for n in bad}
+        bad = _marked({n: marks & (errors[n] > 1e-6 * peaks[n]) for n, marks in bad.items()})
     for trial in range(_BOUND_TRIALS):
         if not bad or not (moved := _moved(case, number, _BOUND_ULPS, trial)):
             return {}
