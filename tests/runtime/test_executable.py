@@ -47,4 +47,4 @@ def test_the_runtime_needs_neither_onnx_nor_the_compiler():
 def test_an_integer_is_the_difference_of_two_sizes():
     assert element_sizes(np.array([[3, 0], [-2, 1]], np.int32)) == (3, 0, 0, 0, 0, 2, 1, 0)
     ends = np.iinfo(np.int64)
-    assert element_sizes(np.array([ends.max, ends.min])) == (2**62 - 1, 0, 0, 2**62 - 1)
+    assert element_sizes(np.array([ends.max, ends.min])) == (2**63 - 1, 0, 0, 2**63)
