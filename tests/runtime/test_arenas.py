@@ -45,16 +45,17 @@ def check(model, *lengths):
 
 
 def test_new_sizes_use_the_same_arena_until_it_is_too_small(model, made):
-    check(model, 900, 700, 800, 900, 700)
+    check(model, 900, 700, 800, 3000, 700)
     assert len(made) == 1
-    check(model, 1000, 900, 1100, 700, 1000)
-    assert [each() is not None for each in made] == [False, False, True]
+    check(model, 9000, 900, 11000, 700, 1000)
+    assert [each() is not None for each in made] == [False, True]
 
 
 def test_an_arena_that_is_far_too_large_is_let_go(model, made, monkeypatch):
     monkeypatch.setattr(arenas, "_MOST_EXCESS", 1 << 20)
     check(model, 3000, 700, 3000, 701)
-    assert [each().size < 2 << 20 for each in made if each() is not None] == [True]
+    (kept,) = (each() for each in made if each() is not None)
+    assert kept.size // arenas._ROOM_TO_GROW < 2 << 20
 
 
 def test_arenas_end_with_their_bindings(model, made):

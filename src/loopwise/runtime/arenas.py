@@ -9,17 +9,28 @@ from collections.abc import Callable
 from typing import Any
 
 from loopwise.runtime.bridge import NativeCall
-from loopwise.runtime.memory import Array, aligned_bytes
+from loopwise.runtime.memory import aligned_bytes
 
 LEAST_LENT = 1 << 20  # Bytes. Beside a run that fills so many, a call in Python costs nothing.
 _MOST_EXCESS = 64 << 20  # Bytes that are kept beyond those which the latest run needed.
+_ROOM_TO_GROW = 8  # Addresses cost nothing until they are used, and a new page costs much.
+_MOST_ROOM = 1 << 30
+
+
+class _Arena:
+    def __init__(self, size: int) -> None:
+        self.used = size  # The most that a run has needed of it.
+        try:
+            self.data = aligned_bytes(min(size * _ROOM_TO_GROW, size + _MOST_ROOM))
+        except MemoryError:  # The process has a limit on addresses.
+            self.data = aligned_bytes(size)
 
 
 class Arenas:
     """Each arena is either spare or in one run. A list's `pop` and `append` are atomic."""
 
     def __init__(self) -> None:
-        self._spare: list[Array] = []
+        self._spare: list[_Arena] = []
 
     def lending(self, native: NativeCall, size: int) -> Callable[[object], Any]:
         """A call that runs `native` in a borrowed arena, and declines if none is spare.
@@ -27,9 +38,9 @@ class Arenas:
         The first call never declines for that reason.
         """
         arena = _popped(self._spare)
-        if arena is None or not size <= arena.size <= size + _MOST_EXCESS:
+        if arena is None or size > arena.data.size or arena.used > size + _MOST_EXCESS:
             del arena  # First, so that both never take memory at once.
-            arena = aligned_bytes(size)
+            arena = _Arena(size)
         reserved, busy = [arena], threading.Lock()
 
         def call(feeds: object) -> Any:
@@ -42,14 +53,16 @@ class Arenas:
 
         return call
 
-    def _run(self, native: NativeCall, feeds: object, size: int, arena: Array | None) -> Any:
+    def _run(self, native: NativeCall, feeds: object, size: int, arena: _Arena | None) -> Any:
         if arena is None:
             return None
         try:
-            native.words[0] = arena.ctypes.data
-            return native.call(feeds) if arena.size >= size else None
+            if size > arena.data.size:
+                return None
+            native.words[0], arena.used = arena.data.ctypes.data, max(arena.used, size)
+            return native.call(feeds)
         finally:
-            if sum(each.size for each in tuple(self._spare)) <= _MOST_EXCESS:
+            if sum(each.used for each in tuple(self._spare)) <= _MOST_EXCESS:
                 self._spare.append(arena)
 
 
@@ -61,7 +74,7 @@ def arenas_of(executable: object) -> Arenas:
     return _in_use.setdefault(executable, Arenas())
 
 
-def _popped(arenas: list[Array]) -> Array | None:
+def _popped(arenas: list[_Arena]) -> _Arena | None:
     try:
         return arenas.pop()
     except IndexError:
