@@ -209,6 +209,13 @@ def test_after_warm_no_run_compiles_in_any_process(tmp_path, compiles):
         assert specialised(compiled) == (1, 1, 8)
 
 
+def test_warm_opens_the_sizes_of_an_input_of_unknown_rank(compiles):
+    model = parse("g (float[] x) => (float[] y) { y = MatMul(x, w) }", w=noise(8, 3))
+    compiled = lw.compile(model)
+    compiled.warm({"x": noise(1, 5, 8)})
+    assert stalls(compiled, model, [{"x": noise(b, 7 * b, 8)} for b in (1, 2, 3)], compiles) == 0
+
+
 def test_warm_reaches_later_stages_and_sessions(tmp_path, compiles):
     lw.InferenceSession(STAGED, cache=tmp_path).warm(with_positives(4))
     runs = [with_positives(count) for count in (8, 1, 5, 0, 2)]

@@ -1,6 +1,6 @@
 """What the JIT asks of the compiler, and what it gets. The cache holds all of these."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
@@ -94,9 +94,9 @@ class Fixing(IntEnum):
 
 def general_order(examples: Sequence[Order], outline: ModelOutline, level: Fixing) -> Order:
     """Sizes of one label that changed in step across `examples` become one run-time size."""
-    found: dict[tuple[tuple[int, ...], int | None], int] = {}
+    found: dict[tuple[tuple[int, ...], Hashable], int] = {}
 
-    def is_fixed(history: tuple[int, ...], label: int | None, is_element: bool) -> bool:
+    def is_fixed(history: tuple[int, ...], label: Hashable, is_element: bool) -> bool:
         is_constant = len(set(history)) == 1
         if history[-1] > LARGEST_SIZE:
             return True
@@ -109,7 +109,9 @@ def general_order(examples: Sequence[Order], outline: ModelOutline, level: Fixin
     def opened(seen: Sequence[Sizes], labels: Labels, name: str, is_element: bool) -> Iterator[int]:
         histories = list(zip(*(each[name] for each in seen), strict=True))
         for at, history in enumerate(histories):
-            label = labels[name][at] if labels.get(name) else None
+            # An input of unknown rank has no labels. Its sizes are the last to be opened.
+            unlabelled = (name, at) if level <= Fixing.ONES else None
+            label: Hashable = labels[name][at] if labels.get(name) else unlabelled
             # An integer keeps its sign until it is seen to change it. A 0 counts as positive.
             if is_element and not any(history) and (at % 2 or any(histories[at + 1])):
                 label = None
