@@ -275,6 +275,10 @@ def _leaves_open(node, operands, results):
         runners_up = np.nextafter(operands[0][results[0] == 1], -np.inf, dtype=operands[0].dtype)
         if np.isin(operands[0], runners_up).sum() > 2:
             return True
+    if node.op_type == "Softmax" and operands[0].size:
+        peaks = abs(operands[0].max(-1))
+        if (np.isfinite(peaks) & (peaks > 2.0**24)).any():  # The last bit then picks the winner.
+            return True
     if node.op_type in _TAKING_NON_FINITE:
         return False
     # Masks of minus infinity are what a softmax is for.
