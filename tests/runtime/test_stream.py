@@ -351,3 +351,13 @@ def test_an_integer_that_changes_with_every_push_stops_costing_compiles(use, com
         h = expected["next"]
         assert_close(stream.push({"x": x[None], "n": n}), {"y": expected["y"][None]})
     assert compiles() == 0
+
+
+def test_an_old_softmax_streams_over_empty_steps():
+    model = parse(
+        """g (float[2, 0, 3] x, float[2, 0, 3] h) => (float[2, 0, 3] y, float[2, 0, 3] next) {
+            next = Add(x, h)  y = LogSoftmax <axis = 1> (next) }""",
+        12,
+    )
+    stream = lw.stream(model, state={"h": "next"})
+    assert stream.push({"x": noise(4, 2, 0, 3)})["y"].shape == (4, 2, 0, 3)

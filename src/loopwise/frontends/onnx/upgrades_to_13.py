@@ -83,7 +83,7 @@ def leave_negative_classes_out(emit: Upgrader) -> Sequence[Value]:
 def join_trailing_axes(emit: Upgrader) -> Sequence[Value]:
     """These operators worked on all the axes from the named one on, and now work on one."""
     x, axis = emit.node.input(0), emit.node.get("axis")
-    if axis == -1 or axis + 1 == x.rank:
+    if axis == -1 or axis + 1 == x.rank or 0 in (x.shape or ()):
         return emit.again(x, axis=-1)
     shape = emit("Shape", x)
     rows = emit("Concat", emit("Slice", shape, [0], [axis]), [-1], axis=0)
