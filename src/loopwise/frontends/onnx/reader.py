@@ -9,6 +9,7 @@ from onnx import AttributeProto
 
 from loopwise import limits
 from loopwise.errors import ModelError, UnsupportedError
+from loopwise.frontends.onnx.indexes import widen_indexes
 from loopwise.frontends.onnx.schemas import (
     NEWEST_OPSET,
     OLDEST_OPSET,
@@ -116,6 +117,8 @@ class Reader:
                 described.origin = info
         for info in proto.output:
             graph.add_output(scope.require(info.name, "The graph's output"), Port(info.name, info))
+        if is_root:
+            widen_indexes(graph)
         return graph
 
     def _declared_value(self, info: onnx.ValueInfoProto, trust_shape: bool) -> Value:
