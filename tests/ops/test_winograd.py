@@ -1,14 +1,11 @@
-from functools import partial
-
 import numpy as np
 import pytest
 
 import loopwise as lw
-from loopwise.kernel.builder import Methods
+from loopwise.graph import Symbol, dims
+from loopwise.kernel.builder import AxisTile
 from loopwise.kernel.program import Loop, kernels
-from loopwise.ops import convolution
-from loopwise.ops.winograd import AxisTile
-from loopwise.schedule import program
+from loopwise.ops import winograd_plan
 from tests.programs import program_of
 from tests.support import assert_close, noise, parse, reference
 
@@ -36,7 +33,7 @@ def convolution_model(shape, weights, tail="Identity(a)", **attributes):
 )
 def test_each_kind_of_tile_at_fixed_and_run_time_lengths(kernel, tiles, attributes, monkeypatch):
     chosen = {axis: AxisTile(*tile) for axis, tile in tiles.items()}
-    monkeypatch.setattr(convolution, "choose_tiles", lambda *_: chosen)
+    monkeypatch.setattr(winograd_plan._Candidate, "cheapest", lambda *_: chosen)
     leading = (2, 9, *[10] * (len(kernel) - 1))
     model = convolution_model((*leading, "T"), noise(19, 9, *kernel), "Relu(a)", **attributes)
     compiled = lw.compile(model)
@@ -202,7 +199,7 @@ def test_a_tie_in_a_later_stage_is_kept_too():
 
 def test_transformed_weights_share_a_budget(monkeypatch):
     budget, count = 2 << 20, 12
-    monkeypatch.setattr(program, "Methods", partial(Methods, spare_bytes=budget))
+    monkeypatch.setattr(winograd_plan, "_BUDGET", budget)
     weights = {f"w{at}": noise(64, 64, 3, 3, seed=at) for at in range(count)}
     layers = "".join(
         f"x{at + 1} = Conv <pads = [1, 1, 1, 1]> (x{at}, w{at})\n" for at in range(count)
@@ -210,3 +207,20 @@ def test_transformed_weights_share_a_budget(monkeypatch):
     text = f"g (float[1, 64, 32, 32] x0) => (float[1, 64, 32, 32] x{count}) {{ {layers} }}"
     extra = program_of(parse(text, **weights)).weight_bytes - count * weights["w0"].nbytes
     assert weights["w0"].nbytes < extra <= budget
+
+
+@pytest.mark.parametrize("length", [400, Symbol("T")])
+def test_the_budget_goes_to_the_layers_that_save_most(length, monkeypatch):
+    w = noise(64, 64, 3)
+    monkeypatch.setattr(winograd_plan, "_BUDGET", 2 * w.nbytes)
+    monkeypatch.setattr(winograd_plan, "_LARGEST_SHARE", 1)
+    model = parse(
+        f"""g (float[1, 64, {length}] x) => (float[1, 64, ?] y) {{
+            short = Conv <pads = [1, 1]> (x, w)  more = Concat <axis = 2> (short, x, x, x)
+            y = Conv <pads = [1, 1]> (more, w)
+        }}""",
+        w=w,
+    )
+    program = program_of(model, {"x": (1, 64, length)}, dict.fromkeys(dims.symbols(length), 400))
+    repairs = [kernel for kernel in kernels(program.commands) if kernel.guard is not None]
+    assert [each.origins for each in repairs] == [['Conv (giving "y")']]

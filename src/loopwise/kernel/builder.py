@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from loopwise.graph import dims
-from loopwise.graph.core import Value
+from loopwise.graph.core import Node
 from loopwise.graph.dims import Dim, Shape, Symbol
 from loopwise.graph.types import BOOL, Array, DType
 from loopwise.kernel.interpret import is_constant, tabulate
@@ -36,7 +36,6 @@ from loopwise.kernel.tensors import (
 from loopwise.targets.target import Target
 
 _TABLE_LIMIT = 1 << 14  # The most elements by which folding may outgrow what it reads.
-_SPARE_BYTES = 96 << 20
 
 
 @dataclass(eq=False, slots=True)
@@ -87,15 +86,27 @@ def copies(
     return writes
 
 
+class AxisTile(NamedTuple):
+    """How Winograd's method transforms one axis of a convolution."""
+
+    outputs: int
+    taps: int  # In one group.
+
+    @property
+    def points(self) -> int:
+        return self.outputs + self.taps - 1
+
+
+Tiles: TypeAlias = dict[int, AxisTile]  # By spatial axis.
+
+
 @dataclass(slots=True)
 class Methods:
-    """The fast methods that operators may use, and what they need to judge whether one pays."""
+    """The fast methods that operators may use, and the machine that they are for."""
 
-    allowed: Collection[str]
     target: Target
-    typical: Callable[[Dim], int]  # The value of a size that comes with each run.
-    decisive: Collection[Value]  # The values whose last bit can decide something.
-    spare_bytes: int = _SPARE_BYTES  # What is left for transformed copies of weights.
+    allows_fft: bool
+    tiles: Mapping[Node, Tiles]  # Of the convolutions that use Winograd's method.
 
 
 class Builder:

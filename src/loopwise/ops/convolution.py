@@ -23,7 +23,7 @@ from loopwise.ops.windows import (
     share_padding,
     sliding_windows,
 )
-from loopwise.ops.winograd import choose_tiles, convolve_by_tiles
+from loopwise.ops.winograd import convolve_by_tiles
 
 
 def convolution_shapes(node: Node, weights_slot: int = 1) -> tuple[Shape, tuple[int, ...]]:
@@ -114,8 +114,7 @@ class Conv(Op):
     ) -> Tensors:
         source, filters = operand(build, x), operand(build, weights)
         windows, groups = self.windows(node), node.get("group")
-        may_tile = groups == 1 and node.outputs[0] not in build.methods.decisive
-        tiles = may_tile and choose_tiles(x.shape[0], filters, windows, build.methods)
+        tiles = build.methods.tiles.get(node)
         y = tiles and convolve_by_tiles(build, source, filters, windows, tiles)
         return _with_bias(build, y or convolve(build, source, filters, windows, groups), bias, x)
 

@@ -62,7 +62,7 @@ class Basis(NamedTuple):
 def find_basis(build: Builder, matrix: Tensor, is_inverse: bool = False) -> Basis | None:
     """`matrix` has a row for each wave."""
     count, samples = dims.static(matrix.shape) or (0, 0)
-    if "fft" not in build.methods.allowed or min(2 * count, samples) < _SHORTEST:
+    if not build.methods.allows_fft or min(2 * count, samples) < _SHORTEST:
         return None
     axes = loop_symbols(fresh_axes(matrix.shape))
     if matrix.dtype != FLOAT32 or not is_constant(matrix[axes], axes):

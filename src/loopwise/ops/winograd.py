@@ -6,20 +6,18 @@ point, and interpolated back. A longer filter is cut into groups of `m` taps: ea
 the same transformed tiles as the one before, one tile further on.
 
 A tile whose inputs differ too much for that is summed the plain way: see `winograd_safety`.
+`winograd_plan` chooses the convolutions and their tiles.
 """
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, reduce
-from itertools import product
-from typing import NamedTuple
 
 import numpy as np
 
 from loopwise.graph import Array, Dim, dims
 from loopwise.graph.types import FLOAT32
 from loopwise.kernel import views
-from loopwise.kernel.builder import Builder, Methods
+from loopwise.kernel.builder import AxisTile, Builder, Tiles
 from loopwise.kernel.reductions import contract
 from loopwise.kernel.scalar import Const, Scalar, apply, as_scalar, select
 from loopwise.kernel.tensors import Buffer, Position, Tensor
@@ -30,95 +28,13 @@ from loopwise.runtime.mapping import release_sources
 from loopwise.runtime.memory import transient_zeros
 
 # By their number, with infinity as the last. These amplify rounding errors least: 1.3 to 5.5 times.
-_POINTS = {
+POINTS = {
     4: (0, 1, -1),
     5: (0.375, -0.375, 1.25, -1.25),
     6: (0, 0.75, -0.75, 1.375, -1.375),
     7: (0.25, -0.25, 0.875, -0.875, 1.75, -1.75),
     8: (0, 0.5, -0.5, 1, -1, 2, -2),
 }
-_MOST_POINTS = 42  # Over both axes, whose amplifications multiply.
-_FEWEST_CHANNELS = 8  # Fewer is signal processing, where a quiet frame may follow a loud one.
-
-# Costs in multiply-adds, each for data up to so many times the L2 cache: of making or using one
-# transformed element, and of fetching one weight.
-_TRANSFORM = ((1, 7), (math.inf, 14))
-_FETCH = ((1 / 4, 3), (4, 9), (math.inf, 18))
-_CHECK = (1500, 10, 1)  # Of finding uneven tiles: once, for each position, and for each element.
-_LEAST_GAIN = 1.15
-
-_MOST_OF_SPARE = 1 / 6  # What one convolution may take of the memory that is left for all.
-
-
-class AxisTile(NamedTuple):
-    """How one axis is transformed."""
-
-    outputs: int
-    taps: int  # In one group.
-
-    @property
-    def points(self) -> int:
-        return self.outputs + self.taps - 1
-
-
-Tiles = dict[int, AxisTile]  # By spatial axis.
-
-
-def choose_tiles(
-    batch: Dim, weights: Tensor, windows: Sequence[SlidingWindow], methods: Methods
-) -> Tiles:
-    """The cheapest way, or no tiles if the plain sum is about as good."""
-    if not isinstance(weights, Buffer) or weights.data is None or weights.dtype != FLOAT32:
-        return {}
-    filters, depth = map(int, weights.data.shape[:2])
-    lanes, cached = methods.target.vector_bytes // 4, methods.target.caches.l2 // 4
-    typical = methods.typical
-    if "winograd" not in methods.allowed or min(filters, depth) < _FEWEST_CHANNELS:
-        return {}
-
-    def weight_count(tiles: Tiles) -> int:
-        count = filters * depth * math.prod(tile.points for tile in tiles.values())
-        for axis, window in enumerate(windows):
-            count *= -(-len(window.live_taps) // (tiles[axis].taps if axis in tiles else 1))
-        return count
-
-    def cost(tiles: Tiles) -> float:
-        points = math.prod(tile.points for tile in tiles.values())
-        places, is_whole, has_plain_axis = float(typical(batch)), True, False
-        for axis, window in enumerate(windows):
-            size = tiles[axis].outputs if axis in tiles else 1
-            span = size * window.dilation if axis in tiles else 1
-            is_whole &= window.outputs % span == 0
-            has_plain_axis |= axis not in tiles and typical(window.outputs) >= 2 * lanes
-            places *= -(-typical(window.outputs) // span) * span / size
-        count = weight_count(tiles)
-        fetch = next(price for most, price in _FETCH if count <= most * cached)
-        total: float = count * max(places + _FETCH[0][1], places / 2 + fetch)
-        if not tiles:
-            return total / _LEAST_GAIN
-        # Tiles that hang over the end take a further pass.
-        elements = points * places * (depth + filters * (1 if is_whole else 1.5))
-        total += elements * next(price for most, price in _TRANSFORM if elements <= most * cached)
-        positions = typical(batch) * math.prod(typical(window.size) for window in windows)
-        total += _CHECK[0] + positions * (_CHECK[1] + depth * _CHECK[2])
-        # Without a plain axis to run along, vectors must be filled with channels.
-        return total if has_plain_axis else total * (filters + -filters % lanes) / filters
-
-    choices = [
-        {axis: tile for axis, tile in enumerate(each) if tile}
-        for each in product(*([None, *_tiles_for(window)] for window in windows))
-        if math.prod(tile.points for tile in each if tile) <= _MOST_POINTS
-    ]
-    room = methods.spare_bytes * _MOST_OF_SPARE / FLOAT32.itemsize
-    return min((each for each in choices if not each or weight_count(each) <= room), key=cost)
-
-
-def _tiles_for(window: SlidingWindow) -> Iterator[AxisTile]:
-    if window.stride == 1 and len(window.live_taps) == window.taps > 1:
-        for outputs in (4, 3, 2):
-            for taps in dict.fromkeys((window.taps, outputs)):
-                if taps <= window.taps and (tile := AxisTile(outputs, taps)).points in _POINTS:
-                    yield tile
 
 
 @cache
@@ -126,7 +42,7 @@ def _transforms(tile: AxisTile) -> tuple[Array, Array, Array]:
     """The matrices for inputs, for weights and for products."""
 
     def evaluation(terms: int) -> Array:
-        finite = np.vander(np.array(_POINTS[tile.points], float), terms, increasing=True)
+        finite = np.vander(np.array(POINTS[tile.points], float), terms, increasing=True)
         return np.vstack([finite, np.eye(terms)[-1]])
 
     inputs = np.linalg.inv(evaluation(tile.points)).T
@@ -207,9 +123,9 @@ class _Axis:
 def convolve_by_tiles(
     build: Builder, x: Tensor, weights: Tensor, windows: Sequence[SlidingWindow], tiles: Tiles
 ) -> Tensor | None:
-    """None if the method is not safe for these weights."""
-    assert isinstance(weights, Buffer)
-    assert weights.data is not None
+    """None if the weights are not constant, or if the method is not safe for them."""
+    if not isinstance(weights, Buffer) or weights.data is None or weights.dtype != FLOAT32:
+        return None
     if (gains := channel_gains(weights.data, windows)) is None:
         return None
     axes = [_Axis(window, tiles.get(axis)) for axis, window in enumerate(windows)]
@@ -218,7 +134,6 @@ def convolve_by_tiles(
     ]
     padded = views.pad(build, x, [(0, 0), (0, 0), *margins], Const(0, x.dtype))
     filters = _transformed_weights(weights.data, tiles)
-    build.methods.spare_bytes -= build.methods.typical(filters.nbytes)
     points, count = filters.shape[: len(tiles)], len(tiles)
     places = tuple(a.places for a in axes)
 

@@ -8,8 +8,8 @@ from loopwise.kernel.builder import Builder, Item, Methods
 from loopwise.kernel.program import Command, Kernel, Program, kernels
 from loopwise.kernel.protocol import StreamProtocol
 from loopwise.kernel.tensors import Buffer, Role, Tensor
-from loopwise.ops.decisions import decisive_values
 from loopwise.ops.lowering import lower_graph, require_native_type
+from loopwise.ops.winograd_plan import plan_tiles
 from loopwise.options import Options
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.memory.arena import plan_state, plan_weights
@@ -46,8 +46,8 @@ def lower_model(graph: Graph, options: Options, target: Target) -> Lowered:
 
 
 def fast_methods(graph: Graph, options: Options, target: Target, estimate: Estimate) -> Methods:
-    allowed = set(filter(options.runs, ("fft", "winograd")))
-    return Methods(allowed, target, estimate, decisive_values(graph))
+    tiles = plan_tiles(graph, target, estimate) if options.runs("winograd") else {}
+    return Methods(target, options.runs("fft"), tiles)
 
 
 def input_buffer(value: Value) -> Buffer:

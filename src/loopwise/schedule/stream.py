@@ -34,6 +34,7 @@ def lower_stream(model: ChunkModel, options: Options, target: Target) -> Lowered
 
     # Layouts are shared, and should suit the path that runs nearly always.
     estimate = Estimate({is_steady: 1})
+    # The general path is too rare for transformed copies of the weights.
     build = Builder(fast_methods(model.steady, options, target, estimate))
     outputs: dict[str, Buffer] = {}
 
@@ -55,7 +56,6 @@ def lower_stream(model: ChunkModel, options: Options, target: Target) -> Lowered
         for graph, count in ((model.steady, is_steady), (model.general, 1 - is_steady)):
             with build.repeat("path", count):
                 lower(graph)
-            build.methods.spare_bytes = 0  # The general path is too rare for a copy of the weights.
     for state, each in zip(states, model.states, strict=True):
         if isinstance(state, Past):
             build.origin = f'history of "{each.source}"'
