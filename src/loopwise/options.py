@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
@@ -30,6 +30,8 @@ class Options:
     seed: int | None = None
     as_of: int | None = None  # A version of pickles. Passes that came later are then left out.
     cache: bool | str = False  # Whether to use the disk cache, or its folder.
+    inputs: tuple[str, ...] = ()  # The values at which the model is cut.
+    outputs: tuple[str, ...] = ()
 
     @staticmethod
     def of(
@@ -41,6 +43,9 @@ class Options:
         cycle_detection: CycleDetection = "incremental",
         seed: int | None = None,
         cache: CacheOption = False,
+        *,
+        inputs: Names = None,
+        outputs: Names = None,
     ) -> "Options":
         """Copies what the caller gave, and adds what the environment says."""
         if threads is not None and (not isinstance(threads, int) or threads < 1):
@@ -64,12 +69,18 @@ class Options:
                 threads=threads,
                 seed=None if seed is None else int(seed),
                 cache=cache if isinstance(cache, bool) else os.fsdecode(cache),
+                inputs=_value_names(inputs, "inputs"),
+                outputs=_value_names(outputs, "outputs"),
             )
         except (AttributeError, TypeError, ValueError) as error:
             raise OptionError(
                 f"Cannot read the options: {error}.\n  They look like "
                 'shapes={"x": [1, 80, "T"]}, constants={"sr": 16000} and skip={"fuse"}.'
             ) from error
+
+    def applied(self) -> "Options":
+        """The options for a graph that has already been cut and narrowed."""
+        return replace(self, shapes={}, constants={}, inputs=(), outputs=())
 
     def runs(self, name: str) -> bool:
         return name not in self.skip and "all" not in self.skip
@@ -80,6 +91,15 @@ class Options:
                 f'Cannot skip "{name}": there is no such pass or rule.{suggestion(name, known)}\n'
                 f"  There are {quoted(known)}."
             )
+
+
+def _value_names(names: Names, option: str) -> tuple[str, ...]:
+    listed: list[Any] = [] if names is None else [names]
+    if isinstance(names, Iterable) and not isinstance(names, str | Mapping):
+        listed = sorted(names, key=str) if isinstance(names, set | frozenset) else list(names)
+    if not all(isinstance(name, str) for name in listed):
+        raise OptionError(f'`{option}` must be names of values, like ["x"]; it is {names!r}.')
+    return tuple(dict.fromkeys(listed))
 
 
 def _pass_names(names: Names) -> frozenset[str]:

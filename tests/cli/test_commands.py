@@ -110,3 +110,24 @@ def test_warm_fills_the_cache_for_all_sizes(loopwise, monkeypatch, compiles):
     assert loopwise("warm model.onnx")[0] == 0
     compiles()
     assert (loopwise("run model.onnx feeds.npz")[0], compiles()) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run model.onnx file=x.npy",
+        "warm model.onnx",
+        "bench model.onnx x.npy --seconds 0",
+        "explain model.onnx x.npy --seconds 0",
+        "optimize model.onnx out.onnx",
+        "stream model.onnx out.onnx --time file:0",
+        "export model.onnx -o out --shapes file=3,4",
+    ],
+)
+def test_every_command_cuts_the_model(loopwise, monkeypatch, tmp_path, line):
+    monkeypatch.setenv("LOOPWISE_CACHE", str(tmp_path / "cache"))
+    status, output = loopwise(f"{line} --inputs file --outputs z")
+    assert status == 0, output
+    if "out.onnx" in line:
+        assert "Not checked" not in output
+        assert onnx.load("out.onnx").graph.input[0].name == "file"

@@ -57,6 +57,8 @@ def reduced(kind: str, recipe: Recipe, **state: object) -> Reduced:
             "threads": options.threads,
             "seed": options.seed,
             "cache": bool(options.cache),  # A folder belongs to one machine.
+            "inputs": options.inputs,
+            "outputs": options.outputs,
         },
         "state": state,
     }

@@ -48,10 +48,11 @@ def bench(
     compiled.run(given)
     console.print(f"Compiled and first run in {format_seconds(time.perf_counter() - start)}.")
     with scratch_folder() as folder:
-        if keywords["constants"] or model.suffix.lower() != ".onnx":
-            # The peers read only binary ONNX, and cannot fix an input themselves.
+        edits = {name: keywords[name] for name in ("inputs", "outputs", "constants")}
+        if any(edits.values()) or model.suffix.lower() != ".onnx":
+            # The peers read only binary ONNX, and cannot cut it or fix an input themselves.
             source, model = model, folder / "model.onnx"
-            loopwise.optimize_file(source, model, constants=keywords["constants"], skip="all")
+            loopwise.optimize_file(source, model, skip="all", **edits)
         console.print(comparison(compiled, model, given, seconds, threads or 1))
 
 

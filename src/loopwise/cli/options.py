@@ -87,6 +87,12 @@ def with_flags(**groups: Callable[..., Keywords]) -> Callable[[Command], Command
 
 
 def model_keywords(
+    inputs: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Start the model at this value.")
+    ] = None,
+    outputs: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="End the model at this value.")
+    ] = None,
     shapes: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=1,80,T", help="Fix or name an input's dimensions."),
@@ -105,6 +111,8 @@ def model_keywords(
 ) -> Keywords:
     """The flags of every command that takes a model."""
     return {
+        "inputs": inputs,
+        "outputs": outputs,
         "shapes": dict(map(_shape, shapes or ())),
         "constants": dict(map(_constant, constants or ())),
         "skip": ",".join(skip or ()),

@@ -69,6 +69,7 @@ class Context:
     assumptions: Assumptions | None = None  # None: only what can be proved may be used.
     preserve: frozenset[str] = frozenset()
     as_of: int | None = None  # As in `Options`.
+    is_cut: bool = False  # The options' `inputs` and `outputs` have been applied.
     sizes: set[Dim] = field(default_factory=set)  # Not negative, as some tensor has that extent.
     broadcasts: Broadcasts = field(default_factory=Broadcasts)
 

@@ -1,8 +1,20 @@
-"""Describes the inputs of a graph to the runtime, which knows no graphs."""
+"""The inputs of a graph: their symbols, and their description for the runtime."""
 
 from loopwise.graph.core import Graph
-from loopwise.graph.dims import Shape
+from loopwise.graph.dims import Shape, Symbol
 from loopwise.runtime.feeds import CONTAINER, Input
+
+
+def separate_dimensions(graph: Graph) -> None:
+    """Give each open axis of each input a symbol of its own, under the name that it has.
+
+    A shared name is a hint, by which streams find time. No runtime holds the feeds to it.
+    """
+    for value in graph.inputs:
+        value.shape = value.shape and tuple(
+            dim if isinstance(dim, int) else Symbol(dim.name if isinstance(dim, Symbol) else "?")
+            for dim in value.shape
+        )
 
 
 def declared_inputs(graph: Graph) -> tuple[Input, ...]:

@@ -75,7 +75,7 @@ class Mixed:
     """A model as a sequence of native sections and reference stages."""
 
     def __init__(self, recipe: Recipe) -> None:
-        options = replace(recipe.options, shapes={}, constants={})
+        options = recipe.options.applied()
         graph = pipeline.load(recipe.read(), recipe.options)
         self.inputs, self._constants = declared_inputs(graph), recipe.options.constants
         self.output_names = tuple(port.name for port in graph.ports)

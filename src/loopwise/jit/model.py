@@ -50,6 +50,8 @@ class Model(Runner):
 def compile(
     model: ModelSource,
     *,
+    inputs: Names = None,
+    outputs: Names = None,
     shapes: Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
     skip: Names = None,
@@ -61,11 +63,23 @@ def compile(
 ) -> Model:
     """Compile `model` to native code: at once if all shapes are known, else on the first run.
 
+    `inputs` and `outputs` cut the model at those values.
     `shapes` fixes or names input dimensions, `constants` fixes the values of inputs, `skip` turns
     off passes by name, and `preserve` keeps nodes and values from being rewritten. `threads` is an
     upper limit. `cycle_detection` is how in-place choices are proved safe.
     `seed` makes the sequence of random draws the same in each model that is compiled with it.
     `cache` says whether compiled code is kept on disk for later processes, or names the folder.
     """
-    options = Options.of(shapes, constants, skip, preserve, threads, cycle_detection, seed, cache)
+    options = Options.of(
+        shapes,
+        constants,
+        skip,
+        preserve,
+        threads,
+        cycle_detection,
+        seed,
+        cache,
+        inputs=inputs,
+        outputs=outputs,
+    )
     return Model(model, options)

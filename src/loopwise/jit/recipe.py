@@ -47,7 +47,7 @@ class Recipe:
 
     def part(self, label: object, read: Callable[[], Graph], **changes: Any) -> Recipe:
         """The recipe of a graph that is made from this one. `label` tells it from the others."""
-        options = replace(self.options, shapes={}, constants={}, **changes)
+        options = replace(self.options.applied(), **changes)
         return Recipe(read, options, self.cache, digest(self._key(label)) if self.cache else "")
 
     def prepared(self, *, for_stream: bool = False) -> Graph:

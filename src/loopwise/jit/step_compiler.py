@@ -85,7 +85,7 @@ class Scanned(NamedTuple):
 class StepCompiler:
     def __init__(self, recipe: Recipe, request: Mapping[str, Any]) -> None:
         self.recipe, self.request = recipe, Request(**request)
-        self.options = replace(recipe.options, shapes={}, constants={})
+        self.options = recipe.options.applied()
         self.scanned = lru_cache(1)(lambda feeds: scan(*self.step, feeds, self.options))
 
     @cached_property

@@ -27,6 +27,8 @@ def stream(
     chunk: int | None = None,
     hop: int | None = None,
     state: Mapping[str, str] | None = None,
+    inputs: Names = None,
+    outputs: Names = None,
     shapes: Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
     skip: Names = None,
@@ -42,7 +44,18 @@ def stream(
     """
     request: dict[str, Any] = {"time": time, "chunk": chunk, "hop": hop, "state": state}
     request |= {key: dict(pairs) for key, pairs in request.items() if isinstance(pairs, Mapping)}
-    options = Options.of(shapes, constants, skip, preserve, threads, cycle_detection, seed, cache)
+    options = Options.of(
+        shapes,
+        constants,
+        skip,
+        preserve,
+        threads,
+        cycle_detection,
+        seed,
+        cache,
+        inputs=inputs,
+        outputs=outputs,
+    )
     recipe = Recipe.of(model, options)
     if state is None:
         return ChunkStream(ChunkSource(recipe, request))
@@ -57,6 +70,8 @@ def to_streaming(
     chunk: int | None = None,
     hop: int | None = None,
     state: Mapping[str, str] | None = None,
+    inputs: Names = None,
+    outputs: Names = None,
     shapes: Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
     skip: Names = None,
@@ -73,5 +88,5 @@ def to_streaming(
     from loopwise.streaming import Request, streaming_graph, to_chunks
 
     request = Request(time, chunk, hop, state)
-    options = Options.of(shapes, constants, skip, preserve)
+    options = Options.of(shapes, constants, skip, preserve, inputs=inputs, outputs=outputs)
     return write_model(streaming_graph(to_chunks(load_graph(model), request, options), options))

@@ -1,4 +1,4 @@
-"""Narrows the inputs of a graph: fixes or names their dimensions, or makes them constants."""
+"""Applies the options to a graph: cuts it, fixes or names dimensions, makes inputs constants."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,24 +8,22 @@ import numpy as np
 from loopwise.errors import OptionError, quoted, suggestion
 from loopwise.graph import Array, Dim, Editor, Graph, Symbol, Value, dims
 from loopwise.options import Options, Shapes
+from loopwise.rewrite.cutting import cut
 
 
 def apply_options(graph: Graph, options: Options) -> None:
     graph.context.preserve, graph.context.as_of = options.preserve, options.as_of
-    fix_shapes(graph, options.shapes)
-    fix_constants(graph, options.constants)
-
-
-def separate_dimensions(graph: Graph) -> None:
-    """Give each open axis of each input a symbol of its own, under the name that it has.
-
-    A shared name is a hint, by which streams find time. No runtime holds the feeds to it.
-    """
-    for value in graph.inputs:
-        value.shape = value.shape and tuple(
-            dim if isinstance(dim, int) else Symbol(dim.name if isinstance(dim, Symbol) else "?")
-            for dim in value.shape
-        )
+    shapes, constants = dict(options.shapes), dict(options.constants)
+    if (options.inputs or options.outputs) and not graph.context.is_cut:
+        # What is said of the model's own inputs comes first, since it may fix sizes at the cut.
+        own = [value.name for value in graph.inputs]
+        fix_shapes(graph, {name: shapes.pop(name) for name in own if name in shapes})
+        fixed = {name: constants.pop(name) for name in own if name in constants}
+        fix_constants(graph, fixed)
+        cut(graph, [name for name in options.inputs if name not in fixed], options.outputs)
+        graph.context.is_cut = True
+    fix_shapes(graph, shapes)
+    fix_constants(graph, constants)
 
 
 def require_preserved_names(graph: Graph) -> None:

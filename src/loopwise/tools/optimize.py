@@ -16,12 +16,13 @@ from loopwise.frontends.onnx.writer import count_copies, write_model
 from loopwise.frontends.overwriting import require_inputs_kept
 from loopwise.frontends.sources import ModelSource, load_graph
 from loopwise.graph import Graph
+from loopwise.graph.inputs import separate_dimensions
 from loopwise.limits import model_in_memory
 from loopwise.options import Names, Options, Shapes
 from loopwise.rewrite.registry import find_transform
 from loopwise.rewrite.rule import Rule
 from loopwise.rewrite.simplify import simplify
-from loopwise.rewrite.specialize import apply_options, require_preserved_names, separate_dimensions
+from loopwise.rewrite.specialize import apply_options, require_preserved_names
 from loopwise.rewrite.transform import Transform
 
 TransformSource: TypeAlias = str | Transform | type[Transform]
@@ -31,6 +32,8 @@ TransformSource: TypeAlias = str | Transform | type[Transform]
 def optimize(
     model: ModelSource,
     *,
+    inputs: Names = None,
+    outputs: Names = None,
     shapes: Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
     skip: Names = None,
@@ -38,7 +41,7 @@ def optimize(
     transforms: Iterable[TransformSource] = (),
 ) -> onnx.ModelProto:
     """A smaller model with the same interface and results. `transforms` run besides our own."""
-    options = Options.of(shapes, constants, skip, preserve)
+    options = Options.of(shapes, constants, skip, preserve, inputs=inputs, outputs=outputs)
     graph = prepared_graph(model, options)
     optimize_graph(graph, options, transforms)
     return write_model(graph)
@@ -49,6 +52,8 @@ def optimize_file(
     model: ModelSource,
     path: str | os.PathLike[str],
     *,
+    inputs: Names = None,
+    outputs: Names = None,
     shapes: Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
     skip: Names = None,
@@ -58,7 +63,7 @@ def optimize_file(
 ) -> list[Path]:
     """Optimizes a model of any size, writes it to `path` atomically, and returns the files."""
     require_inputs_kept(path, model, may_replace_onnx=True)
-    options = Options.of(shapes, constants, skip, preserve)
+    options = Options.of(shapes, constants, skip, preserve, inputs=inputs, outputs=outputs)
     graph = prepared_graph(model, options)
     optimize_graph(graph, options, transforms)
     return save_graph(graph, path, external=external_data)

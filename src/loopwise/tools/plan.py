@@ -1,7 +1,7 @@
 """`plan`: the schedule of a model, with no machine code."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from loopwise import pipeline
@@ -49,6 +49,8 @@ class Plan:
 def plan(
     model: ModelSource,
     *,
+    inputs: Names = None,
+    outputs: Names = None,
     shapes: Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
     skip: Names = None,
@@ -57,7 +59,9 @@ def plan(
     cycle_detection: CycleDetection = "incremental",
 ) -> Plan:
     """Schedule `model` as `compile` would. The model or `shapes` must fix every input's shape."""
-    options = Options.of(shapes, constants, skip, preserve, threads, cycle_detection)
+    options = Options.of(
+        shapes, constants, skip, preserve, threads, cycle_detection, inputs=inputs, outputs=outputs
+    )
     source, slow = _first_stage(model, options)
     if needs_key(source):
         add_key_input(source)
@@ -88,7 +92,7 @@ def _first_stage(model: ModelSource, options: Options) -> tuple[Graph, tuple[str
     sections = sections_of(whole)
     first = sections[0].model if sections[0].is_native else Graph(whole.context)
     slow = tuple(str(each) for each in sections if not each.is_native)
-    return pipeline.prepare(first, replace(options, shapes={}, constants={})), slow
+    return pipeline.prepare(first, options.applied()), slow
 
 
 def _fixed_shape(value: Value) -> tuple[int, ...]:

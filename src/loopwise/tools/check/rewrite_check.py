@@ -67,7 +67,7 @@ def _as_given(
 ) -> tuple[str | bytes, Feeds]:
     """The model before loopwise read it, if that is ONNX, and the feeds for `constants`."""
     proto = original.context.origin
-    if proto is None or not proto.graph.output:
+    if proto is None or not proto.graph.output or original.context.is_cut:
         return write_model(original).SerializeToString(), {}
     fixed = {}
     for info in proto.graph.input:

@@ -22,7 +22,9 @@ def check_stream(
     source: ModelSource, request: Request, options: Options, chunks: ChunkModel, graph: Graph
 ) -> int:
     """Raises unless `graph` agrees with `source`. Returns the number of frames tried."""
-    plain = Options(options.shapes, options.constants)
+    plain = Options(
+        options.shapes, options.constants, inputs=options.inputs, outputs=options.outputs
+    )
     original = load_graph(source)
     apply_options(original, plain)
     declared = {value.name: value.shape or () for value in original.inputs}

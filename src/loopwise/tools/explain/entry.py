@@ -45,6 +45,8 @@ def explain(
     chunk: int | None = None,
     hop: int | None = None,
     state: Mapping[str, str] | None = None,
+    inputs: Names = None,
+    outputs: Names = None,
     shapes: Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
     skip: Names = None,
@@ -59,12 +61,14 @@ def explain(
     if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
         raise OptionError(f"`seconds` must be a number from 0 up; it is {seconds!r}.")
     request = Request(time, chunk, hop, state)
-    options = Options.of(shapes, constants, skip, preserve)
+    options = Options.of(shapes, constants, skip, preserve, inputs=inputs, outputs=outputs)
     given = {} if feeds is None else feeds
     chunks, refusal = _analyse_stream(model, request, options)
     streaming = streaming_of(chunks) if chunks else None
     is_stream = request != Request() and (chunks is not None or bool(state))
     keywords: dict[str, Any] = {
+        "inputs": options.inputs,
+        "outputs": options.outputs,
         "shapes": options.shapes,
         "constants": options.constants,
         "skip": options.skip,
@@ -117,7 +121,7 @@ def _analyse_stream(
     def cut(options: Options) -> ChunkModel:
         graph = pipeline.prepare(model, options, for_stream=True)
         graph = pipeline.without_defaults(graph, request.state or ())
-        rest = replace(options, shapes={}, constants={})
+        rest = options.applied()
         return to_chunks(graph, replace(request, open_size=1), rest)
 
     try:

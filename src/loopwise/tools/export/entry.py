@@ -62,6 +62,8 @@ def export(
     chunk: int | None = None,
     hop: int | None = None,
     state: Mapping[str, str] | None = None,
+    inputs: Names = None,
+    outputs: Names = None,
     shapes: Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
     skip: Names = None,
@@ -76,7 +78,9 @@ def export(
     "avx512" or "neon". Inputs with a default keep it.
     """
     request = Request(time, chunk, hop, state)
-    options = Options.of(shapes, constants, skip, preserve, 1, cycle_detection, seed)
+    options = Options.of(
+        shapes, constants, skip, preserve, 1, cycle_detection, seed, inputs=inputs, outputs=outputs
+    )
     options = replace(options, seed=options.seed or 0)
     processor = export_target(target)
     prefix = default_prefix(Path(path_of(model) or "model").stem) if name is None else name
@@ -87,7 +91,7 @@ def export(
     require_room(folder, names)
 
     graph, chunks, initial = _native_graph(model, request, options), None, list[Array]()
-    options = replace(options, shapes={}, constants={})
+    options = options.applied()
     if request == Request():
         program = _schedule_model(graph.clone(), options, processor)
     else:
