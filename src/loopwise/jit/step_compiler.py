@@ -9,7 +9,7 @@ import numpy as np
 
 from loopwise import pipeline
 from loopwise.errors import LoopwiseError
-from loopwise.graph import Graph, Port, Symbol, Value, dims
+from loopwise.graph import Array, Graph, Port, Symbol, Value, dims
 from loopwise.graph.inputs import declared_inputs
 from loopwise.graph.types import INT64
 from loopwise.jit.recipe import Recipe
@@ -22,7 +22,7 @@ from loopwise.rewrite.specialize import fix_constants
 from loopwise.runtime.executable import Executable
 from loopwise.runtime.feeds import Feeds, Input
 from loopwise.runtime.lockstep import BLOCK
-from loopwise.runtime.step_stream import StepFeed
+from loopwise.runtime.step_stream import StateShapes, StepFeed
 from loopwise.streaming import Request
 from loopwise.streaming.chunks import ChunkModel, State
 from loopwise.streaming.denormals import may_flush_denormals
@@ -86,7 +86,9 @@ class StepCompiler:
     def __init__(self, recipe: Recipe, request: Mapping[str, Any]) -> None:
         self.recipe, self.request = recipe, Request(**request)
         self.options = recipe.options.applied()
-        self.scanned = lru_cache(1)(lambda feeds: scan(*self.step, feeds, self.options))
+        self.scanned = lru_cache(1)(
+            lambda feeds, shapes: scan(*self.step, feeds, self.options, shapes)
+        )
 
     @cached_property
     def step(self) -> tuple[Graph, dict[str, str]]:
@@ -109,25 +111,43 @@ class StepCompiler:
         }
         return pairs, declared, blank
 
-    def start(self, feeds: Signature) -> tuple[Feeds, bool]:
-        return self.scanned(feeds).initial, self.scanned(feeds).flushes_denormals
+    def at_rest(self) -> list[tuple[Input, Array]]:
+        graph = self.step[0].clone()
+        declared = {each.name: each for each in declared_inputs(graph)}
+        inputs = {value.name: value for value in graph.inputs}
+        resting = []
+        for name in self.request.state or ():
+            size_by_default(graph, value := inputs[name])
+            value.shape = tuple(n if isinstance(n, int) else 1 for n in value.shape or ())
+            resting.append((declared[name], initial_state(graph, value)))
+        return resting
+
+    def start(self, feeds: Signature, shapes: StateShapes) -> tuple[Feeds, bool]:
+        steps = self.scanned(feeds, shapes)
+        return steps.initial, steps.flushes_denormals
 
     @compiling()
-    def compiled(self, feeds: Signature) -> Executable | None:
-        model = self.scanned(feeds).in_chunks(1, self.options)
+    def compiled(self, feeds: Signature, shapes: StateShapes) -> Executable | None:
+        model = self.scanned(feeds, shapes).in_chunks(1, self.options)
         return pipeline.compile_stream(model, self.options) if model else None
 
-    def batched(self, feeds: Signature) -> Executable | None:
-        steps = self.scanned(feeds)
+    def batched(self, feeds: Signature, shapes: StateShapes) -> Executable | None:
+        steps = self.scanned(feeds, shapes)
         options = replace(self.options, flushes_denormals=steps.flushes_denormals)
         return pipeline.compile_batch(
             steps.graph, options, steps.shapes(1), steps.pairs, steps.results, BLOCK
         )
 
 
-def scan(step: Graph, pairs: Mapping[str, str], feeds: Signature, options: Options) -> Scanned:
+def scan(
+    step: Graph,
+    pairs: Mapping[str, str],
+    feeds: Signature,
+    options: Options,
+    state_shapes: StateShapes = (),
+) -> Scanned:
     """Exporters rarely say which of a state's open sizes is the batch, so each is tried."""
-    shapes = {feed.name: feed.shape for feed in feeds}
+    shapes = {feed.name: feed.shape for feed in feeds} | dict(state_shapes)
     sizes: dict[Symbol, int] = {
         dim: size
         for value in step.inputs
@@ -140,6 +160,7 @@ def scan(step: Graph, pairs: Mapping[str, str], feeds: Signature, options: Optio
         guesses.insert(0, None)  # First, the sizes of the defaults.
     for guess in guesses:
         graph = pipeline.without_defaults(step, shapes, pairs)
+        graph.defaults = {v: first for v, first in graph.defaults.items() if v.name not in shapes}
         fix_constants(graph, {feed.name: feed.value for feed in feeds if feed.value is not None})
         for value in graph.inputs:
             if guess is None:

@@ -13,10 +13,11 @@ from loopwise.jit.runner import Runner
 from loopwise.jit.version_1 import require_same_course, waiting_frames
 from loopwise.runtime.chunk_stream import ChunkStream, Signature, Started
 from loopwise.runtime.executable import Executable
-from loopwise.runtime.feeds import Feeds
+from loopwise.runtime.feeds import Feeds, Input
 from loopwise.runtime.fingerprint import digest, source_digest
+from loopwise.runtime.memory import Array
 from loopwise.runtime.native_stream import NativeStream
-from loopwise.runtime.step_stream import Moment, StepFeed, Steps, StepStream
+from loopwise.runtime.step_stream import Moment, StateShapes, StepFeed, Steps, StepStream
 
 if TYPE_CHECKING:
     from loopwise.jit.chunk_compiler import ChunkCompiler
@@ -39,8 +40,8 @@ class _Source:
         label = self._label, method, arguments
         return self.recipe.recall(label, lambda: [getattr(self._compiler, method)(*arguments)])[0]
 
-    def batched(self, signature: object) -> Executable | None:
-        executable: Executable | None = self._ask("batched", signature)
+    def batched(self, *signature: object) -> Executable | None:
+        executable: Executable | None = self._ask("batched", *signature)
         return executable
 
 
@@ -115,7 +116,7 @@ class StepSource(_Source):
     def __init__(self, recipe: Recipe, request: Mapping[str, Any]) -> None:
         super().__init__(recipe, request, recipe.options.seed)  # The seed is compiled in.
         self.pairs, self.declared, self.blank = self._ask("outline")
-        self.compiled: Callable[[tuple[StepFeed, ...]], Steps] = lru_cache(_RECENT)(self._steps)
+        self.compiled: Callable[..., Steps] = lru_cache(_RECENT)(self._steps)
 
     @cached_property
     def _compiler(self) -> StepCompiler:
@@ -123,20 +124,29 @@ class StepSource(_Source):
 
         return StepCompiler(self.recipe, self.request)
 
-    def _steps(self, feeds: tuple[StepFeed, ...]) -> Steps:
-        initial, flushes = self._ask("start", feeds)
+    def at_rest(self) -> dict[Input, Array]:
+        return dict(self._ask("at_rest"))
+
+    def _steps(self, feeds: tuple[StepFeed, ...], shapes: StateShapes) -> Steps:
+        initial, flushes = self._ask("start", feeds, shapes)
         part = self.recipe.part(
-            (self._label, feeds),
-            lambda: self._compiler.scanned(feeds).graph,
+            (self._label, feeds, shapes),
+            lambda: self._compiler.scanned(feeds, shapes).graph,
             flushes_denormals=flushes,
         )
         # Two runners, so that single steps keep code of their own, which has no loop.
         one, many = (cache(partial(Runner, part)) for _ in range(2))
-        executable = cache(partial(self._ask, "compiled", feeds))
+        executable = cache(partial(self._ask, "compiled", feeds, shapes))
         return Steps(initial, executable, lambda x: one().run(x), lambda x: many().run(x))
 
     def reduced(self, moment: Moment) -> pickles.Reduced:
-        state = {"signature": moment.signature, "states": moment.state, "blank": moment.blank}
+        state: pickles.Record = {
+            "signature": moment.signature,
+            "states": moment.state,
+            "blank": moment.blank,
+        }
+        if moment.shapes:
+            state["shapes"] = moment.shapes
         return pickles.reduced("step stream", self.recipe, request=self.request, **state)
 
     @staticmethod
@@ -146,11 +156,14 @@ class StepSource(_Source):
         signature: tuple[tuple[Any, ...], ...],
         states: Feeds,
         blank: Feeds,
+        shapes: StateShapes = (),
     ) -> StepStream:
         source = StepSource(recipe, request)
         moment = Moment({name: blank[name] for name in source.blank}, {})
         if feeds := tuple(StepFeed(*feed) for feed in signature):
-            steps = source.compiled(feeds)
+            steps = source.compiled(feeds, shapes)
             pickles.require_alike(states, steps.initial, "the state")
-            moment = Moment(moment.blank, states, feeds, steps)
-        return StepStream(source, moment)
+            return StepStream(source, Moment(moment.blank, states, feeds, steps, None, shapes))
+        stream = StepStream(source, moment)
+        stream.reset(states or None)
+        return stream

@@ -28,7 +28,8 @@ class Lender(Protocol):
 
     def push(self, feeds: Mapping[str, Any]) -> Feeds: ...
     def flush(self) -> Feeds: ...
-    def reset(self) -> None: ...
+    def reset(self, state: Mapping[str, Any] | None = None) -> None: ...
+    def state(self) -> Feeds: ...
     def fork(self) -> Self: ...
     def _mark(self) -> Mark: ...
     def _return_to(self, mark: Mark) -> None: ...
@@ -143,6 +144,8 @@ class StreamBatch(Generic[Stream]):
         self._members: dict[Hashable, _Member] = {}
         self._owed: tuple[dict[Hashable, _Member], Positions] | None = None  # To be restored.
         self._locksteps = WeakValueDictionary[Hashable, Lockstep]()  # By signature.
+        self._joinable = self._locksteps.copy()  # Those whose states have the usual shapes.
+        self._starts: dict[Hashable, Stream] = {}  # Of the keys that `reset` gave a state.
 
     def _settled(self) -> dict[Hashable, _Member]:
         """The members, once what a call that raised had done is undone."""
@@ -242,13 +245,14 @@ class StreamBatch(Generic[Stream]):
 
     def _admit(self, key: Hashable, member: _Member | None, feeds: Any) -> _Member:
         """A member that is ready for `feeds`, or a new one that has taken them already."""
-        for lockstep in [member.lockstep] if member else self._locksteps.values():
+        joinable = () if key in self._starts else self._joinable.values()
+        for lockstep in [member.lockstep] if member else joinable:
             if fitted := lockstep.fitted(feeds):
                 length = fitted[1] + (member.length if member else 0)
                 if (member or length) and length <= (lockstep.longest or length):
                     member = member or _Member(key, self._fresh.fork(), lockstep, 0)
                     return member.expecting(*fitted)
-        stream = (member.own_stream() if member else self._fresh).fork()
+        stream = self._stream_of(key, member).fork()
         try:
             results = stream.push(feeds)
         except LoopwiseError as error:
@@ -257,9 +261,15 @@ class StreamBatch(Generic[Stream]):
         member.parts.append(results)
         return member
 
+    def _stream_of(self, key: Hashable, member: _Member | None) -> Stream:
+        stream: Stream = member.own_stream() if member else self._starts.get(key, self._fresh)
+        return stream
+
     def _enrolled(self, key: Hashable, stream: Lender) -> _Member:
         signature, length = stream._progress()
         lockstep = self._locksteps[signature] = self._locksteps.get(signature) or stream._lockstep()
+        if key not in self._starts:
+            self._joinable[signature] = lockstep
         return _Member(key, stream, lockstep, length)
 
     def flush(self, key: Hashable) -> Feeds:
@@ -273,22 +283,32 @@ class StreamBatch(Generic[Stream]):
                 positions[member] = None, None, member.length, stream._mark()
                 self._members = members.copy()
                 del self._members[key]
-            return stream.flush()
+            results = stream.flush()
+            self._starts.pop(key, None)
+            return results
         except BaseException as error:
             self._owed = members, positions
             if isinstance(error, LoopwiseError):
                 raise _about(key, error) from None
             raise
 
-    def reset(self, key: Hashable) -> None:
-        """Drop one stream."""
+    def reset(self, key: Hashable, state: Mapping[str, Any] | None = None) -> None:
+        """Drop one stream. With `state`, the next under that key starts as after `Stream.reset`."""
+        if state is None:
+            self._starts.pop(key, None)
+        else:
+            start = self._fresh.fork()
+            start.reset(state)
+            self._starts[key] = start
         self._settled().pop(key, None)
+
+    def state(self, key: Hashable) -> Feeds:
+        """What `Stream.state` gives for one member."""
+        return self._stream_of(key, self._settled().get(key)).state()
 
     def fork(self, key: Hashable) -> Stream:
         """An independent copy of one member, as a stream of its own."""
-        member = self._settled().get(key)
-        stream: Stream = member.own_stream() if member else self._fresh
-        return stream.fork()
+        return self._stream_of(key, self._settled().get(key)).fork()
 
 
 def _run_steady(lockstep: Lockstep, members: list[_Member], results: dict[Hashable, Feeds]) -> None:

@@ -31,6 +31,7 @@ class NativeStream:
         self._settings, self._most_frames = settings or {}, most_frames
         self._state = aligned_bytes(self.facts.state_bytes)
         self._controls = control_words(self._state)
+        self._untouched: dict[int, Array] = {}  # States that `resume` gave, and the block lacks.
         self._workspace = aligned_bytes(self.facts.workspace_bytes)
         self._arena = aligned_bytes(self.facts.arena_bytes)
         axes = self.facts.input_axes
@@ -110,12 +111,13 @@ class NativeStream:
     def fork(self) -> NativeStream:
         twin = NativeStream(self.executable, self._settings, self._most_frames)
         twin._journal.expire()
-        twin._state[:] = self._state
+        twin._state[:], twin._untouched = self._state, self._untouched
         return twin
 
     def states(self) -> list[Array]:
         """Copies, in a form that code for any target takes."""
-        return [view.copy() for view in state_views(self.facts.states, self._state)]
+        views = state_views(self.facts.states, self._state)
+        return [self._untouched.get(at, view).copy() for at, view in enumerate(views)]
 
     def staged(self) -> Feeds:
         """Copies of the frames that wait for their chunk, and of the latest inputs without time."""
@@ -126,8 +128,10 @@ class NativeStream:
         """Go on after so many chunks from these states, with no frames waiting."""
         self._journal.expire()
         self._controls[CHUNKS], self._controls[WAITING] = chunks, 0
-        for view, state in zip(state_views(self.facts.states, self._state), states, strict=True):
+        views = state_views(places := self.facts.states, self._state)
+        for view, state in zip(views, states, strict=True):
             view[...] = state
+        self._untouched = {at: views[at] for at, place in enumerate(places) if place.offset is None}
 
     def _staged_views(self) -> Feeds:
         return {

@@ -18,7 +18,7 @@ class StatePlace(NamedTuple):
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
-    offset: int | None = None  # None if the code never touches it, so that it is always zero.
+    offset: int | None = None  # None if the code never touches it, so that it never changes.
     strides: tuple[int, ...] = ()
     # Each chunk moves it on by `advance`, and after `period` chunks it is back at `offset`.
     advance: int = 0

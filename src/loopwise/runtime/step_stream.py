@@ -5,11 +5,11 @@ which all that is not recurrent is computed for all steps at once.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 
-from loopwise.errors import FeedError
+from loopwise.errors import FeedError, LoopwiseError, quoted, suggestion
 from loopwise.runtime.executable import Executable
 from loopwise.runtime.feeds import Feeds, Input, checked_feeds, held_scalars
 from loopwise.runtime.lockstep import Lockstep
@@ -32,6 +32,10 @@ class StepFeed(NamedTuple):
         return (steps,) * self.is_stacked + self.shape
 
 
+# The shapes that `reset` gave to states whose sizes the model leaves open.
+StateShapes: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
+
+
 class Steps(NamedTuple):
     """The code for feeds of one kind."""
 
@@ -50,9 +54,14 @@ class StepCode(Protocol):
     blank: Feeds  # No steps of each output.
     constants: Mapping[str, Any]
 
-    def compiled(self, signature: tuple[StepFeed, ...], /) -> Steps: ...
+    def at_rest(self) -> dict[Input, Array]:
+        """The states that the user named, each with its first value for a batch of one."""
 
-    def batched(self, signature: tuple[StepFeed, ...], /) -> Executable | None: ...
+    def compiled(self, signature: tuple[StepFeed, ...], shapes: StateShapes, /) -> Steps: ...
+
+    def batched(
+        self, signature: tuple[StepFeed, ...], shapes: StateShapes, /
+    ) -> Executable | None: ...
 
     def reduced(self, moment: "Moment") -> tuple[Any, ...]:
         """What `__reduce__` gives."""
@@ -62,10 +71,11 @@ class Moment(NamedTuple):
     """What a stream keeps between pushes. Only `native` is ever written to."""
 
     blank: Feeds  # No steps of each output.
-    state: Feeds | None  # None while `native` holds it.
+    state: Feeds | None  # None while `native` holds it. Before the first push, what `reset` gave.
     signature: tuple[StepFeed, ...] = ()
     steps: Steps | None = None
     native: NativeStream | None = None
+    shapes: StateShapes = ()
 
 
 class StepStream(Stream):
@@ -80,6 +90,28 @@ class StepStream(Stream):
     def _start(self) -> Moment:
         return Moment(self._mark()[0].blank, {})
 
+    def _start_from(self, state: Mapping[str, Any]) -> Moment:
+        known = {each.name: each._replace(is_optional=True) for each in self._code.at_rest()}
+        if not isinstance(state, Mapping):
+            raise FeedError(
+                f"The state must be a dictionary of arrays, not a {type(state).__name__}.\n"
+                f"  Its keys are among {quoted(known)}."
+            )
+        for name in state:
+            if name not in known:
+                raise FeedError(
+                    f'The stream has no state "{name}".{suggestion(name, known)}\n'
+                    f"  Its states are the inputs {quoted(known)}."
+                )
+        given = {name: x.copy() for name, x in checked_feeds(state, [*known.values()], {}).items()}
+        shapes = tuple((name, x.shape) for name, x in given.items() if x.shape != known[name].shape)
+        return self._start._replace(state=given, shapes=shapes)
+
+    def state(self) -> Feeds:
+        resting = {each.name: first for each, first in self._code.at_rest().items()}
+        state = self._state()
+        return {name: state.get(name, first).copy() for name, first in resting.items()}
+
     def _native(self, moment: Moment) -> NativeStream | None:
         return moment.native if moment.state is None else None
 
@@ -93,12 +125,12 @@ class StepStream(Stream):
     def _push_checked(self, feeds: Mapping[str, Any]) -> Feeds:
         now: Moment = self._now()
         feeds = held_scalars(feeds, self._declared.values())
-        signature, steps = now.signature, now.steps
+        signature, steps, shapes = now.signature, now.steps, now.shapes
         # Anything but plain arrays like the last ones is checked in full.
         is_usual = type(feeds) is dict and len(feeds) == len(signature)
         if not (steps and is_usual and all(_is_like(feeds.get(f.name), f) for f in signature)):
             feeds, signature = self._checked(feeds)
-            steps = self._code.compiled(signature)
+            steps, shapes = self._steps_for(signature, shapes)
         counts = {len(feeds[feed.name]) for feed in signature if feed.is_stacked}
         if len(counts) > 1:
             raise FeedError(
@@ -110,17 +142,36 @@ class StepStream(Stream):
             settings = {f.name: feeds[f.name].copy() for f in signature if f.value is not None}
             native = native or NativeStream(executable, settings, most_frames=1)
             if native is not self._native(now):
-                state = self._state() or steps.initial
+                state = steps.initial | self._state()
                 native.resume(0, [state[name] for name in self._code.pairs])
             outputs = native.results_of(native.call(feeds), feeds)
         else:
             given = {feed.name: feeds[feed.name] for feed in signature if feed.value is None}
             run = steps.run_one if 1 in counts else steps.run_many
-            results = run(given | (self._state() or steps.initial))
+            results = run(given | steps.initial | self._state())
             after = {name: results[feeder] for name, feeder in self._code.pairs.items()}
             outputs = {name: results[name] for name in self.output_names}
-        self._adopt(Moment(_no_steps(outputs), after, signature, steps, native))
+        self._adopt(Moment(_no_steps(outputs), after, signature, steps, native, shapes))
         return outputs
+
+    def _steps_for(
+        self, signature: tuple[StepFeed, ...], shapes: StateShapes
+    ) -> tuple[Steps, StateShapes]:
+        """States of the usual shapes take the usual code, which the members of a batch share."""
+        try:
+            steps = self._code.compiled(signature, ())
+            if all(steps.initial[name].shape == shape for name, shape in shapes):
+                return steps, ()
+        except LoopwiseError:
+            if not shapes:
+                raise
+        try:
+            return self._code.compiled(signature, shapes), shapes
+        except LoopwiseError as error:
+            listed = ", ".join(f'"{name}" of shape {list(shape)}' for name, shape in shapes)
+            raise FeedError(
+                f"These feeds do not fit the state that `reset` was given: {listed}.\n  {error}"
+            ) from error
 
     def _expected(self, given: Mapping[str, Any]) -> list[Input]:
         return [
@@ -170,12 +221,12 @@ class StepStream(Stream):
         twin._adopt(self._snapshot())
         return twin
 
-    def _progress(self) -> tuple[tuple[StepFeed, ...], int]:
-        return self._now().signature, 1
+    def _progress(self) -> tuple[tuple[tuple[StepFeed, ...], StateShapes], int]:
+        return (self._now().signature, self._now().shapes), 1
 
     def _lockstep(self) -> Lockstep:
         now: Moment = self._now()
-        feeds, executable = now.signature, self._code.batched(now.signature)
+        feeds, executable = now.signature, self._code.batched(now.signature, now.shapes)
         return Lockstep(
             executable,
             [Input(f.name, self._declared[f.name].dtype, f.shape_in(1)) for f in feeds],

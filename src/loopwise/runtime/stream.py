@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Self
 
+from loopwise.errors import OptionError
 from loopwise.limits import run_in_memory
 from loopwise.runtime.batch import Mark, StreamBatch
 from loopwise.runtime.feeds import Feeds, Input
@@ -23,6 +24,14 @@ NO_CALLS = (0,)
 
 def decline(_: object) -> None:
     """Stands in for a native call while there is none."""
+
+
+def _no_state(call: str) -> OptionError:
+    return OptionError(
+        f"`{call}` needs a stream that was made with `state`. What this one remembers is the "
+        "compiler's choice, and has no names.\n"
+        "  To come back to a point, `fork` or pickle it there."
+    )
 
 
 class Stream(ABC):
@@ -74,10 +83,21 @@ class Stream(ABC):
             self._quick, self._owed = decline, before
             raise
 
-    def reset(self) -> None:
-        """Forget all input."""
-        self._return_to((self._start, 0))
+    def reset(self, state: Mapping[str, Any] | None = None) -> None:
+        """Forget all input. A stream with `state` may start from these arrays, by input name.
+
+        Names that are left out start as usual, and so do all after the next `flush` or `reset`.
+        """
+        self._return_to((self._start if state is None else self._start_from(state), 0))
         self._now()
+
+    def state(self) -> dict[str, Array]:
+        """Copies of the state inputs that the next step will read. It needs `state`."""
+        raise _no_state("state()")
+
+    def _start_from(self, state: Mapping[str, Any]) -> Any:
+        """The moment before the first push, with that state."""
+        raise _no_state("reset(state)")
 
     @abstractmethod
     def fork(self) -> Self:
