@@ -1,10 +1,10 @@
-"""Downloads or exports the large models that `whole.py` measures.
+"""Downloads or exports the large models that `whole.py` and `vendor_files.py` measure.
 
     pip install torch transformers onnx
     python benchmarks/large_models.py FOLDER [NAME ...]
 
-MiniLM and Piper are published as ONNX files. ResNet-50 and the Whisper-tiny encoder are exported
-with their published weights. MobileNetV2 has random weights. Files that exist are kept.
+MiniLM, Kokoro and Piper are published as ONNX files. ResNet-50 and the Whisper-tiny encoder are
+exported with their published weights. MobileNetV2 has random weights. Existing files are kept.
 """
 
 import argparse
@@ -61,6 +61,9 @@ def whisper_encoder():
 MODELS = {
     "minilm": partial(download, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "minilm_int8": partial(download, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "kokoro_int8": partial(
+        download, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx"
+    ),
     "piper": partial(
         download, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     ),

@@ -29,6 +29,7 @@ from loopwise.rewrite.phases import restore_phases
 from loopwise.rewrite.quantized import use_integer_products
 from loopwise.rewrite.simplify import PASS_NAMES, simplify
 from loopwise.rewrite.specialize import apply_options, fix_constants
+from loopwise.rewrite.vendor import expand_vendor_operators
 from loopwise.runtime.executable import Executable
 from loopwise.schedule.fusion.blocking import run_in_blocks
 from loopwise.schedule.fusion.inlining import Fusion
@@ -65,6 +66,8 @@ def load(model: ModelSource, options: Options) -> Graph:
     run("standardize loops", recurrence.standardize_loops, graph)
     # An operator that nothing reads must not get the model refused.
     run("remove dead code", remove_dead_code, graph)
+    # Before a model is cut into sections, which takes the types of standard operators.
+    run("expand vendor operators", expand_vendor_operators, graph)
     return graph
 
 

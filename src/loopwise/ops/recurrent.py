@@ -24,6 +24,7 @@ Activation: TypeAlias = Callable[[Scalar], Scalar]
 _SHARED_LOOP_SHARE = 1 / 3  # Of that cache, for each direction.
 # An attribute of ours: the layer continues a longer one, so its states outlast an empty input.
 CONTINUES = "continues"
+DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 _FUNCTIONS: dict[str, tuple[Callable[..., Scalar], tuple[str, ...]]] = {
     "sigmoid": (partial(apply, "sigmoid"), ()),
     "tanh": (partial(apply, "tanh"), ()),
@@ -48,6 +49,22 @@ _DEFAULTS = {
     "elu": (1.0,),
     "thresholdedrelu": (1.0,),
 }
+
+
+def named_activations(
+    node: Node, usual: Sequence[str], directions: int
+) -> list[tuple[str, dict[str, float]]]:
+    """The activations of all directions in turn, each with the numbers that it takes."""
+    count = len(usual) * directions
+    names = node.attributes.get("activations") or [*usual, *usual]
+    require(len(names) >= count, f"it needs {count} activations")
+    given = {key: list(node.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
+    named = []
+    for name in map(str.lower, names[:count]):
+        require(name in _FUNCTIONS, f'"{name}" is no activation')
+        defaults = zip(_FUNCTIONS[name][1], _DEFAULTS.get(name, (1.0, 0.0)), strict=False)
+        named.append((name, {k: given[k].pop(0) if given[k] else number for k, number in defaults}))
+    return named
 
 
 @dataclass(slots=True)
@@ -104,23 +121,12 @@ class Recurrent(Op):
     @staticmethod
     def directions(node: Node) -> tuple[bool, ...]:
         """For each direction, whether it runs backwards."""
-        choices = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
-        require(node.get("direction") in choices, f'"{node.get("direction")}" is no direction')
-        return choices[node.get("direction")]
+        require(node.get("direction") in DIRECTIONS, f'"{node.get("direction")}" is no direction')
+        return DIRECTIONS[node.get("direction")]
 
     def activations(self, node: Node) -> list[Activation]:
-        count = len(self.default_activations) * len(self.directions(node))
-        names = node.attributes.get("activations") or self.default_activations * 2
-        require(len(names) >= count, f"it needs {count} activations")
-        given = {key: list(node.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
-        functions: list[Activation] = []
-        for name in map(str.lower, names[:count]):
-            require(name in _FUNCTIONS, f'"{name}" is no activation')
-            formula, keys = _FUNCTIONS[name]
-            defaults = zip(keys, _DEFAULTS.get(name, (1.0, 0.0)), strict=False)
-            numbers = {key: given[key].pop(0) if given[key] else usual for key, usual in defaults}
-            functions.append(partial(formula, **numbers))
-        return functions
+        named = named_activations(node, self.default_activations, len(self.directions(node)))
+        return [partial(_FUNCTIONS[name][0], **numbers) for name, numbers in named]
 
     def infer(self, node: Node) -> Types:
         x, count = node.input(0), len(self.directions(node))

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from loopwise.frontends.onnx.standard_types import infer_from_schema
 from loopwise.frontends.onnx.tensors import is_sparse
+from loopwise.frontends.onnx.vendor import infer_by_expansion, recipe_of
 from loopwise.graph import Editor, Graph, Node, Value, Weights, dims
 from loopwise.ops import definition, evaluate_node, infer_node
 from loopwise.ops.inference import nested_sizes
@@ -53,6 +54,8 @@ def infer(node: Node, for_file: bool) -> None:
     infer_node(node)
     if for_file and node.schema and not definition(node) and not node.subgraphs:
         infer_from_schema(node)
+    if for_file and recipe_of(node):
+        infer_by_expansion(node)
     if for_file:
         allow_for_empty_sizes(node)
 

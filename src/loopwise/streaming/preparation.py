@@ -4,18 +4,18 @@ import math
 from collections.abc import Iterator, Mapping
 
 from loopwise.errors import ModelError
-from loopwise.frontends.onnx.functions import function_body
-from loopwise.frontends.onnx.metadata import drop_functions
 from loopwise.frontends.onnx.upgrades_to_13 import TO_OPSET_13
-from loopwise.graph import Editor, Graph, Symbol, Value
+from loopwise.graph import Graph, Symbol, Value
 from loopwise.ops import definition
-from loopwise.ops.operands import shape_of, unknown_shape
+from loopwise.ops.operands import shape_of
 from loopwise.recurrence import convert_to_scans, resolve_delays
 from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.rewrite.expansion import expand_functions
-from loopwise.rewrite.folding import fold_constants, infer, inline_node
+from loopwise.rewrite.folding import fold_constants
+from loopwise.rewrite.opsets import raise_opset
 from loopwise.rewrite.phases import restore_phases
 from loopwise.rewrite.specialize import fix_constants
+from loopwise.rewrite.vendor import expand_vendor_operators
 from loopwise.streaming.errors import StreamError
 from loopwise.streaming.lengths import TimeAxis
 from loopwise.streaming.rounding import round_lengths_in_integers
@@ -28,42 +28,9 @@ _OFFSETS = 16
 
 def in_recent_opset(graph: Graph) -> Graph:
     """`graph` itself, in an opset that streams can be written in."""
-    if "" not in graph.context.opsets:
-        graph.context.opsets = {**graph.context.opsets, "": 18}
-    if graph.context.opset < TO_OPSET_13.opset:
-        _inline_own_functions(graph)
-        drop_functions(graph)
-        _infer_for_any_size(graph)
-        TO_OPSET_13.apply(graph)
+    expand_vendor_operators(graph)
+    raise_opset(graph, TO_OPSET_13.opset)
     return graph
-
-
-def _inline_own_functions(graph: Graph) -> None:
-    """Their bodies are in the old opset too."""
-    editor, pending = Editor(graph), graph.nodes()
-    while pending:
-        node = pending.pop()
-        body = None if node.schema else function_body(node)
-        if body is None:
-            for subgraph in node.subgraphs:
-                _inline_own_functions(subgraph)
-            continue
-        arguments = [value for value in node.operands if value]
-        if len(arguments) != len(body.inputs) or len(node.outputs) > len(body.outputs):
-            raise ModelError(f"{node} has more inputs or outputs than the function that it calls.")
-        pending += inline_node(editor, node, body, arguments)
-
-
-def _infer_for_any_size(graph: Graph) -> None:
-    """Types and ranks. Any axis may turn out to be time, so no declared size is used."""
-    declared = [value.shape for value in graph.inputs]
-    for value in graph.inputs:
-        value.shape = value.shape and unknown_shape(len(value.shape))
-    for node in graph.nodes():
-        infer(node, for_file=True)
-    graph.context.sizes.clear()
-    for value, shape in zip(graph.inputs, declared, strict=True):
-        value.shape = shape
 
 
 def freeze_structure(graph: Graph) -> None:

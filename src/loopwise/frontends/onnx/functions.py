@@ -91,7 +91,8 @@ def call_of(node: Node) -> onnx.NodeProto:
     proto = onnx.NodeProto(op_type=node.op_type)
     proto.input.extend(f"in{slot}" if value else "" for slot, value in enumerate(node.operands))
     proto.output.extend(
-        f"out{slot}" if value.name or value.uses else "" for slot, value in enumerate(node.outputs)
+        f"out{slot}" if value.name or value.uses or not slot else ""
+        for slot, value in enumerate(node.outputs)
     )
     if node.origin is not None:
         proto.attribute.extend(node.origin.attribute)

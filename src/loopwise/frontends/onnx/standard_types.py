@@ -9,7 +9,8 @@ from loopwise.graph import Dim, Node, Symbol
 
 # ONNX's inference has been wrong about sizes that take arithmetic. These operators only copy them.
 _COPY_SIZES = frozenset(
-    {"CastLike", "GroupNormalization", "NonZero", "RMSNormalization", "Shrink", "Swish"}
+    {"CastLike", "GroupNormalization", "NonZero", "RMSNormalization", "RotaryEmbedding"}
+    | {"Shrink", "Swish"}
     | {"Bernoulli", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
 

@@ -3,7 +3,7 @@
 ONNX's own converter is not used: it trusts declared shapes, and changes some meanings.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 from loopwise.errors import UnsupportedError
@@ -52,8 +52,9 @@ Rule: TypeAlias = Callable[[Upgrader], Sequence[Value]]  # Gives what stands for
 class Upgrades:
     """The rules that lead to one opset."""
 
-    def __init__(self, opset: int) -> None:
-        self.opset = opset
+    def __init__(self, opset: int, adopted: Collection[str] = ()) -> None:
+        """`adopted` operators stay as they are in a model whose own opset lacks them."""
+        self.opset, self.adopted = opset, adopted
         self.rules: dict[str, tuple[int, Rule]] = {}
 
     def of(self, *op_types: str, before: int) -> Callable[[Rule], Rule]:
@@ -63,8 +64,9 @@ class Upgrades:
 
         return register
 
-    def apply(self, root: Graph) -> None:
-        root.context.opsets = {**root.context.opsets, "": self.opset}
+    def apply(self, root: Graph, later: int | None = None) -> None:
+        """`later` is an opset beyond ours, to which no further rule is needed."""
+        root.context.opsets = {**root.context.opsets, "": later or self.opset}
         for graph in reversed(list(root.walk())):
             for node in graph.nodes():
                 if not node.domain:
@@ -74,7 +76,7 @@ class Upgrades:
         node = emit.node
         schema = node.context.schema(node.op_type)
         if node.schema is None or schema is None:
-            if schema is not None:
+            if schema is not None and node.op_type not in self.adopted:
                 raise emit.refusal("its own opset does not define that operator")
             return
         before, rule = self.rules.get(node.op_type, (0, None))
