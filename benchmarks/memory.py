@@ -13,14 +13,14 @@ from unittest import mock
 import numpy as np
 
 import loopwise as lw
+from loopwise import pipeline
 from loopwise.cli.stopwatch import format_seconds, median_seconds
-from loopwise.schedule import program
 from loopwise.schedule.memory import planning as memory
 from tests.schedule.graphs import random_model, random_steps
 
 MODES = ("incremental", "fast", "full")
 SETTINGS = {mode: {"cycle_detection": mode} for mode in MODES} | {"off": {"skip": "inplace"}}
-STEPS = [(program, "update_in_place"), (memory, "choose_in_place"), (program, "plan_memory")]
+STEPS = [(pipeline, "update_in_place"), (memory, "choose_in_place"), (pipeline, "plan_memory")]
 
 
 @contextmanager

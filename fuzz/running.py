@@ -9,8 +9,8 @@ import numpy as np
 
 import loopwise as lw
 from loopwise.codegen import long_sums
-from loopwise.ops import winograd
-from loopwise.schedule.fusion import blocking
+from loopwise.ops import winograd_plan
+from loopwise.schedule.fusion import blocking, inlining
 from loopwise.schedule.tiling import packing, reuse, sharing
 from loopwise.targets import catalog
 from loopwise.targets.target import TYPICAL_CACHES
@@ -23,11 +23,13 @@ _EAGER = {
     (blocking, "_BLOCK_SHARE"): 64 / TYPICAL_CACHES.l2,
     (blocking, "_LEAST_REUSE"): 1,
     (blocking, "_WHOLE_TILES"): (1, 3),
+    (blocking, "_LEAST_OVER_OVERLAP"): 0,
+    (inlining, "_LARGE"): 1,
     (long_sums, "_RUN"): 3,
-    (winograd, "_FEWEST_CHANNELS"): 1,
-    (winograd, "_TRANSFORM"): ((np.inf, 0),),
-    (winograd, "_CHECK"): (0, 0, 0),
-    (winograd, "_FETCH"): ((np.inf, 0),),
+    (winograd_plan, "_FEWEST_CHANNELS"): 1,
+    (winograd_plan, "_TRANSFORM"): ((np.inf, 0),),
+    (winograd_plan, "_CHECK"): (0, 0, 0),
+    (winograd_plan, "_FETCH"): ((np.inf, 0),),
     (reuse, "_NEAR_SHARE"): 40_000 / TYPICAL_CACHES.l2,
     (packing, "_LEAST_HALVED"): 1 / TYPICAL_CACHES.l1,
 }

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import loopwise as lw
@@ -67,3 +68,46 @@ def test_threads_take_whole_blocks_with_scratch_of_their_own():
     program = program_of(ATTENTION, {"q": (1, 3, 2000, 16), "mask": (2000,)})
     assert program.own
     assert program.arena_bytes >= 2 * available_cores() * program.own_bytes
+
+
+def residual_branches(layers, channels=32):
+    """Branches of two convolutions each, with their nodes interleaved as some exporters do."""
+    weights, steps = {}, []
+    for at, (taps, dilation) in enumerate(layers):
+        weights[f"w{at}"] = noise(channels, channels, taps, seed=at) / (channels * taps) ** 0.5
+        pad = taps // 2 * dilation
+        conv = f"Conv <pads = [{pad}, {pad}], dilations = [{dilation}]>"
+        steps.append(
+            [
+                f"a{at} = LeakyRelu(x)",
+                f"b{at} = {conv} (a{at}, w{at})",
+                f"c{at} = Add(b{at}, x)",
+                f"d{at} = LeakyRelu(c{at})",
+                f"e{at} = {conv} (d{at}, w{at})",
+                f"f{at} = Add(e{at}, c{at})",
+            ]
+        )
+    body = " ".join(node for row in zip(*steps, strict=True) for node in row)
+    total = f"y = Sum({', '.join(f'f{at}' for at in range(len(layers)))})"
+    shape = f"float[1, {channels}, T]"
+    return parse(f"g ({shape} x) => ({shape} y) {{ {body} {total} }}", **weights)
+
+
+@pytest.mark.parametrize("length", [30_000, 30_001, Symbol("T")])
+def test_interleaved_branches_keep_no_transformed_tensor_whole(length):
+    model = residual_branches([(5, 2), (7, 3), (11, 1)])
+    example = dict.fromkeys(dims.symbols(length), 30_000)
+    program = program_of(model, {"x": (1, 32, length)}, example, threads=1)
+    assert dims.evaluate(program.arena_bytes, example) < 5.5 * 30_000 * 32 * 4
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_blocks_that_overlap_or_end_early_give_the_same_result(seed):
+    random = np.random.default_rng(seed)
+    layers = [random.choice([(3, 1), (5, 2), (7, 3), (7, 1), (11, 5)]).tolist() for _ in range(2)]
+    model = residual_branches(layers)
+    compiled = lw.compile(model, threads=1 + seed % 2)
+    for length in (*random.integers(9000, 9500, 3), *range(1, 40), *range(570, 620), 2304):
+        x = noise(1, 32, length)
+        x[..., random.integers(length) :][..., :30] = 0  # Some tiles then need their repair.
+        assert_close(compiled.run({"x": x}), reference(model, {"x": x}))

@@ -3,7 +3,8 @@
     s = q @ k;  p = softmax(s);  y = p @ v    =>    for each head, for each block of rows: the same
 
 For attention, that leaves no full matrix of scores in memory. The transforms and products of a
-Winograd convolution, and layers that only mix channels, form such chains too.
+Winograd convolution, and layers that only mix channels, form such chains too. Under a long filter,
+the products read a few tiles ahead, which two blocks then both transform.
 """
 
 import math
@@ -26,13 +27,14 @@ from loopwise.kernel.tensors import (
 )
 from loopwise.kernel.views import replaced
 from loopwise.schedule.estimates import Estimate
-from loopwise.schedule.fusion.chains import Cut, KernelChain, chains
+from loopwise.schedule.fusion.chains import Cut, Footprint, KernelChain, chains
 from loopwise.targets.target import Caches
 
 _BLOCK_SHARE = 3 / 8  # Of the L2 cache, for what passes between the kernels of one block.
 _NEAR_SHARE = 1 / 2  # Of the L2 cache. What each block reads again stays there up to here.
 _FAR_SHARE = 1 / 2  # Of the L3 cache. Traffic costs more from here, and so does the memory itself.
-_LONGEST_CHAIN = 18
+_LOOK_AHEAD = 48  # Commands, among which the kernels of a chain are sought.
+_LEAST_OVER_OVERLAP = 6  # The rows of a block, for each one that is made twice.
 _LEAST_REUSE = 24  # How often a block uses each element that it reads again, to fill its tiles.
 _PANEL = 80  # The columns of a typical tile.
 # Counts of rows that leave few tiles part empty.
@@ -68,7 +70,8 @@ class _Blocker:
         self.estimate = estimate
         self.block_bytes, self.near_bytes = _BLOCK_SHARE * caches.l2, _NEAR_SHARE * caches.l2
         self.far_bytes = int(_FAR_SHARE * caches.l3)
-        self.uses = Counter(t for k in kernels(commands) for t in {a.tensor for a in k.accesses})
+        self.footprints = {kernel: Footprint.of(kernel) for kernel in kernels(commands)}
+        self.uses = Counter(tensor for each in self.footprints.values() for tensor in each.touched)
 
     def nbytes(self, tensor: Tensor) -> int:
         size = self.estimate.volume(tensor.shape) * tensor.dtype.itemsize
@@ -80,11 +83,11 @@ class _Blocker:
             first = commands[index]
             for block in blocks(first):
                 self.visit(block)
-            if isinstance(first, Kernel) and (
-                plan := self.best_plan(first, commands[index : index + _LONGEST_CHAIN])
-            ):
+            ahead = commands[index : index + _LOOK_AHEAD]
+            if isinstance(first, Kernel) and (plan := self.best_plan(first, ahead)):
                 loop = _cut(plan, self.inner(plan.chain))
-                commands[index : index + len(loop.body)] = [loop]
+                others = (each for each in ahead if each not in plan.chain.loops)
+                commands[index : index + len(ahead)] = [loop, *others]
                 if plan.rows == 1:  # One head, or one member of a batch, may be cut again.
                     self.visit(loop.body)
             index += 1
@@ -95,7 +98,7 @@ class _Blocker:
         if all(size <= self.block_bytes for size in sizes):
             return None
         for loop in first.loops:
-            plans = filter(None, (self.plan(each, extent(loop)) for each in chains(commands, loop)))
+            plans = filter(None, map(self.plan, chains(commands, loop, self.footprints)))
             best = max(plans, key=lambda plan: plan.saved_bytes, default=None)
             if best and best.saved_bytes > 4 * self.block_bytes:
                 return best
@@ -110,7 +113,10 @@ class _Blocker:
             if isinstance(tensor, Buffer) and tensor.role is Role.SCRATCH
         }
 
-    def plan(self, chain: KernelChain, length: Dim) -> _Blocking | None:
+    def plan(self, chain: KernelChain) -> _Blocking | None:
+        inner, length = self.inner(chain), chain.length
+        if chain.overlap and not self.footprints[chain.first].written <= inner.keys():
+            return None  # Two blocks would store to one place.
         products = list(self.products(chain))
         operands = [operand for pair in products for operand in pair]
         # Weights that are cut would mean channels that are, and those fill the vectors.
@@ -125,7 +131,7 @@ class _Blocker:
         ]
         repeated = [each for each in operands if not each.is_cut]
         repeated_bytes = sum(each.nbytes for each in repeated)
-        inner_bytes = sum(map(self.nbytes, self.inner(chain)))
+        inner_bytes = sum(map(self.nbytes, inner))
         is_far = repeated_bytes > self.near_bytes or not all(each.is_constant for each in repeated)
 
         held_bytes = max([inner_bytes, 1, *(each.nbytes for each in streamed)])
@@ -135,7 +141,7 @@ class _Blocker:
         rows = max(n for n in _WHOLE_TILES if n <= max(fitting, _WHOLE_TILES[0]))
         rows = next((n for n in _WHOLE_TILES if n >= max(rows, least)), _WHOLE_TILES[-1])
         rows += -rows % math.lcm(*(share.denominator for _, share in chain.loops.values()))
-        if dims.at_most(length, rows):
+        if dims.at_most(length, rows) or rows < _LEAST_OVER_OVERLAP * chain.overlap:
             return None
 
         saved = inner_bytes * (8 if inner_bytes >= self.far_bytes else 2)
@@ -165,17 +171,22 @@ class _Blocker:
 
 
 def _cut(plan: _Blocking, inner: dict[Tensor, Cut]) -> Loop[Command]:
-    loops, rows = plan.chain.loops, plan.rows
-    length = extent(next(iter(loops.values()))[0])
-    block = Symbol("block", dims.ceil_div(length, rows))
+    chain, rows = plan.chain, plan.rows
+    block = Symbol("block", dims.ceil_div(chain.length, rows))
     starts = {tensor: (axis, block * int(rows * share)) for tensor, (axis, share) in inner.items()}
-    for kernel, (loop, share) in loops.items():
-        own = int(rows * share)
-        size = own if length % rows == 0 else dims.minimum(extent(loop) - block * own, own)
-        _narrow(kernel, loop, block * own, size, starts)
+    for kernel, (loop, share) in chain.loops.items():
+        step, more = int(rows * share), chain.overlap if kernel is chain.first else 0
+        size: Dim = step + more
+        if extent(loop) != extent(block) * step + more:
+            size = dims.minimum(extent(loop) - block * step, size)
+        if not dims.at_most((chain.length - 1) * share.numerator, extent(loop) * share.denominator):
+            size = dims.maximum(size, 0)  # It may end before the last block begins.
+        _narrow(kernel, loop, block * step, size, starts)
+    overlapping = {target.tensor for target in chain.first.targets}
     for tensor, (axis, share) in inner.items():
-        tensor.shape = replaced(tensor.shape, axis, int(rows * share))
-    return Loop(block, list(loops), is_parallel=True)
+        held = rows + chain.overlap * (tensor in overlapping)
+        tensor.shape = replaced(tensor.shape, axis, int(held * share))
+    return Loop(block, list(chain.loops), is_parallel=True)
 
 
 def _narrow(

@@ -1,15 +1,18 @@
 """Finds runs of kernels that can be cut into independent blocks along one axis."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple
 
-from loopwise.graph import Symbol, dims
+from loopwise.graph import Dim, Symbol, dims
 from loopwise.kernel.program import Command, Kernel
-from loopwise.kernel.tensors import Load, Tensor, dependencies, extent
+from loopwise.kernel.tensors import Load, Tensor, dependencies, extent, reductions
 from loopwise.schedule.loop_nest import choice_axes, running_axis
+
+_LONGEST_CHAIN = 18
 
 
 class Cut(NamedTuple):
@@ -22,13 +25,50 @@ class KernelChain:
     loops: dict[Kernel, tuple[Symbol, Fraction]] = field(default_factory=dict)  # Each with a share.
     written: dict[Tensor, Cut | None] = field(default_factory=dict)
     uses: Counter[Tensor] = field(default_factory=Counter)  # How many of its kernels touch each.
+    # The rows that the first kernel makes beyond each block, since the second one reads ahead.
+    overlap: int = 0
+
+    @property
+    def first(self) -> Kernel:
+        return next(iter(self.loops))
+
+    @property
+    def length(self) -> Dim:
+        """The rows that the blocks share out."""
+        return extent(self.loops[self.first][0]) - self.overlap
 
 
-def chains(commands: Sequence[Command], first: Symbol) -> Iterator[KernelChain]:
-    """The chains that start with the first command and its loop `first`, the shortest first."""
-    chain = KernelChain()
+class Footprint(NamedTuple):
+    """The tensors of a kernel."""
+
+    touched: set[Tensor]
+    written: set[Tensor]
+
+    @staticmethod
+    def of(kernel: Kernel) -> "Footprint":
+        return Footprint({a.tensor for a in kernel.accesses}, {t.tensor for t in kernel.targets})
+
+    def commutes_with(self, other: "Footprint") -> bool:
+        return self.touched.isdisjoint(other.written) and self.written.isdisjoint(other.touched)
+
+
+def chains(
+    commands: Sequence[Command], first: Symbol, footprints: Mapping[Kernel, Footprint]
+) -> Iterator[KernelChain]:
+    """The chains that start with the first command and its loop `first`, the shortest first.
+
+    A chain passes over kernels of other branches, which must then run after it.
+    """
+    chain, passed = KernelChain(), Footprint(set(), set())
     for kernel in commands:
-        if not isinstance(kernel, Kernel) or kernel.ordered:
+        if not isinstance(kernel, Kernel) or len(chain.loops) == _LONGEST_CHAIN:
+            return
+        own = footprints[kernel]
+        if chain.loops and own.touched.isdisjoint(chain.written):
+            passed.touched.update(own.touched)
+            passed.written.update(own.written)
+            continue
+        if kernel.ordered or not own.commutes_with(passed):
             return
         link = _link(chain, kernel) if chain.loops else (first, Fraction(1))
         longer = link and _extended(chain, kernel, *link)
@@ -37,17 +77,26 @@ def chains(commands: Sequence[Command], first: Symbol) -> Iterator[KernelChain]:
         yield (chain := longer)
 
 
-def _along(access: Load, loop: Symbol) -> tuple[int, int] | None:
-    """The one axis on which each step of `loop` has elements of its own, and how many."""
+class _Stretch(NamedTuple):
+    """The elements that one step of a loop covers, along the one axis on which it moves."""
+
+    axis: int
+    step: int
+    beyond: int  # How many of them belong to later steps.
+
+
+def _along(access: Load, loop: Symbol) -> _Stretch | None:
     touched = [axis for axis, at in enumerate(access.position) if loop in dims.symbols(at)]
     if access.args or len(touched) != 1:
         return None
     at = access.position[touched[0]]
     step = dims.stride(at, loop)
-    if not isinstance(step, int) or access.tensor.shape[touched[0]] != extent(loop) * step:
+    if not isinstance(step, int) or step < 1:
         return None
     low, high = dims.bounds(at - loop * step)
-    return (touched[0], step) if low >= 0 and high < step else None
+    if low < 0 or math.isinf(high):
+        return None
+    return _Stretch(touched[0], step, max(int(high) + 1 - step, 0))
 
 
 def _link(chain: KernelChain, kernel: Kernel) -> tuple[Symbol, Fraction] | None:
@@ -55,8 +104,8 @@ def _link(chain: KernelChain, kernel: Kernel) -> tuple[Symbol, Fraction] | None:
     for access in kernel.accesses:
         if cut := chain.written.get(access.tensor):
             for loop in kernel.loops:
-                if (along := _along(access, loop)) and along[0] == cut.axis:
-                    return loop, cut.share / along[1]
+                if (along := _along(access, loop)) and along.axis == cut.axis:
+                    return loop, cut.share / along.step
     return None
 
 
@@ -65,9 +114,15 @@ def _extended(
 ) -> KernelChain | None:
     """`chain` with `kernel`, if blocks stay independent: all that is written is cut alike."""
 
-    def cut_by(access: Load) -> Cut | None:
-        along = _along(access, loop)
-        return Cut(along[0], along[1] * share) if along else None
+    def cut_by(target: Load) -> Cut | None:
+        along = _along(target, loop)
+        if (
+            not along
+            or along.beyond
+            or target.tensor.shape[along.axis] != extent(loop) * along.step
+        ):
+            return None
+        return Cut(along.axis, along.step * share)
 
     if loop in (running_axis(kernel), *choice_axes(kernel)):
         return None
@@ -77,11 +132,22 @@ def _extended(
         if was_only_read or loop not in needs[target]:
             return None
         written.setdefault(target.tensor, cut_by(target))
-    touched = kernel.accesses
-    for access in touched:
-        if access.tensor in written:
+    touched, overlap = kernel.accesses, chain.overlap
+    targets = {target.tensor for target in kernel.targets}
+    for access in (each for each in touched if each.tensor in written):
+        cut = written[access.tensor]
+        if access.tensor in targets:
             is_alone = access in kernel.targets and access.tensor not in chain.uses
-            if cut_by(access) != written[access.tensor] or not (written[access.tensor] or is_alone):
+            if cut_by(access) != cut or not (cut or is_alone):
                 return None
+        elif not (along := _along(access, loop)) or cut != (along.axis, along.step * share):
+            return None
+        elif along.beyond:
+            if len(chain.loops) > 1 or reductions(chain.first.values):
+                return None  # Only a map is cheap enough to run twice for some rows.
+            overlap = max(overlap, math.ceil(along.beyond / (along.step * share)))
     uses = chain.uses + Counter({access.tensor for access in touched})
-    return KernelChain(chain.loops | {kernel: (loop, share)}, written, uses)
+    longer = KernelChain(chain.loops | {kernel: (loop, share)}, written, uses, overlap)
+    # A kernel may end early, as when it drops the end of the last tile.
+    is_covered = dims.at_most(extent(loop) * share.denominator, longer.length * share.numerator)
+    return longer if is_covered else None

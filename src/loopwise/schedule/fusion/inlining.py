@@ -38,6 +38,7 @@ from loopwise.schedule.estimates import Estimate
 MOST_REDUCTIONS = 8  # In one kernel; each needs registers.
 _DEEPEST_CHAIN = 48
 _MOST_READS = 16
+_LARGE = 1 << 18  # Elements. A smaller tensor stays in cache, and its memory matters little.
 _CHEAP_OPS = frozenset({"add", "sub", "mul", "neg", "abs", "min", "max"})
 
 
@@ -46,7 +47,8 @@ class _FutureKernel:
     """A place where a kernel will be built, and what has been inlined into it so far."""
 
     block: Sequence[Item]
-    positions: int
+    size: Dim  # The count of its positions.
+    positions: int  # The same, at typical sizes.
     reductions: int
     write: Write | None
     has_choices: bool  # Its tile is spent on unrolling them, so it takes in no reduction.
@@ -75,28 +77,36 @@ class Fusion:
         self._readers: defaultdict[Tensor, set[object]] = defaultdict(set)
         self._heavy: set[Tensor] = set()
         self._gathered: set[Tensor] = set()
+        self._stored: set[Tensor] = set()
         self._survey(items)
         self._visit(items, frozenset())
 
     def _survey(self, items: Sequence[Item]) -> None:
-        """Mark what needs its own loops, and the maps after it: they are best kept together."""
-        everything = list(flatten(items))
-        for item in everything:
-            for tensor in _operands(item):
+        """Mark what needs its own loops, and the maps after it: they are best kept together.
+
+        A choice shares its kernel with no other such tensor. So where large branches meet, each
+        that ends in a choice is stored after its maps, which frees their other operands sooner.
+        """
+        operands = {item: _operands(item) for item in flatten(items)}
+        for item, tensors in operands.items():
+            for tensor in tensors:
                 self._readers[tensor].add(item)
         volume = self._estimate.volume
-        for item in everything:
-            if isinstance(item, Computed) and (
-                reductions([item.body])
-                or choices([item.body])
-                or any(
-                    tensor in self._heavy
-                    and len(self._readers[tensor]) == 1
-                    and volume(tensor.shape) == volume(item.shape)
-                    for tensor in _operands(item)
-                )
-            ):
+        ends: dict[Tensor, bool] = {}  # Those, and whether a choice would be inlined with each.
+        for item, tensors in operands.items():
+            if not isinstance(item, Computed):
+                continue
+            size, is_choice = volume(item.shape), bool(choices([item.body]))
+            own = (each for each in tensors if each in ends and len(self._readers[each]) == 1)
+            if is_choice or reductions([item.body]):
                 self._heavy.add(item)
+                ends[item] = is_choice
+            elif branches := [each for each in own if volume(each.shape) >= size]:
+                if any(each in self._heavy and volume(each.shape) == size for each in branches):
+                    self._heavy.add(item)
+                if len(branches) > 1 and size >= _LARGE:
+                    self._stored.update(each for each in branches if ends[each])
+                ends[item] = any(ends[each] and each not in self._stored for each in branches)
 
     def _visit(self, block: Sequence[Item], carried: frozenset[Tensor]) -> None:
         for item in reversed(block):
@@ -130,8 +140,9 @@ class Fusion:
     def _open_site(
         self, block: Sequence[Item], axes: Position, roots: list[Scalar], write: Write | None
     ) -> None:
-        positions = self._estimate.volume(map(extent, loop_symbols(axes)))
-        site = _FutureKernel(block, positions, len(reductions(roots)), write, bool(choices(roots)))
+        extents = list(map(extent, loop_symbols(axes)))
+        sizes = dims.product(extents), self._estimate.volume(extents)
+        site = _FutureKernel(block, *sizes, len(reductions(roots)), write, bool(choices(roots)))
         self._record(roots, {}, _TensorRead(site, (), (), False, False), 0)
 
     def _record(
@@ -171,6 +182,8 @@ class Fusion:
     def _may_inline(
         self, tensor: Computed, reads: dict[_TensorRead, int], block: Sequence[Item]
     ) -> bool:
+        if tensor in self._stored:
+            return False
         if len(reads) > _MOST_READS or max(reads.values()) >= _DEEPEST_CHAIN:
             return False
         if any(read.needs_memory or read.site.block is not block for read in reads):
@@ -180,7 +193,7 @@ class Fusion:
         if tensor not in self._heavy:
             return work <= volume(tensor.shape) or (len(reads) <= 3 and self._is_cheap(tensor))
         own, is_choice = reductions([tensor.body]), bool(choices([tensor.body]))
-        if is_choice and work != volume(tensor.shape):
+        if is_choice and dims.total(read.site.size for read in reads) != dims.product(tensor.shape):
             return False  # Only whole tiles unroll.
         if (own or is_choice) and any(read.site.has_choices for read in reads):
             return False

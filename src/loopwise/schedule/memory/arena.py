@@ -1,8 +1,10 @@
 """Gives scratch buffers offsets in one arena, and constants offsets in one block of weights."""
 
 import bisect
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from itertools import accumulate, cycle, islice
 from typing import TypeAlias
 
@@ -20,6 +22,7 @@ _MOST_SEARCHED = 1000
 _SEARCH_WORK = 100_000
 _MOST_ROUNDS = 40
 _GOOD_ENOUGH = 1.01
+_ALIKE = 0.8  # A buffer is about as large as another down to this share.
 
 
 def buffers_of(command: Command) -> list[Buffer]:
@@ -54,17 +57,46 @@ def most_live_bytes(spans: Spans, estimate: Estimate) -> int:
 
 def pack_arena(spans: Spans, estimate: Estimate) -> tuple[dict[Buffer, Dim], Dim]:
     """Offsets, and the size of the arena. Buffers of run-time size come after the others."""
-    heap, slots = _Heap(), _Slots(estimate)
-    for begins, buffer in _events(spans):
-        pool = heap if isinstance(buffer.nbytes, int) else slots
-        pool.take(buffer) if begins else pool.release(buffer)
+    heap, open_spans = _Heap(), {b: s for b, s in spans.items() if not isinstance(b.nbytes, int)}
+    for begins, buffer in _events({b: s for b, s in spans.items() if b not in open_spans}):
+        heap.take(buffer) if begins else heap.release(buffer)
     fixed, size = heap.offsets, heap.size
     if len(fixed) <= _MOST_SEARCHED:
         fixed, size = _tightened({buffer: spans[buffer] for buffer in fixed}, fixed, size, estimate)
     offsets: dict[Buffer, Dim] = dict(fixed)
-    starts = list(accumulate(slots.sizes, initial=size))
-    offsets.update((buffer, starts[slot]) for buffer, slot in slots.slot_of.items())
-    return offsets, starts[-1]
+    end: Dim = size
+    for slot in _slots(open_spans, estimate):
+        offsets |= dict.fromkeys(slot, end)
+        end += reduce(dims.maximum, dict.fromkeys(map(padded_bytes, slot)))
+    return offsets, end
+
+
+def _size_classes(spans: Spans, estimate: Estimate) -> dict[Buffer, float]:
+    """Sizes rounded up so that near ones are equal. Those pack best in order of time."""
+    classes: dict[Buffer, float] = {}
+    largest = math.inf
+    for buffer in sorted(spans, key=lambda each: -estimate(each.nbytes)):
+        if (size := estimate(buffer.nbytes)) < _ALIKE * largest:
+            largest = size
+        classes[buffer] = largest
+    return classes
+
+
+def _slots(spans: Spans, estimate: Estimate) -> list[list[Buffer]]:
+    """Groups of buffers whose lives do not overlap. The largest choose first."""
+    classes = _size_classes(spans, estimate)
+    slots: list[list[Buffer]] = []  # Each in order of time.
+    for buffer in sorted(spans, key=lambda each: (-classes[each], spans[each])):
+        first, last = span = spans[buffer]
+        for slot in slots:
+            at = bisect.bisect(slot, span, key=spans.__getitem__)
+            neighbours = (spans[each] for each in slot[max(at - 1, 0) : at + 1])
+            if all(end < first or last < start for start, end in neighbours):
+                slot.insert(at, buffer)
+                break
+        else:
+            slots.append([buffer])
+    return slots
 
 
 def _tightened(
@@ -147,33 +179,6 @@ class _Heap:
         if high < len(self.holes) and self.holes[high][0] == end:
             high, end = high + 1, self.holes[high][1]
         self.holes[low:high] = [(start, end)]
-
-
-class _Slots:
-    """Each slot holds one buffer at a time, and is as large as the largest of them."""
-
-    def __init__(self, estimate: Estimate) -> None:
-        self.estimate = estimate
-        self.sizes: list[Dim] = []
-        self.slot_of: dict[Buffer, int] = {}
-        self.members: list[set[Dim]] = []
-        self.free: list[int] = []
-
-    def take(self, buffer: Buffer) -> None:
-        size = padded_bytes(buffer)
-        if not self.free:
-            self.free.append(len(self.sizes))
-            self.sizes.append(size)
-            self.members.append({size})
-        slot = min(self.free, key=lambda slot: abs(self.estimate(self.sizes[slot] - size)))
-        self.free.remove(slot)
-        self.slot_of[buffer] = slot
-        if size not in self.members[slot]:
-            self.members[slot].add(size)
-            self.sizes[slot] = dims.maximum(self.sizes[slot], size)
-
-    def release(self, buffer: Buffer) -> None:
-        self.free.append(self.slot_of[buffer])
 
 
 def _in_order_of_use(commands: Sequence[Command]) -> Iterable[Buffer]:

@@ -15,8 +15,13 @@ def stable_order(earlier: Dependences) -> list[int]:
     return _depth_first(earlier, range(len(earlier)))
 
 
-def _depth_first(earlier: Dependences, goals: Sequence[int]) -> list[int]:
-    """An order in which each command runs only when a goal is waiting for it."""
+def _depth_first(
+    earlier: Dependences, goals: Sequence[int], rank: Callable[[int], int] = lambda at: at
+) -> list[int]:
+    """An order in which each command runs only when a goal is waiting for it.
+
+    Of those that one command waits for, the lowest in `rank` comes first.
+    """
     order, seen = [], set()
     pending = [(goal, False) for goal in reversed(goals)]
     while pending:
@@ -26,14 +31,14 @@ def _depth_first(earlier: Dependences, goals: Sequence[int]) -> list[int]:
         elif at not in seen:
             seen.add(at)
             pending.append((at, True))
-            pending += ((each, False) for each in sorted(earlier[at], reverse=True))
+            pending += ((each, False) for each in sorted(earlier[at], key=rank, reverse=True))
     return order
 
 
 def frugal_order(
     earlier: Dependences, touched: Sequence[Sequence[Buffer]], size: Callable[[Buffer], int]
 ) -> list[int]:
-    """The best of three orders. The given one is kind to the caches, so it wins a tie."""
+    """The best of four orders. The given one is kind to the caches, so it wins a tie."""
     stable = stable_order(earlier)
     if len(stable) < 3:
         return stable
@@ -55,13 +60,17 @@ def frugal_order(
         return most
 
     awaited = {at for each in earlier for at in each}
-    lazy = _depth_first(earlier, [at for at in stable if at not in awaited])
-    eager = (_freeing_first(base, earlier, touched, users, sizes) for base in (stable, lazy))
+    goals, depths = [at for at in stable if at not in awaited], [0] * len(stable)
+    for at in stable:
+        depths[at] = 1 + max((depths[each] for each in earlier[at]), default=0)
+    lazy, deep = _depth_first(earlier, goals), _depth_first(earlier, goals, lambda at: -depths[at])
+    bases = dict.fromkeys(map(tuple, (stable, lazy, deep)))
+    eager = (_freeing_first(base, earlier, touched, users, sizes) for base in bases)
     return min(stable, *eager, key=peak)
 
 
 def _freeing_first(
-    base: list[int],
+    base: Sequence[int],
     earlier: Dependences,
     touched: Sequence[Sequence[Buffer]],
     users: dict[Buffer, list[int]],
