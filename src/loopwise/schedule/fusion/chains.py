@@ -77,7 +77,7 @@ def chains(
         yield (chain := longer)
 
 
-class _Stretch(NamedTuple):
+class _Stride(NamedTuple):
     """The elements that one step of a loop covers, along the one axis on which it moves."""
 
     axis: int
@@ -85,7 +85,7 @@ class _Stretch(NamedTuple):
     beyond: int  # How many of them belong to later steps.
 
 
-def _along(access: Load, loop: Symbol) -> _Stretch | None:
+def _along(access: Load, loop: Symbol) -> _Stride | None:
     touched = [axis for axis, at in enumerate(access.position) if loop in dims.symbols(at)]
     if access.args or len(touched) != 1:
         return None
@@ -96,7 +96,7 @@ def _along(access: Load, loop: Symbol) -> _Stretch | None:
     low, high = dims.bounds(at - loop * step)
     if low < 0 or math.isinf(high):
         return None
-    return _Stretch(touched[0], step, max(int(high) + 1 - step, 0))
+    return _Stride(touched[0], step, max(int(high) + 1 - step, 0))
 
 
 def _link(chain: KernelChain, kernel: Kernel) -> tuple[Symbol, Fraction] | None:
