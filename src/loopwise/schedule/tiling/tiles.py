@@ -7,7 +7,8 @@ from itertools import combinations, product
 
 from loopwise.graph import Symbol, dims
 from loopwise.kernel.program import Command, Kernel, Tiling
-from loopwise.kernel.tensors import dependencies, extent, loads
+from loopwise.kernel.scalar import Reduce
+from loopwise.kernel.tensors import dependencies, extent, loads, reductions
 from loopwise.runtime.weights import LEAST_SHARED
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.loop_nest import reorder_reductions, running_axis
@@ -21,13 +22,15 @@ from loopwise.schedule.tiling.costs import (
     lanes_for,
     row_axis,
 )
-from loopwise.schedule.tiling.profiles import Profiler
+from loopwise.schedule.tiling.profiles import Profiler, instruction_count
 from loopwise.schedule.tiling.reuse import Reuse, plan_reuse
 from loopwise.targets.target import CHAINS, NEAR_STRIDE, Caches, Target
 
 _UNROLLED_WORK = 96  # The most multiply-adds worth writing out to save a loop.
+_SHORT_FOLD = 16  # The operations in a tile, beside which its loop costs next to nothing.
 _FAR_STORE = 8  # Cycles for each line that a transposed store fills a part of.
 _TIE = 1.01  # The cost model cannot tell tiles apart that are closer.
+_LARGEST_REPAIR = 12  # Accumulators. These keep the multipliers busy, and repairs are rare.
 _MOST_ROWS = 14  # Each row of a tile may need a pointer.
 
 Tile = dict[int, int]  # By axis, how many vectors or rows.
@@ -70,12 +73,17 @@ def _tile_kernel(
     running = running_axis(kernel)
     tile: Tile = {}
     reverses_on = None
-    if sliding := search.sliding_tile():
+    folds = [fold for fold in reductions(kernel.values) if not fold.running]
+    sliding = search.sliding_tile() if any(fold.is_contraction for fold in folds) else None
+    if sliding:
         tile = sliding
     elif kernel.guard is not None:
         # A tile is repaired whole, so it spans as few of the guard's positions as it can.
         tested = dependencies([kernel.guard])[kernel.guard]
-        tile = search.cheapest(frozenset(i for i, axis in enumerate(axes) if axis in tested))
+        narrow_axes = frozenset(i for i, axis in enumerate(axes) if axis in tested)
+        tile = search.cheapest(narrow_axes, _LARGEST_REPAIR)
+    elif folds and not any(map(_is_bare_product, folds)) and not _large_tables(kernel):
+        tile = search.modest_tile()
     elif profile.groups:
         tile = _agreed_tile(kernel, search, widths)
         if reuse.reverses_on and (narrow := search.cached_tile(tile, target.caches)):
@@ -94,10 +102,19 @@ def _tile_kernel(
     return cost * kernel.activity
 
 
+def _is_bare_product(fold: Reduce) -> bool:
+    """Whether it is a multiply-add of what it loads, so that a larger tile saves loads."""
+    return fold.is_contraction and not instruction_count(fold.args)
+
+
+def _large_tables(kernel: Kernel) -> frozenset[int]:
+    tables = (load.data for load, _ in loads(kernel.values))
+    return frozenset(id(t) for t in tables if t is not None and t.nbytes >= LEAST_SHARED)
+
+
 def _agreed_tile(kernel: Kernel, search: "_TileSearch", widths: _Widths) -> Tile:
     """The best tile. A tie goes to the width at which another kernel packs the same weights."""
-    best, tables = search.cheapest(frozenset()), (load.data for load, _ in loads(kernel.values))
-    large = frozenset(id(t) for t in tables if t is not None and t.nbytes >= LEAST_SHARED)
+    best, large = search.cheapest(), _large_tables(kernel)
     if not large or search.vector is None:
         return best
     width = widths.setdefault(large, own := best.get(search.vector, 1))
@@ -122,16 +139,38 @@ class _TileSearch:
         self.counts = [-(-n // lanes) if i == vector else n for i, n in enumerate(profile.extents)]
         self.outside = profile.patterns_in(-1)
         self.operands = [profile.patterns_in(index) for index in range(len(profile.groups))]
-        self._cheapest: dict[frozenset[int], Tile] = {}
+        self._cheapest: dict[tuple[frozenset[int], float], Tile] = {}
         self._costs: dict[tuple[tuple[int, int], ...], float] = {}
 
-    def cheapest(self, narrow: frozenset[int]) -> Tile:
-        """The best tile that is one vector or row along each axis of `narrow`."""
-        if narrow not in self._cheapest:
-            tiles = (each for each in self.tiles() if all(each.get(i, 1) == 1 for i in narrow))
-            self._cheapest[narrow] = min(filter(self._fits, tiles), key=self.cost)
+    def cheapest(self, narrow: frozenset[int] = frozenset(), most: float = math.inf) -> Tile:
+        """The best tile of up to `most` places that is one vector or row along each of `narrow`."""
+        if (key := (narrow, most)) not in self._cheapest:
+            tiles = (each for each in self.tiles() if math.prod(each.values()) <= most)
+            tiles = (each for each in tiles if all(each.get(i, 1) == 1 for i in narrow))
+            self._cheapest[key] = min(filter(self._fits, tiles), key=self.cost)
             self._costs = {}
-        return dict(self._cheapest[narrow])
+        return dict(self._cheapest[key])
+
+    def modest_tile(self) -> Tile:
+        """A tile for reductions whose places share little, such as pools. More would only be code.
+
+        Long ones need enough places to hide latency. Short ones overlap in the processor anyway.
+        """
+        profile, groups = self.profile, self.profile.groups
+        work = sum(g.operations * math.prod(self.counts[axis] for axis in g.axes) for g in groups)
+        is_short = work <= 4 * _SHORT_FOLD and all(self.is_static[profile.loops :])
+        transposes = any(self._is_far(p) and row_axis(profile, p) is not None for p in self.outside)
+        most: float = CHAINS
+        if is_short and not transposes:
+            folds_lanes = self.vector is not None and self.vector >= profile.loops
+            most = max(_SHORT_FOLD // work, CHAINS // 2 if folds_lanes else 1)
+        tile = self.cheapest(most=most)
+        return tile | self.reduction_unrolling(tile, 2 * _SHORT_FOLD)
+
+    def _is_far(self, pattern: AccessPattern) -> bool:
+        """Whether the lanes of one vector lie far apart."""
+        stride = None if self.vector is None else pattern.strides[self.vector]
+        return stride is not None and abs(stride) > NEAR_STRIDE
 
     def tiles_of_width(self, width: int) -> Iterator[Tile]:
         return (t for t in self.tiles() if t.get(self.vector or 0) == width and self._fits(t))
@@ -146,10 +185,11 @@ class _TileSearch:
         vector, work = self.vector, self.profile.operations + len(self.profile.patterns)
         if vector is None or not self.is_static[vector]:
             return {}
-        for pattern in self.profile.patterns:
-            stride, rows = pattern.strides[vector], row_axis(self.profile, pattern)
-            if stride is not None and abs(stride) > NEAR_STRIDE and rows is not None:
+        far = list(filter(self._is_far, self.profile.patterns))
+        for pattern in far:
+            if (rows := row_axis(self.profile, pattern)) is not None:
                 return {rows: min(self.counts[rows], self.lanes, 16 if work <= 6 else 8)}
+        work += len(far) * (self.lanes - 1)  # Those go lane by lane.
         count = self.counts[vector]
         return {vector: count if count * work <= 48 else 4 if work <= 6 else 1}
 
@@ -274,14 +314,14 @@ class _TileSearch:
         fitting = max(l1 // panel, min(least, max(l2 // panel, 2)))
         return {vector: min(tile[vector], fitting)}
 
-    def reduction_unrolling(self, tile: Tile) -> Tile:
+    def reduction_unrolling(self, tile: Tile, most_work: int = _UNROLLED_WORK) -> Tile:
         unrolling: Tile = {}
         for group in self.profile.groups:
             work = math.prod(tile.values()) * group.operations
             chains = math.prod(tile.values()) * group.accumulators
             for depth, axis in enumerate(sorted(group.axes, key=self.jump)):
                 count = self.counts[axis]
-                if self.is_static[axis] and work * count <= _UNROLLED_WORK:
+                if self.is_static[axis] and work * count <= most_work:
                     unrolling[axis] = count
                     work *= count
                     continue
