@@ -20,6 +20,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnx.version_converter
 import workloads
 from sentences import sentence
 from whole import tokens
@@ -43,7 +45,8 @@ def session(path, threads=1, level="ORT_ENABLE_ALL", save_to=""):
 def dynamic(source, target, _):
     from onnxruntime.quantization import quantize_dynamic
 
-    quantize_dynamic(source, target, extra_options={"EnableSubgraph": True})
+    extra = {"EnableSubgraph": True, "DefaultTensorType": onnx.TensorProto.FLOAT}
+    quantize_dynamic(source, target, extra_options=extra)
 
 
 def static(form, source, target, feeds):
@@ -59,8 +62,12 @@ def static(form, source, target, feeds):
 def four_bits(source, target, _):
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    kinds = ("MatMul", "Gather")
-    quantizer = MatMulNBitsQuantizer(str(source), block_size=32, op_types_to_quantize=kinds)
+    # For a table it raises the opset's number, and leaves the nodes in their old forms.
+    model = onnx.load(source)
+    has_tables = source.stem == "minilm"
+    model = onnx.version_converter.convert_version(model, 21) if has_tables else model
+    kinds = ("MatMul", "Gather") if has_tables else ("MatMul",)
+    quantizer = MatMulNBitsQuantizer(model, block_size=32, op_types_to_quantize=kinds)
     quantizer.process()
     quantizer.model.save_model_to_file(str(target))
 
@@ -95,8 +102,6 @@ TOOLS = {
 
 
 def operators(path):
-    import onnx
-
     found, pending = set(), [onnx.load(path, format="protobuf").graph]
     while pending:
         for node in pending.pop().node:
