@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import loopwise as lw
-from tests.ops.comparisons import check, integers, run
+from loopwise.kernel.program import kernels
+from tests.ops.comparisons import check, integers, one_node, run
 from tests.support import noise
 
 HALF, STEP = np.float32(0.5), np.float32(0.013)
@@ -58,3 +59,23 @@ def test_integer_convolutions_pad_with_the_zero_point():
     w = [octets(6, 2, 3), scales(6), np.full(6, 128, np.uint8)]
     bias = integers(-999, 999, 6, dtype=np.int32)
     check("QLinearConv", [*x, *w, STEP * 9, np.uint8(101), bias], fixed=range(1, 9), **options)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_convolutions_of_few_channels(seed):
+    random = np.random.default_rng(seed)
+    channels, taps, rank = (1, 2, 3, 5)[seed % 4], int(random.integers(2, 12)), 1 + seed // 4
+    strides, dilations = random.integers(1, 4, (2, rank)).tolist()
+    window = {"strides": strides, "dilations": dilations, "pads": [seed % 3, 1] * rank}
+    weights = octets(3, channels, *[2] * (rank - 1), taps)
+    zeros = [np.uint8(9), np.uint8(130)][: seed % 3]
+    sets = [[octets(2, channels, *[6] * (rank - 1), n), weights, *zeros] for n in (40, 51, 33)]
+    check("ConvInteger", *sets, fixed=[1] if seed else [], **window)
+
+
+@pytest.mark.parametrize(("op", "shape"), [("MatMulInteger", (9, 7)), ("ConvInteger", (7, 1, 9))])
+def test_weights_that_fill_no_whole_word_are_packed_in_advance(op, shape):
+    x = octets(2, 9) if op == "MatMulInteger" else octets(1, 1, 30)
+    plan = lw.plan(one_node(op, [x, octets(*shape)], fixed=[1])[0], shapes={"x0": x.shape})
+    buffers = {load.buffer for kernel in kernels(plan.program.commands) for load in kernel.reads}
+    assert all(each.dtype == np.int32 for each in buffers if each.data is not None)

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from loopwise.graph import dims
 from loopwise.graph.dims import Dim, Shape
-from loopwise.kernel.builder import Builder, view
-from loopwise.kernel.scalar import Scalar
+from loopwise.kernel.builder import Builder, constant, view
+from loopwise.kernel.scalar import Const, Scalar
 from loopwise.kernel.tensors import (
     PARTS_LIMIT,
     Assembly,
+    Buffer,
     Part,
     Position,
     Tensor,
@@ -160,6 +163,12 @@ def concatenate(build: Builder, tensors: Sequence[Tensor], axis: int) -> Tensor:
 
 def pad(build: Builder, source: Tensor, margins: Sequence[tuple[Dim, Dim]], fill: Scalar) -> Tensor:
     """`source` with `fill` before and after it on each axis."""
+    widths = dims.static(width for margin in margins for width in margin)
+    data = source.data if isinstance(source, Buffer) else None
+    is_slight = widths and min(widths) >= 0 and 0 < sum(widths) < 4
+    if data is not None and is_slight and isinstance(fill, Const):
+        # Bytes that are filled up to whole words stay constants, which are packed in advance.
+        return constant(np.pad(data, np.array(margins), constant_values=fill.value))
     for axis, margin in reversed(list(enumerate(margins))):
         if margin != (0, 0):
             before, after = (view(replaced(source.shape, axis, n), lambda _: fill) for n in margin)

@@ -7,15 +7,16 @@ import numpy as np
 
 from loopwise.errors import UnsupportedError
 from loopwise.graph import DType, Node, Shape, TensorType, Value, dims
-from loopwise.graph.types import DTYPE_OF_CODE, FLOAT32, FLOAT64, INT32
+from loopwise.graph.types import DTYPE_OF_CODE, FLOAT32, FLOAT64, INT32, INT64
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, view
 from loopwise.kernel.reductions import fold
-from loopwise.kernel.scalar import Scalar, apply, maximum, minimum, select
+from loopwise.kernel.scalar import Const, Scalar, maximum, minimum, select
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import broadcast_at
 from loopwise.ops.base import AxisLabels, Op, Tensors, Types, operator
 from loopwise.ops.byte_products import byte_convolution, byte_matrix_product
+from loopwise.ops.byte_taps import taps_as_channels
 from loopwise.ops.convolution import convolution_shapes, convolve
 from loopwise.ops.labels import mixing, mixing_all_but_batch
 from loopwise.ops.lowering import require_native_type
@@ -42,9 +43,20 @@ def _is_single(shape: Shape) -> bool:
 
 def _quantized(steps: Scalar, zero: Scalar | None, dtype: DType) -> Scalar:
     """Rounds to even, shifts and saturates. NaN becomes the lowest number, as in ONNX Runtime."""
-    limits, rounded = np.iinfo(dtype), apply("round", steps)
-    shifted = rounded + zero.to(steps.dtype) if zero else rounded
-    return minimum(select(shifted > limits.min, shifted, limits.min), limits.max).to(dtype)
+    zero, limits = zero or Const(0, dtype), np.iinfo(dtype)
+    low, high = (
+        bound - zero.value if isinstance(zero, Const) else bound - zero.to(steps.dtype)
+        for bound in (limits.min, limits.max)
+    )
+    # A sum in which the last bit is worth 1 rounds, and its low bits are then the integer.
+    anchor = 1.5 * 2.0 ** np.finfo(steps.dtype).nmant
+    total = minimum(select(steps > low, steps, low), high) + anchor
+    bits = total.bits_as(INT32 if steps.dtype == FLOAT32 else INT64)
+    return (bits if _equals(zero, 0) else bits + zero.to(bits.dtype)).to(dtype)
+
+
+def _equals(x: Scalar, number: int) -> bool:
+    return isinstance(x, Const) and x.value == number
 
 
 def _rounded_to(x: Scalar, dtype: DType) -> Scalar:
@@ -97,7 +109,8 @@ class QuantizeLinear(Scaling):
         real = precision if precision.kind == "f" else FLOAT64
 
         def element(at: Position) -> Scalar:
-            steps = _rounded_to(x[at], real) / _rounded_to(self.parameter(node, scale, at), real)
+            steps, unit = (_rounded_to(v, real) for v in (x[at], self.parameter(node, scale, at)))
+            steps = steps if _equals(unit, 1) else steps / unit
             shift = self.parameter(node, zero, at) if zero else None
             return _quantized(_rounded_to(steps, real), shift, dtype)
 
@@ -276,7 +289,8 @@ class IntegerConv(IntegerProduct):
         zeros = [operands[slot] for _, _, slot in self.sides(node)]
         if node.get("group") == 1:
             placed = [zero and _placed(zero, rank - 2) for zero in zeros]
-            sums = byte_convolution(build, factors, placed, self.windows(node))
+            filled, windows = taps_as_channels(build, factors, placed, self.windows(node))
+            sums = byte_convolution(build, filled, placed, windows)
         else:
             x, w = (
                 self.centred(build, factor, zero and _placed(zero, rank - 1))
