@@ -44,6 +44,7 @@ from loopwise.schedule.tiling.layout import apply_layouts, choose_layouts, trip_
 from loopwise.schedule.tiling.packing import pack_constants
 from loopwise.schedule.tiling.sharing import share_among_threads
 from loopwise.schedule.tiling.tiles import tile_kernels
+from loopwise.schedule.tiling.widening import choose_widening
 from loopwise.streaming import ChunkModel
 from loopwise.streaming.packing import pack_state
 from loopwise.streaming.preparation import in_recent_opset
@@ -198,6 +199,9 @@ def schedule_items(
     if options.runs("block"):  # Before layouts, since it shrinks buffers to one block.
         run("block", run_in_blocks, commands, estimate, target.caches)
 
+    # After blocks, which change how often a kernel uses each weight, and before all costs.
+    run("choose widening", choose_widening, commands, estimate, target)
+
     trips = trip_counts(commands, estimate)
     layouts = choose_layouts(trips, estimate, target) if options.runs("layout") else {}
     run_on_kernels("layout", lambda kernel: apply_layouts(kernel, layouts))
@@ -206,7 +210,7 @@ def schedule_items(
     turn = Symbol("turn")
     cycles = run("tile", tile_kernels, commands, trips, estimate, target, turn)
     # Weights are stored in the order in which the tiles read them.
-    run_on_kernels("pack constants", lambda kernel: pack_constants(kernel, target))
+    run_on_kernels("pack constants", pack_constants)
     # It needs the tiles' costs, and memory must know which scratch each thread needs a copy of.
     threads = _threads(options, target)
     run("share among threads", share_among_threads, commands, cycles, trips, estimate, threads)

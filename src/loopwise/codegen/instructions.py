@@ -10,7 +10,14 @@ from loopwise.graph.types import BOOL, FLOAT32, FLOAT64, INT32
 
 _FLOAT_NAMES = {2: "half", 4: "float", 8: "double"}
 _INTEGER_OPS = {"add", "sub", "mul", "and", "or", "xor", "shl"}  # LLVM has the same names.
-_FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
+_FLOAT_OPS = {
+    "add": "fadd",
+    "sub": "fsub",
+    "mul": "fmul",
+    "scale": "fmul",
+    "div": "fdiv",
+    "rem": "frem",
+}
 _FLOAT_INTRINSICS = {
     "abs": "fabs",
     "sqrt": "sqrt",

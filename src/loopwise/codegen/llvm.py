@@ -9,6 +9,7 @@ from loopwise.codegen.clock import read_clock
 from loopwise.codegen.dot_products import dot
 from loopwise.codegen.instructions import Instructions, Register, literal, literals, type_name
 from loopwise.codegen.memory import Lanes, stored_type
+from loopwise.codegen.nibbles import nibble
 from loopwise.codegen.vector_math import DOMAINS, FORMULAS, fused
 from loopwise.graph import Dim, Symbol, dims
 from loopwise.graph.dims import Binary, Expr
@@ -309,6 +310,8 @@ class FunctionWriter:
         args = [self.widen(arg, lanes) for arg in args]
         if node.op == "dot":
             return dot(self.code, self.target, *args)
+        if node.op == "nibble":
+            return nibble(self.code, self.target, *args)
         return self.code.primitive(node.op, node.dtype, args)
 
     def _corrected(self, node: Apply, result: Register) -> Register:

@@ -1,7 +1,7 @@
 """Takes a long sum of products in runs, which are then added up. That rounds several times less."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from loopwise.graph import Dim, Symbol, dims
@@ -33,6 +33,16 @@ class Runs(NamedTuple):
 
 def is_summed_in_runs(fold: Reduce) -> bool:
     return fold.is_contraction and fold.dtype == FLOAT32
+
+
+def runs_by_blocks(
+    axes: Sequence[Symbol], tiling: Tiling, runs: Runs | None, scaled: Collection[Symbol]
+) -> Runs | None:
+    """Runs within each of which no axis among `scaled` moves, or None if there are none."""
+    depth = max((at for at, axis in enumerate(axes) if axis in scaled), default=len(axes))
+    if depth >= len(axes) - 1 or any(tiling.width(axis) > 1 for axis in axes if axis in scaled):
+        return None
+    return runs if runs and runs.axis in axes[depth + 1 :] else Runs(axes[depth], 1)
 
 
 def plan_runs(axes: Sequence[Symbol], tiling: Tiling, chains: int) -> Runs | None:

@@ -14,7 +14,7 @@ from itertools import product
 from typing import NamedTuple, TypeAlias
 
 from loopwise.codegen.carrying import carry_in_registers
-from loopwise.codegen.long_sums import Runs, is_summed_in_runs, plan_runs
+from loopwise.codegen.long_sums import Runs, is_summed_in_runs, plan_runs, runs_by_blocks
 from loopwise.codegen.prefetching import next_panel
 from loopwise.codegen.shuffles import fold_lanes, gather_columns, scatter_columns, tree
 from loopwise.graph import Dim, Symbol, dims
@@ -43,6 +43,7 @@ from loopwise.kernel.scalar import (
     identity,
     multiply_add,
     select,
+    split_scale,
     walk,
 )
 from loopwise.kernel.tensors import Access, Buffer, Role, dependencies, dims_of, extent, reductions
@@ -61,6 +62,14 @@ class TileSpan(NamedTuple):
 
 Spans: TypeAlias = dict[Symbol, TileSpan]
 Place: TypeAlias = dict[Symbol, int]  # For each axis, which of its copies.
+
+
+class _Pause(NamedTuple):
+    """What a sum does before each step along the axis of its runs, and after each run."""
+
+    runs: Runs
+    begin: Callable[[Spans], list[Statement]]
+    end: Callable[[Spans], list[Statement]]
 
 
 def share_of(count: Dim, part: Symbol, parts: Symbol) -> tuple[Dim, Dim]:
@@ -145,7 +154,7 @@ class _Generator:
         axes: Sequence[Symbol],
         spans: Spans,
         body: Callable[[Spans], list[Statement]],
-        pause: tuple[Runs, Callable[[], list[Statement]]] | None = None,
+        pause: _Pause | None = None,
     ) -> list[Statement]:
         """Cover `axes` with whole tiles, and then what is left over with smaller ones."""
         if not axes:
@@ -158,9 +167,12 @@ class _Generator:
             if count == 0:
                 return []
             at = 0 if count == 1 else Symbol("t", count)
-            inner = self.sweep(axes[1:], {**spans, axis: span_at(at)}, body, pause)
-            if pause and pause[0].axis is axis:
-                return pause[0].loops(at, inner, pause[1]())
+            here = {**spans, axis: span_at(at)}
+            if pause and pause.runs.axis is axis:
+                start = pause.begin(here)
+                inner = self.sweep(axes[1:], here, body)
+                return pause.runs.loops(at, start + inner, pause.end(here))
+            inner = self.sweep(axes[1:], here, body, pause)
             if not isinstance(at, Symbol):
                 return inner
             if spans or self.is_backward == 0:
@@ -214,8 +226,39 @@ class _Generator:
         chains = int(max(min(dims.bounds(unrolled)[0], CHAINS // len(wanted), steps // 4), 1))
         sums = {key: [self.accumulator(f) for _ in range(chains)] for key, (f, _) in wanted.items()}
 
+        runs = plan_runs(axes, self.tiling, chains)
+        # Where weights have a scale for each block, a run ends with the block and is then scaled.
+        scales = {fold: scale for fold in folds if (scale := split_scale(fold.args[-1])[1])}
+        scaled = frozenset[Symbol]().union(*map(self.needs.__getitem__, scales.values()))
+        by_blocks = runs_by_blocks(axes, self.tiling, runs, scaled)
+        runs, scales = (by_blocks, scales) if by_blocks else (runs, {})
+        held: dict[tuple[object, ...], Scalar] = {}
+
+        def hold(spans: Spans) -> list[Statement]:
+            """Computes ahead what the loops within `spans` do not change, such as zero points."""
+            outer, code = _TileValues(self, spans), list[Statement]()
+            moving = {a for a in axes if a not in spans or spans[a].copies > 1 or a is self.vector}
+            nodes = {(n, key): None for key, (f, _) in wanted.items() for n in steady(f, moving)}
+            fresh: dict[tuple[object, ...], Scalar] = {}
+            for node, key in nodes:
+                place = wanted[key][1] | {axis: 0 for axis in axes if axis in spans}
+                if (name := outer.key(node, place)) not in fresh:
+                    wide = self.lanes if self.vector in self.needs[node] else 1
+                    fresh[name] = local = Local(node.dtype, wide)
+                    code.append(Assign(local, outer.value(node, place)))
+            held.update(fresh)
+            return code
+
+        def steady(fold: Reduce, moving: set[Symbol]) -> Iterator[Scalar]:
+            weights = split_scale(fold.args[-1])[0] if fold in scales else fold.args[-1]
+            for node in walk([weights]) if fold.is_contraction and weights.args else ():
+                if self.needs[node] & moving:
+                    still = (arg for arg in node.args if not self.needs[arg] & moving)
+                    yield from (arg for arg in still if isinstance(arg, Apply))
+
         def step(spans: Spans) -> list[Statement]:
             inner = _TileValues(self, spans)
+            inner.values.update(held)
             code = self.prefetches(folds[0], spans) if self.tiling.prefetches else []
             terms = [
                 (sums[key][turn % chains], fold, place | offset)
@@ -224,16 +267,23 @@ class _Generator:
             ]
             if self.tiling.slides:
                 terms.sort(key=lambda term: inner.distance(*term[1:]))
-            return code + [Assign(to, inner.accumulate(fold, to, at)) for to, fold, at in terms]
+            for to, fold, at in terms:
+                code.append(Assign(to, inner.accumulate(fold, to, at, is_scaled=fold in scales)))
+            return code
 
-        runs = plan_runs(axes, self.tiling, chains)
         is_long = (key for key, (fold, _) in wanted.items() if runs and is_summed_in_runs(fold))
         grand = {key: self.accumulator(wanted[key][0]) for key in is_long}
 
-        def collect() -> list[Statement]:
-            code: list[Statement] = []
+        def collect(spans: Spans) -> list[Statement]:
+            outer, code = _TileValues(self, spans), list[Statement]()
             for key, total in grand.items():
-                code.append(Assign(total, total + tree("add", sums[key])))
+                (fold, place), run = wanted[key], tree("add", sums[key])
+                if fold in scales:
+                    first = place | {axis: 0 for axis in axes if axis in self.needs[scales[fold]]}
+                    scale = outer.value(scales[fold], first)
+                    code.append(Assign(total, apply("fma", run, scale, total)))
+                else:
+                    code.append(Assign(total, total + run))
                 code += [Assign(each, identity("add", each.dtype)) for each in sums[key]]
             return code
 
@@ -243,12 +293,15 @@ class _Generator:
             code += [Assign(total, identity(fold.op, fold.dtype)) for total in totals]
             result = grand.get(key) or tree(fold.op, sums[key])
             tile.values[key] = fold_lanes(fold.op, result, lanes)
-        pause = (runs, collect) if runs and grand else None
+        pause = _Pause(runs, hold, collect) if runs and grand else None
+        code += [] if pause and scales else hold(tile.spans)
+        pause = pause if scales or not pause else pause._replace(begin=lambda _: [])
         return code + self.sweep(axes, tile.spans, step, pause)
 
     def prefetches(self, fold: Reduce, spans: Spans) -> list[Statement]:
-        for each in fold.args:
-            if isinstance(each, Access) and each.buffer.role is Role.CONSTANT:
+        for each in walk(fold.args):
+            is_constant = isinstance(each, Access) and each.buffer.role is Role.CONSTANT
+            if isinstance(each, Access) and is_constant and self.needs[each] >= {*fold.axes}:
                 first = {axis: span.first for axis, span in spans.items()}
                 copies = math.prod(spans[axis].copies for axis in fold.axes)
                 return next_panel(
@@ -320,9 +373,9 @@ class _TileValues:
             elif (side := self.chosen_side(node, place)) is not None:
                 self.values[key] = self.value(side, place)
             else:
-                self.values[key] = node.rebuilt(
-                    tuple([self.value(arg, place) for arg in node.args])
-                )
+                args = tuple([self.value(arg, place) for arg in node.args])
+                is_cast = isinstance(node, Apply) and node.op == "cast"
+                self.values[key] = args[0].to(node.dtype) if is_cast else node.rebuilt(args)
         return self.values[key]
 
     def anywhere(self, condition: Scalar) -> Scalar:
@@ -396,8 +449,13 @@ class _TileValues:
         moves = ((dims.stride(data.address, axis) or 0) * copy for axis, copy in place.items())
         return int(dims.evaluate(dims.total(moves), defaultdict(lambda: 1 << 10)))
 
-    def accumulate(self, fold: Reduce, total: Local, place: Place) -> Scalar:
-        args = [self.value(arg, place) for arg in fold.args]
+    def accumulate(
+        self, fold: Reduce, total: Local, place: Place, is_scaled: bool = False
+    ) -> Scalar:
+        """`total` after one more term. If the sum `is_scaled` later, the term is not."""
+        *others, last = fold.args
+        last = split_scale(last)[0] if is_scaled else last
+        args = [self.value(arg, place) for arg in (*others, last)]
         if fold.is_contraction:
             result = multiply_add(args[0], args[1], total)
         else:

@@ -33,6 +33,9 @@ DTYPE_OF_CODE: dict[int, DType] = {
     13: np.dtype(np.uint64),
 }
 CODE_OF_DTYPE = {dtype: code for code, dtype in DTYPE_OF_CODE.items()}
+# Types that only weights may have, which a Cast or a DequantizeLinear reads. NumPy lacks them, so
+# they go by name. Each integer lies in the low bits of a byte of its own.
+STORED_BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "bfloat16": 16}
 
 
 class TensorType(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from loopwise.kernel.printable import Printable
 from loopwise.kernel.program import Branch, Fail, Loop
 from loopwise.kernel.reductions import fold
 from loopwise.kernel.scalar import Const, Scalar, select
+from loopwise.kernel.small_weights import FEWEST_KEPT, narrow_load, table_of
 from loopwise.kernel.tensors import (
     PARTS_LIMIT,
     Assembly,
@@ -120,6 +122,8 @@ class Builder:
         body = formula(axes)
         sizes = dims.static(shape)
         if sizes is not None and is_constant(body, loop_symbols(axes)):
+            if self._stays_small(body, math.prod(sizes)):
+                return View(shape, axes, body, self.origin)
             read = sum(load.data.size for load, _ in loads([body]) if load.data is not None)
             if 0 < np.prod(sizes, dtype=object) <= read + _TABLE_LIMIT:
                 return constant(tabulate(body, loop_symbols(axes)).reshape(sizes))
@@ -127,10 +131,17 @@ class Builder:
         self.items.append(tensor)
         return tensor
 
+    def _stays_small(self, body: Scalar, count: int) -> bool:
+        if count < FEWEST_KEPT or (load := narrow_load(body)) is None:
+            return False
+        return self.methods.target.converts_halves or np.float16 not in (load.dtype, body.dtype)
+
     def addressable(self, tensor: Tensor) -> Tensor:
         """The same elements in a tensor that a `Load` may index with data."""
         if not isinstance(tensor, View):
             return tensor
+        if (table := table_of(tensor)) is not None:
+            return Buffer.constant(table)
         stored = Computed(tensor.shape, tensor.axes, tensor.body, self.origin)
         self.items.append(stored)
         return stored

@@ -42,6 +42,8 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "max": np.maximum,
     "fma": lambda left, right, addend: left * right + addend,
     "dot": _dot,
+    "scale": np.multiply,  # In a contraction, the second factor may multiply a sum of terms.
+    "nibble": lambda word, _, above: word << above >> 28,  # Given the bits below and above it.
     "lt": np.less,
     "le": np.less_equal,
     "eq": np.equal,
@@ -92,6 +94,8 @@ def interpret(
     results = dict(given or {})
     with np.errstate(all="ignore"):
         for node in walk([root]):
+            if node in results:
+                continue
             if isinstance(node, Apply):
                 result = _applied(node, [results[arg] for arg in node.args])
             elif isinstance(node, Const):

@@ -193,6 +193,13 @@ def multiply_add(left: Scalar, right: Scalar, total: Scalar) -> Scalar:
     return Apply("fma" if left.dtype == right.dtype else "dot", total.dtype, (left, right, total))
 
 
+def split_scale(operand: Scalar) -> tuple[Scalar, Scalar | None]:
+    """An operand of a contraction without the factor that its whole block shares, and that."""
+    if isinstance(operand, Apply) and operand.op == "scale":
+        return operand.args[0], operand.args[1]
+    return operand, None
+
+
 def identity(op: str, dtype: DType) -> Const:
     """What a reduction gives over no elements."""
     if op in ("add", "mul"):

@@ -8,6 +8,7 @@ from loopwise.graph import dims
 from loopwise.graph.dims import Dim, Shape
 from loopwise.kernel.builder import Builder, constant, view
 from loopwise.kernel.scalar import Const, Scalar
+from loopwise.kernel.small_weights import joined
 from loopwise.kernel.tensors import (
     PARTS_LIMIT,
     Assembly,
@@ -150,6 +151,8 @@ def broadcast_at(tensor: Tensor, position: Position) -> Scalar:
 
 
 def concatenate(build: Builder, tensors: Sequence[Tensor], axis: int) -> Tensor:
+    if weights := joined(tensors, axis):
+        return weights
     parts = []
     length: Dim = 0
     for tensor in tensors:

@@ -67,9 +67,9 @@ def find_basis(build: Builder, matrix: Tensor, is_inverse: bool = False) -> Basi
     axes = loop_symbols(fresh_axes(matrix.shape))
     if matrix.dtype != FLOAT32 or not is_constant(matrix[axes], axes):
         return None
-    weights = tabulate(matrix[axes], axes)
-    if not _is_narrowband(weights[count // 5]):
+    if not _is_narrowband(tabulate(matrix[count // 5, axes[1]], axes[1:])):
         return None
+    weights = tabulate(matrix[axes], axes)
     few = np.linspace(2, count - 3, _SAMPLED_ROWS).astype(int) | np.arange(_SAMPLED_ROWS) % 2
     for form in _forms(count, samples):
         if _fit(weights[few], form.waves(few, count, samples))[2].sum() <= 1:

@@ -1,6 +1,7 @@
 """Operators that read or write at positions that another tensor gives."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, filled, view
 from loopwise.kernel.interpret import is_constant, tabulate
 from loopwise.kernel.scalar import Scalar, apply, as_scalar, select
+from loopwise.kernel.small_weights import element_at, is_small
 from loopwise.kernel.tensors import Load, Position, Tensor, fresh_axes, loop_symbols
 from loopwise.ops.base import (
     Arrays,
@@ -111,9 +113,9 @@ class Gather(Op):
 
             return views.reindex(build, x, shape, origin_of)
         positions = checked_positions(node, build, indices, x.shape[axis], axis)
-        table = build.addressable(x)
+        read = partial(element_at, x) if is_small(x) else partial(Load, build.addressable(x))
         return build.compute(
-            shape, lambda at: Load(table, (*at[:axis], positions[at[axis:end]], *at[end:]))
+            shape, lambda at: read((*at[:axis], positions[at[axis:end]], *at[end:]))
         )
 
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from loopwise.errors import UnsupportedError
 from loopwise.graph import Array, DType, Graph, Node, Value, dims
-from loopwise.graph.types import CODE_OF_DTYPE
+from loopwise.graph.types import CODE_OF_DTYPE, STORED_BITS
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, constant, view
 from loopwise.kernel.scalar import Const, Scalar, as_scalar, select
+from loopwise.kernel.small_weights import from_bfloat16
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.ops.base import Undetermined, definition
 
@@ -77,11 +80,27 @@ def _is_known(value: Value) -> bool:
 
 
 def _known_tensor(value: Value, build: Builder) -> Tensor:
+    if value.array is not None and value.array.dtype.name in STORED_BITS:
+        return _stored_weights(value.array)
     dtype = require_native_type(value, "a constant")
     if value.known is None:
         assert value.array is not None
         return constant(value.array)
     return views.reshape(build, _dimension_list(value.known, dtype, build), value.known.shape)
+
+
+def _stored_weights(array: Array) -> Tensor:
+    """The same numbers in a type that has native code, with no copy."""
+    name, raw = array.dtype.name, constant(array.view(f"u{array.itemsize}"))
+    bits = STORED_BITS[name]
+
+    def element(at: Position) -> Scalar:
+        if name == "bfloat16":
+            return from_bfloat16(raw[at])
+        code, sign = raw[at] & (1 << bits) - 1, 1 << bits - 1
+        return code if name.startswith("u") else (code ^ sign).to(np.dtype(np.int8)) - sign
+
+    return view(array.shape, element)
 
 
 def _dimension_list(known: Array, dtype: DType, build: Builder) -> Tensor:

@@ -20,6 +20,7 @@ from loopwise.kernel import views
 from loopwise.kernel.builder import AxisTile, Builder, Tiles
 from loopwise.kernel.reductions import contract
 from loopwise.kernel.scalar import Const, Scalar, apply, as_scalar, select
+from loopwise.kernel.small_weights import table_of
 from loopwise.kernel.tensors import Buffer, Position, Tensor
 from loopwise.kernel.views import replaced
 from loopwise.ops.windows import SlidingWindow
@@ -124,16 +125,16 @@ def convolve_by_tiles(
     build: Builder, x: Tensor, weights: Tensor, windows: Sequence[SlidingWindow], tiles: Tiles
 ) -> Tensor | None:
     """None if the weights are not constant, or if the method is not safe for them."""
-    if not isinstance(weights, Buffer) or weights.data is None or weights.dtype != FLOAT32:
+    if weights.dtype != FLOAT32 or (table := table_of(weights)) is None:
         return None
-    if (gains := channel_gains(weights.data, windows)) is None:
+    if (gains := channel_gains(table, windows)) is None:
         return None
     axes = [_Axis(window, tiles.get(axis)) for axis, window in enumerate(windows)]
     margins = [
         (a.window.before, dims.maximum(a.length - a.window.before - a.window.size, 0)) for a in axes
     ]
     padded = views.pad(build, x, [(0, 0), (0, 0), *margins], Const(0, x.dtype))
-    filters = _transformed_weights(weights.data, tiles)
+    filters = _transformed_weights(table, tiles)
     points, count = filters.shape[: len(tiles)], len(tiles)
     places = tuple(a.places for a in axes)
 

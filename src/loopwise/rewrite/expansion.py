@@ -7,7 +7,7 @@ from loopwise.frontends.onnx.own_functions import has_own_function
 from loopwise.frontends.onnx.partition import TYPE_ATTRIBUTES
 from loopwise.frontends.onnx.reference import reference_knows
 from loopwise.graph import Editor, Graph, Node, Value, Weights
-from loopwise.graph.types import CODE_OF_DTYPE, DTYPE_OF_CODE
+from loopwise.graph.types import CODE_OF_DTYPE, DTYPE_OF_CODE, STORED_BITS
 from loopwise.ops import definition, infer_node
 from loopwise.ops.lowering import rare_type_message
 from loopwise.rewrite.folding import inline_node
@@ -88,8 +88,24 @@ def _rare_value(node: Node) -> Value | None:
         is_code = name in TYPE_ATTRIBUTES and item
         if name.startswith("value_string") or (is_code and item not in DTYPE_OF_CODE):
             return node.outputs[0]
-    typed = (value for value in node.inputs if value and value.dtype is not None)
-    return next((value for value in typed if value.dtype not in CODE_OF_DTYPE), None)
+    for slot, value in enumerate(node.inputs):
+        is_rare = value and value.dtype is not None and value.dtype not in CODE_OF_DTYPE
+        if value and is_rare and not (_is_stored_small(value) and _widens(node, slot)):
+            return value
+    return None
+
+
+def _is_stored_small(value: Value) -> bool:
+    return value.weights is not None and value.weights.dtype.name in STORED_BITS
+
+
+def _widens(node: Node, slot: int) -> bool:
+    """Whether `node`, or each reader in its subgraphs, only converts this operand."""
+    if (place := slot - len(node.operands)) >= 0:
+        return all(_widens(*use) for each in node.subgraphs for use in each.captures[place].uses)
+    if node.op_type == "DequantizeLinear":
+        return slot != 1 or bool(node.get("output_dtype"))  # The result has the scale's type.
+    return node.op_type == "Cast"
 
 
 def _listing(operators: dict[str, list[Node]]) -> str:

@@ -10,6 +10,8 @@ from loopwise.frontends.onnx.standard_types import infer_from_schema
 from loopwise.frontends.onnx.tensors import is_sparse
 from loopwise.frontends.onnx.vendor import infer_by_expansion, recipe_of
 from loopwise.graph import Editor, Graph, Node, Value, Weights, dims
+from loopwise.graph.types import FLOAT32
+from loopwise.kernel.small_weights import FEWEST_KEPT
 from loopwise.ops import definition, evaluate_node, infer_node
 from loopwise.ops.inference import nested_sizes
 from loopwise.rewrite.blank_outputs import drop_blank_outputs
@@ -18,6 +20,10 @@ from loopwise.rewrite.empty_sizes import allow_for_empty_sizes
 
 FILE_GROWTH = 4096  # The bytes that one rewrite may add to a model that is written out.
 _LOOKAHEAD = 1 << 20  # How much larger than its operands a result may be, and still be looked at.
+_LAYERS = frozenset(
+    {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "RNN", "GRU", "LSTM", "Gather"}
+)
+_SCALING = frozenset({"Add", "Sub", "Mul"})
 _QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
 
 
@@ -101,7 +107,7 @@ def fold_node(editor: Editor, node: Node, growth: int, for_file: bool) -> bool:
         for value in node.inputs:
             if value and not value.weights:
                 return False
-    if is_preserved(node) or (for_file and _must_stay(node)):
+    if is_preserved(node) or (_must_stay(node) if for_file else _widens_weights(node)):
         return False
     operands = {value for value in node.inputs if value}
     size = sum(map(nbytes, node.outputs))
@@ -134,6 +140,29 @@ def _must_stay(node: Node) -> bool:
         return True
     values = (*node.inputs, *node.outputs)
     return any(value and value.weights and is_sparse(value.weights) for value in values)
+
+
+def _widens_weights(node: Node) -> bool:
+    """Whether `node` casts narrow weights for a layer, whose native code does that as it reads."""
+    if node.op_type != "Cast" or node.outputs[0].dtype != FLOAT32:
+        return False
+    weights = node.input(0).weights
+    if weights is None or weights.dtype.itemsize > 2 or math.prod(weights.shape) < FEWEST_KEPT:
+        return False
+    return _reaches_only_layers(node)
+
+
+def _reaches_only_layers(node: Node, depth: int = 8) -> bool:
+    def passes_on(reader: Node) -> bool:
+        op = definition(reader)
+        is_light = reader.op_type in _SCALING or bool(op and op.moves_data)
+        return is_light and depth > 0 and _reaches_only_layers(reader, depth - 1)
+
+    def is_layer(reader: Node) -> bool:
+        takes_data = not all(value is None or value.weights for value in reader.inputs)
+        return takes_data and (reader.op_type in _LAYERS or bool(reader.subgraphs))
+
+    return all(is_layer(r) or passes_on(r) for value in node.outputs for r in value.readers)
 
 
 def _store(editor: Editor, values: Iterable[Value]) -> None:

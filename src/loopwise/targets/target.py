@@ -67,6 +67,7 @@ class Target:
     vector_bytes: int
     registers: int
     converts_halves: bool = True  # One instruction widens a vector of float16.
+    nibble_lookup: str | None = None  # Picks one of 16 floats by the low bits of each lane.
     caches: Caches = TYPICAL_CACHES
     cores: int = 1
     # Gives LLVM text that defines `i1 @export.has_features()`, and attributes #1 for code that

@@ -74,6 +74,7 @@ AVX512 = replace(
     cpu="x86-64-v4",
     vector_bytes=64,
     registers=32,
+    nibble_lookup="llvm.x86.avx512.permvar.sf.512",
     processor_check=partial(_processor_check, _bits(16, 17, 28, 30, 31), _bits(5, 6, 7)),
 )
 SSE = replace(

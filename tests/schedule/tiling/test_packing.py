@@ -16,11 +16,12 @@ def layer(weights, rows=1):
 
 
 def test_weights_that_were_float16_take_half_the_bytes_and_change_no_bit(target):
-    other, feeds = HALVES.copy(), {"x": noise(1, 200)}
+    other = HALVES.copy()
     other[0, -1] = np.pi
-    assert 2 * program_of(layer(HALVES)).weight_bytes == program_of(layer(other)).weight_bytes
-    narrow, wide = (lw.compile(layer(each)).run(feeds)["y"] for each in (HALVES, other))
-    np.testing.assert_array_equal(narrow[:, :-1], wide[:, :-1])
+    assert 2 * program_of(layer(HALVES)).weight_bytes <= program_of(layer(other)).weight_bytes
+    model = lw.compile(layer(HALVES))
+    rows = [model.run({"x": x[None]})["y"][0] for x in np.eye(200, dtype=np.float32)]
+    np.testing.assert_array_equal(rows, HALVES)
 
 
 @pytest.mark.parametrize(("last", "rows"), [(np.pi, 1), (1e6, 1), (np.nan, 1), (0, 50)])

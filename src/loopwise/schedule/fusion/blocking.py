@@ -15,6 +15,7 @@ from typing import NamedTuple
 from loopwise.graph import Dim, Symbol, dims
 from loopwise.kernel.program import Command, Kernel, Loop, blocks, kernels
 from loopwise.kernel.scalar import Reduce
+from loopwise.kernel.small_weights import narrow_load
 from loopwise.kernel.tensors import (
     Buffer,
     Load,
@@ -164,9 +165,10 @@ class _Blocker:
             used, is_cut = needs[operand], loop in needs[operand]
             read = volume(extent(a) for a in (*kernel.loops, *fold.axes) if a in used)
             reuse = volume(extent(a) for a in kernel.loops if a not in {loop, *used})
-            size = volume(operand.tensor.shape) if isinstance(operand, Load) else read
-            nbytes = min(read, size) * operand.dtype.itemsize
-            is_constant = isinstance(operand, Load) and operand.data is not None
+            source = operand if isinstance(operand, Load) else narrow_load(operand) or operand
+            size = volume(source.tensor.shape) if isinstance(source, Load) else read
+            nbytes = min(read, size) * source.dtype.itemsize
+            is_constant = isinstance(source, Load) and source.data is not None
             yield _Operand(nbytes, reuse if is_cut else reuse * share, is_cut, is_constant)
 
 

@@ -12,6 +12,7 @@ from loopwise.targets.target import NEAR_STRIDE
 ISSUE = 0.5  # Two loads and two arithmetic instructions start in each cycle.
 LATENCY = 4.0  # Of a multiply-add.
 _HORIZONTAL = 6.0  # Folding the lanes of one vector.
+_LONE_WIDENING = 4.0  # Of one weight that is then broadcast.
 _TYPICAL_REUSE = 4  # How often a tile uses an operand that it has loaded.
 
 
@@ -22,6 +23,8 @@ class AccessPattern(NamedTuple):
     group: int  # The group of reductions that it lies in, or -1.
     is_store: bool = False
     is_packed: bool = False  # A constant, which is laid out to suit. Its strides are 0 or 1.
+    bits: int = 32  # Of an element, if it is widened to float32.
+    widening: int = 0  # The instructions that do so for one vector.
 
 
 class Group(NamedTuple):
@@ -117,7 +120,9 @@ def vector_cost(profile: Profile, axis: int | None) -> float:
             still = (extents[i] for i in range(profile.loops) if pattern.strides[i] == 0)
             is_broadcast = is_parallel and pattern.strides[axis or 0] == 0
             reuse = math.prod(still) * (share if is_broadcast else 1)
-            loading += access_cost(pattern, axis, lanes) / max(min(reuse, _TYPICAL_REUSE), 1)
+            is_lone = pattern.widening and (axis is None or pattern.strides[axis] == 0)
+            price = _LONE_WIDENING if is_lone else access_cost(pattern, axis, lanes)
+            loading += price / max(min(reuse, _TYPICAL_REUSE), 1)
             # An operand that jumps at every step uses little of each cache line.
             if all(pattern.strides[i] != 1 for i in group.axes):
                 reach = max(abs(pattern.strides[i] or 0) * extents[i] for i in group.axes)

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 
 from loopwise.graph import Dim, Symbol, dims
 from loopwise.kernel.program import Kernel
-from loopwise.kernel.scalar import Apply, Reduce, Scalar, walk
+from loopwise.kernel.scalar import Apply, Reduce, Scalar, split_scale, walk
 from loopwise.kernel.tensors import Load, dependencies, extent, loads, reductions
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.loop_nest import all_axes, choice_axes, running_axis, summed_axes
 from loopwise.schedule.tiling.costs import AccessPattern, Group, Profile
+from loopwise.schedule.tiling.formats import Narrow
 from loopwise.schedule.tiling.packing import is_packable
 from loopwise.targets.target import NEAR_STRIDE, Target
 
@@ -24,6 +25,16 @@ def instruction_count(roots: Sequence[Scalar]) -> int:
     return sum(_INSTRUCTIONS.get(node.op, 1) for node in nodes if isinstance(node, Apply))
 
 
+def _widening(operand: Scalar) -> tuple[Load, tuple[int, int]] | None:
+    """The load of narrow weights in `operand`, their bits, and the instructions that follow it."""
+    core = split_scale(operand)[0]
+    for load in walk([core]):
+        if isinstance(load, Load) and isinstance(load.tensor, Narrow):
+            further = sum(load in walk(node.args) for node in walk([core]))
+            return load, (load.tensor.format.bits, load.tensor.format.instructions + further)
+    return None
+
+
 class Profiler:
     """Holds what does not depend on layouts, so that trying another layout is quick."""
 
@@ -34,12 +45,16 @@ class Profiler:
         self.choices = choice_axes(kernel)
         self._needs = dependencies(kernel.roots)
         self.accesses: list[tuple[Load, int, bool]] = [(each, -1, True) for each in kernel.targets]
+        folds = reductions(kernel.values)
+        operands = [arg for fold in folds if fold.is_contraction for arg in fold.args]
+        self._widening = dict(filter(None, map(_widening, operands)))
+        # The scale of a block is read once for all its terms.
+        scales = set(walk(scale for _, scale in map(split_scale, operands) if scale))
         inside = {
             (load, groups.index(fold.axes) if fold and not fold.running else -1): None
             for load, fold in loads(kernel.sources)
         }
-        self.accesses += [(load, group, False) for load, group in inside]
-        folds = reductions(kernel.values)
+        self.accesses += [(load, -1 if load in scales else at, False) for load, at in inside]
         nodes = [node for node in walk(kernel.roots) if isinstance(node, Load | Reduce)]
         # Indexes are wide, but mostly stay scalar.
         indexes = set(walk(arg for node in nodes if isinstance(node, Load) for arg in node.args))
@@ -67,14 +82,18 @@ class Profiler:
         return tuple(index for index, axis in enumerate(axes) if axis not in banned)
 
     def _group(self, axes: tuple[Symbol, ...], folds: list[Reduce]) -> Group:
-        work = len(folds) + instruction_count([arg for fold in folds for arg in fold.args])
+        args = [arg for fold in folds for arg in fold.args]
+        if self._widening:  # That is counted with the loads.
+            args = [arg for arg in args if self._widening.keys().isdisjoint(walk([arg]))]
+        work = len(folds) + instruction_count(args)
         return Group(tuple(map(self.axes.index, axes)), len(folds), work)
 
     def pattern(self, index: int, address_of: Callable[[Load], Dim]) -> AccessPattern:
         load, group, is_store = self.accesses[index]
         if is_packable(load, self.axes):
             moves = tuple(int(axis in self._needs[load]) for axis in self.axes)
-            return AccessPattern(moves, group, is_packed=True)
+            bits, widening = self._widening.get(load, (32, 0))
+            return AccessPattern(moves, group, is_packed=True, bits=bits, widening=widening)
         address = address_of(load)
         irregular = frozenset[Symbol]().union(*(self._needs[arg] for arg in load.args))
         strides = (None if axis in irregular else self._stride(address, axis) for axis in self.axes)

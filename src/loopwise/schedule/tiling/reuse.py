@@ -6,6 +6,7 @@ from typing import NamedTuple
 from loopwise.graph import Symbol, dims
 from loopwise.kernel.program import Command, Kernel, Loop, flatten, kernels
 from loopwise.kernel.tensors import extent, loads
+from loopwise.schedule.tiling.formats import stored_bytes
 from loopwise.targets.target import Caches
 
 _NEAR_SHARE = 1  # Of the L2 cache: the weights that are still there at the next run.
@@ -41,5 +42,5 @@ def plan_reuse(commands: Sequence[Command], turn: Symbol, caches: Caches) -> dic
 
 
 def _weight_bytes(readers: Iterable[Kernel]) -> int:
-    tables = {id(load.data): load.data for kernel in readers for load, _ in loads(kernel.values)}
-    return sum(table.nbytes for table in tables.values() if table is not None)
+    tables = {id(load.data): load for kernel in readers for load, _ in loads(kernel.values)}
+    return sum(stored_bytes(load.buffer) for load in tables.values() if load.data is not None)

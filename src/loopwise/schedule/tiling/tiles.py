@@ -29,6 +29,8 @@ from loopwise.targets.target import CHAINS, NEAR_STRIDE, Caches, Target
 _UNROLLED_WORK = 96  # The most multiply-adds worth writing out to save a loop.
 _SHORT_FOLD = 16  # The operations in a tile, beside which its loop costs next to nothing.
 _FAR_STORE = 8  # Cycles for each line that a transposed store fills a part of.
+_WIDENING_SHARE = 1 / 3  # Of a multiply-add. Many processors widen in other pipelines.
+_HALF_EMPTY = 2  # Cycles to discourage an odd count of 4-bit vectors, which wastes bytes.
 _TIE = 1.01  # The cost model cannot tell tiles apart that are closer.
 _LARGEST_REPAIR = 12  # Accumulators. These keep the multipliers busy, and repairs are rare.
 _MOST_ROWS = 14  # Each row of a tile may need a pointer.
@@ -224,6 +226,7 @@ class _TileSearch:
             shared = (each for each in operands if any(each.strides[axis] == 0 for axis in rows))
             kept = sum(_registers_loaded(each, tile) for each in shared)
             spare = min(group.accumulators, 2) if group.operations == group.accumulators else 6
+            spare += any(each.bits == 4 for each in operands)  # The word that holds the nibbles.
             if size * group.accumulators + kept + spare > self.registers:
                 return False
         return True
@@ -239,13 +242,17 @@ class _TileSearch:
             if rows is not None and has_rows and pattern.is_store and jump >= 64:
                 cost += size * self.lanes / tile[rows] * _FAR_STORE
         for group, operands in zip(self.profile.groups, self.operands, strict=True):
-            every = streamed = 0
+            every = widening = nibbles = 0
+            streamed = 0.0
             for pattern in operands:
                 every += (count := _registers_loaded(pattern, tile))
+                widening += count * pattern.widening
                 if self.vector is not None and pattern.strides[self.vector] != 0:
-                    streamed += count
+                    streamed += count * pattern.bits / 32
+                    nibbles += count * (pattern.bits == 4)
             steps = math.prod(self.counts[axis] for axis in group.axes)
-            busy = max(size * group.operations * ISSUE, every * ISSUE, streamed * 1.5)
+            work = size * group.operations + widening * _WIDENING_SHARE
+            busy = max(work * ISSUE, every * ISSUE, streamed * 1.5) + nibbles % 2 * _HALF_EMPTY
             # Few accumulators can be made up for by splitting the sum, at a price.
             cost += steps * (max(busy, (busy + LATENCY) / 2) + 0.1 * every + 0.25)
         return cost
@@ -305,27 +312,33 @@ class _TileSearch:
         if vector is None or profile.loops != 1 or vector != 0:
             return None
         packed = (each for operands in self.operands for each in operands if each.is_packed)
-        summed = (profile.groups[each.group].axes for each in packed)
-        panel = 4 * self.lanes * sum(math.prod(profile.extents[i] for i in axes) for axes in summed)
+        summed = [(each, profile.groups[each.group].axes) for each in packed]
+        bits = (
+            p.bits * math.prod(profile.extents[i] for i in axes if p.strides[i])
+            for p, axes in summed
+        )
+        panel = self.lanes * sum(bits) // 8
         l1, l2 = _operand_room(caches)
         if panel * self.counts[vector] <= l1:
             return None
         least = -(-CHAINS // 2 // sum(group.accumulators for group in profile.groups))
         fitting = max(l1 // panel, min(least, max(l2 // panel, 2)))
-        return {vector: min(tile[vector], fitting)}
+        is_paired = any(each.bits == 4 for each, _ in summed)
+        return {vector: min(tile[vector], fitting + fitting % 2 * is_paired)}
 
     def reduction_unrolling(self, tile: Tile, most_work: int = _UNROLLED_WORK) -> Tile:
         unrolling: Tile = {}
-        for group in self.profile.groups:
+        for group, operands in zip(self.profile.groups, self.operands, strict=True):
             work = math.prod(tile.values()) * group.operations
+            widening = sum(each.widening * _registers_loaded(each, tile) for each in operands)
             chains = math.prod(tile.values()) * group.accumulators
             for depth, axis in enumerate(sorted(group.axes, key=self.jump)):
                 count = self.counts[axis]
-                if self.is_static[axis] and work * count <= most_work:
+                if self.is_static[axis] and (work + widening) * count <= most_work:
                     unrolling[axis] = count
-                    work *= count
+                    work, widening = work * count, widening * count
                     continue
-                if depth == 0 and work <= 2 * CHAINS:
+                if depth == 0 and work <= 2 * CHAINS and not (widening and chains >= CHAINS):
                     unrolling[axis] = max(CHAINS // chains, 2)
                 break
         return unrolling
