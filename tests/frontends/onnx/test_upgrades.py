@@ -7,6 +7,7 @@ import pytest
 import loopwise as lw
 from loopwise.frontends.onnx.writer import write_model
 from loopwise.frontends.sources import load_graph
+from loopwise.rewrite.opsets import raise_opset
 from loopwise.streaming.preparation import in_recent_opset
 from tests.rewrite.checks import operators
 from tests.support import assert_close, noise, parse, reference
@@ -165,3 +166,25 @@ def test_a_stream_raises_functions_and_ignores_stale_declarations():
     powers = np.exp(-X[0])
     wanted = powers / powers.sum((1, 2), keepdims=True)
     assert_close(lw.stream(model).push({"x": X[0]}), {"y": wanted})
+
+
+@pytest.mark.parametrize(
+    ("opset", "nodes"),
+    [
+        (9, "a = ReduceMax<axes=[1]>(x) y = Softmax(a)"),
+        (13, "a = ReduceMean<axes=[1, -1]>(x) b = ReduceL2(x) y = Add(a, b)"),
+        (13, "a, y, b = Split<axis=2>(x)"),
+        (17, "a = Slice(x, zero, one, last) y = DFT(a)"),
+        (16, 'a = Slice(x, zero, two, last) y = GridSample<mode="bicubic">(x, a)'),
+        (13, "y = RoiAlign<output_height=2>(x, boxes, zero)"),
+        (13, 'y, "", "", "", "" = BatchNormalization(x, v, v, v, p)'),
+        (18, "a = Concat<axis=1>(x, x) y = GroupNormalization<num_groups=3>(a, v, p)"),
+    ],
+)
+def test_opsets_below_21(opset, nodes):
+    weights = {name: np.array([n]) for n, name in enumerate(("last", "zero", "one", "two"), -1)}
+    weights |= {"boxes": np.float32([[0, 0.5, 2, 2]]), "v": V, "p": P}
+    model = parse(f"g (float[N,C,H,W] x) => (float[?,?,?,?] y) {{ {nodes} }}", opset, **weights)
+    raise_opset(graph := load_graph(model), 21)
+    onnx.checker.check_model(raised := write_model(graph), full_check=True)
+    assert_close(reference(raised, {"x": X}), lw.compile(model).run({"x": X}))
