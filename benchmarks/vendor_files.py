@@ -1,19 +1,22 @@
 """What ONNX Runtime's quantizers and optimizers make of models, timed beside ONNX Runtime.
 
     python benchmarks/large_models.py FOLDER minilm kokoro_int8
-    python benchmarks/vendor_files.py FOLDER [NAME ...] [--threads 1] [--seconds 1]
+    python benchmarks/vendor_files.py FOLDER [NAME ...] [--threads 1] [--seconds 1] [--offline]
 
 The files are written to FOLDER/vendor, and kept. A NAME is that of a model (dtln_1), of a tool
 (dynamic) or of a row (dtln_1/dynamic). A tool that leaves a model in standard, real operators gets
 no row. Errors are RMS, relative to the output's. "Error" is against ONNX Runtime without its
 optimizer. A quantizer turns a last-bit difference into a whole step, so "its own" gives that of
-ONNX Runtime as it comes. With `--seconds 0`, runs are not timed.
+ONNX Runtime as it comes. With `--seconds 0`, runs are not timed. The models are the shared real-time
+ones, MiniLM and Kokoro. `--offline` adds the shared offline ones, which take much longer.
 """
 
 import argparse
+import contextlib
 import logging
 import multiprocessing
 import statistics
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -115,7 +118,8 @@ def made(tool, source, target, feeds):
     if not target.exists():
         logging.disable(logging.WARNING)
         target.parent.mkdir(exist_ok=True)
-        TOOLS[tool](source, unfinished := target.with_suffix(".part.onnx"), feeds)
+        with contextlib.redirect_stdout(sys.stderr):
+            TOOLS[tool](source, unfinished := target.with_suffix(".part.onnx"), feeds)
         unfinished.replace(target)
     new = operators(target) - operators(source)
     if tool.partition("_")[0] == "transformers" and "_" in tool:
@@ -163,9 +167,10 @@ def failure(error):
     return f"fails: {' '.join(str(error).split())[:100].replace('|', '/')}"
 
 
-def rows(folder):
+def rows(folder, offline=False):
     """The tool, the model and its feeds, by the row's name."""
-    models = {each.path: each.feeds for each in (*workloads.steps(), *workloads.whole_runs())}
+    shared = workloads.steps() + (workloads.whole_runs() if offline else [])
+    models = {each.path: each.feeds for each in shared}
     models[folder / "minilm.onnx"] = tokens(128)
     found = {f"{p.stem}/{tool}": (tool, p, feeds) for p, feeds in models.items() for tool in TOOLS}
     published = "published", folder / "kokoro_int8.onnx", sentence("kokoro", 40)
@@ -178,15 +183,19 @@ def main():
     parser.add_argument("names", nargs="*", metavar="NAME")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=1.0)
+    parser.add_argument("--offline", action="store_true")
     arguments = parser.parse_intermixed_args()
-    every = rows(arguments.folder)
+    every = rows(arguments.folder, arguments.offline)
     names = set(arguments.names or every)
     if unknown := names.difference(every, *(row.split("/") for row in every)):
         parser.error(f"there is no model or tool {', '.join(sorted(unknown))}")
     print(f"| file | {' | '.join(COLUMNS)} |\n{'| --- ' * (len(COLUMNS) + 1)}|")
     gains = []
     for row, (tool, source, feeds) in every.items():
-        if names & {row, *row.split("/")} and source.exists():
+        is_wanted = names & {row, *row.split("/")}
+        if is_wanted and not source.exists():
+            print(f"No row for {row}: {source} is missing.", file=sys.stderr)
+        elif is_wanted:
             given = tool, source, arguments.folder, feeds, arguments.threads, arguments.seconds
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 cells, gain = process.submit(measure, *given).result()
