@@ -7,8 +7,9 @@ The files are written to FOLDER/vendor, and kept. A NAME is that of a model (dtl
 (dynamic) or of a row (dtln_1/dynamic). A tool that leaves a model in standard, real operators gets
 no row. Errors are RMS, relative to the output's. "Error" is against ONNX Runtime without its
 optimizer. A quantizer turns a last-bit difference into a whole step, so "its own" gives that of
-ONNX Runtime as it comes. With `--seconds 0`, runs are not timed. The models are the shared real-time
-ones, MiniLM and Kokoro. `--offline` adds the shared offline ones, which take much longer.
+ONNX Runtime as it comes. In Kokoro such steps can change a phoneme's duration, and the error is
+then infinite. With `--seconds 0`, runs are not timed. The models are the shared real-time ones,
+MiniLM and Kokoro. `--offline` adds the shared offline ones, which take much longer.
 """
 
 import argparse

@@ -8,6 +8,7 @@ from loopwise.frontends.onnx.functions import has_function_body
 from loopwise.frontends.onnx.own_functions import OWN_FUNCTIONS
 from loopwise.frontends.onnx.reference import reference_knows
 from loopwise.frontends.onnx.schemas import NEWEST_OPSET, OLDEST_OPSET, find_schema
+from loopwise.frontends.onnx.vendor import RECIPES
 from loopwise.graph import Context, Graph, Node
 from loopwise.ops import OPERATORS
 
@@ -35,7 +36,10 @@ def main():
     note = f"The default domain has these operators in opsets {OLDEST_OPSET} to {NEWEST_OPSET}."
     rows = [f"| {name} | {kind} |" for name, kind in table().items()]
     lines = [MARK, "", note, "", "| operator | support |", "| --- | --- |"]
-    PAGE.write_text(PAGE.read_text().partition(MARK)[0] + "\n".join([*lines, *rows, ""]))
+    lines += [*rows, "", "These of [ONNX Runtime](#onnx-runtimes-operators) are expanded too.", ""]
+    lines += ["| operator | domain |", "| --- | --- |"]
+    lines += [f"| `{name}` | {domain or 'default'} |" for domain, name in sorted(RECIPES)]
+    PAGE.write_text(PAGE.read_text().partition(MARK)[0] + "\n".join([*lines, ""]))
 
 
 if __name__ == "__main__":

@@ -131,3 +131,40 @@ def test_a_file_for_one_processor_is_refused_with_the_way_out():
     model = vendor_model("g (float[1, 8, 4, 4] x) => (y) { y = ms.nchwc.ReorderInput(x) }")
     with pytest.raises(lw.UnsupportedError, match=r"(?s)processor.*ORT_ENABLE_EXTENDED"):
         lw.compile(model)
+
+
+def decoder():
+    """One layer's attention, with the lengths taken from the mask as onnxruntime-genai does."""
+    text = """g (float[1, S, 128] x, int64[1, T] mask, float[1, 2, P, 16] k, float[1, 2, P, 16] v)
+        => (float[1, S, 64] y, float[1, 2, Q, 16] keys, float[1, 2, Q, 16] values) {
+        count = ReduceSum<keepdims=0>(mask, ones)  last = Sub(count, ones)  at = Cast<to=6>(last)
+        shape = Shape(mask)  length = Gather(shape, one)  total = Cast<to=6>(length)
+        y, keys, values = ms.GroupQueryAttention<num_heads=4, kv_num_heads=2, do_rotary=1,
+            local_window_size=5>(x, "", "", k, v, at, total, cos, sin)
+    }"""
+    tables = {"cos": np.cos(noise(16, 8)), "sin": np.sin(noise(16, 8))}
+    return vendor_model(text, 21, one=np.array(1), ones=np.array([1]), **tables)
+
+
+@pytest.mark.parametrize(("capacity", "is_mask_fixed"), [(0, False), (12, False), (12, True)])
+def test_a_decoder_carries_its_cache(capacity, is_mask_fixed):
+    compiled, total = lw.compile(model := decoder()), 0
+    cache = dict.fromkeys("kv", np.zeros((1, 2, capacity, 16), np.float32))
+    for tokens in (4, 1, 3, 1):
+        total += tokens
+        mask = np.int64(np.arange(capacity if is_mask_fixed else total) < total)[None]
+        feeds = {"x": noise(1, tokens, 128, seed=total), "mask": mask, **cache}
+        assert_close(results := compiled.run(feeds), reference(model, feeds))
+        cache = {"k": results["keys"], "v": results["values"]}
+
+
+def test_a_cache_of_fixed_length_is_a_state():
+    shapes = {"x": (1, 1, 128), "mask": (1, 8), "k": (1, 2, 8, 16), "v": (1, 2, 8, 16)}
+    stream = lw.stream(model := decoder(), state={"k": "keys", "v": "values"}, shapes=shapes)
+    cache = dict.fromkeys("kv", np.zeros(shapes["k"], np.float32))
+    for step in range(8):
+        feeds = {"x": noise(1, 1, 128, seed=step), "mask": np.int64(np.arange(8) <= step)[None]}
+        expected = reference(model, feeds | cache)
+        steps = {name: array[None] for name, array in feeds.items()}
+        assert_close(stream.push(steps), {"y": expected["y"][None]})
+        cache = {"k": expected["keys"], "v": expected["values"]}
