@@ -21,7 +21,7 @@ or a `Graph`."""
 SECTIONS = {
     "Compiling and running": ("",),
     "Streams": ("jit.streaming", "runtime"),
-    "Optimizing and transforms": ("tools.optimize", "tools.faster", "rewrite"),
+    "Optimizing and transforms": ("tools.optimize", "tools.faster", "tools.quantize", "rewrite"),
     "Building and loading graphs": ("tools.builder", "tools.kaldi", "graph"),
     "Errors and warnings": ("errors", "streaming", "jit.mixed"),
     "ONNX Runtime's names": ("compat",),

@@ -47,4 +47,5 @@ from .tools.optimize import optimize as optimize
 from .tools.optimize import optimize_file as optimize_file
 from .tools.plan import Plan as Plan
 from .tools.plan import plan as plan
+from .tools.quantize.entry import quantize as quantize
 from .version import __version__ as __version__

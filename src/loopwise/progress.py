@@ -15,14 +15,14 @@ _terminal = RenewedLock()  # Held by the one thread whose line is showing.
 
 
 class _ProgressLine:
-    def __init__(self, cleanup: ExitStack) -> None:
-        self._cleanup, self._start = cleanup, time.monotonic()
+    def __init__(self, cleanup: ExitStack, activity: str) -> None:
+        self._cleanup, self._activity, self._start = cleanup, activity, time.monotonic()
         self._display: Any = None
         self._text = ""
 
     def show(self, name: str) -> None:
         seconds = time.monotonic() - self._start
-        text = f"Compiling for {seconds:.0f} s: {name}"
+        text = f"{self._activity} for {seconds:.0f} s: {name}"
         if seconds >= _QUIET_SECONDS and text != self._text and (self._display or self._open()):
             self._display.update(text, refresh=True)
             self._text = text
@@ -59,11 +59,11 @@ def _has_terminal() -> bool:
 
 
 @contextmanager
-def showing_progress() -> Iterator[None]:
+def showing_progress(activity: str = "Compiling") -> Iterator[None]:
     """Time this thread's compile. If such blocks nest, the outermost has the line."""
     with ExitStack() as cleanup:
         if _line.get() is None and _has_terminal():
-            cleanup.callback(_line.reset, _line.set(_ProgressLine(cleanup)))
+            cleanup.callback(_line.reset, _line.set(_ProgressLine(cleanup, activity)))
         yield
 
 

@@ -10,6 +10,7 @@ from loopwise.cli.explain import explain
 from loopwise.cli.export import export
 from loopwise.cli.optimize import optimize
 from loopwise.cli.options import error_console
+from loopwise.cli.quantize import quantize
 from loopwise.cli.run import run
 from loopwise.cli.stream import stream
 from loopwise.cli.warm import warm
@@ -22,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (optimize, stream, run, warm, bench, explain, export, demo):
+for command in (optimize, quantize, stream, run, warm, bench, explain, export, demo):
     app.command()(command)
 
 

@@ -122,6 +122,16 @@ class Editor:
         inner = [[body.captures[at] for at in positions] for body in node.subgraphs]
         self._set_captures(node, [outer[at] for at in positions], inner)
 
+    def add_captures(self, node: Node, values: Sequence[Value]) -> list[list[Value]]:
+        """Let the subgraphs of `node` read `values`. Returns what stands for them in each."""
+        for value in values:
+            if value.producer and not put_before(value.producer, node):
+                raise EditError(f"{node} cannot read {value}, which depends on it.")
+        added = [[Value(v.name, *v.type) for v in values] for _ in node.subgraphs]
+        inner = [body.captures + new for body, new in zip(node.subgraphs, added, strict=True)]
+        self._set_captures(node, [*node.captures, *values], inner)
+        return added
+
     def _set_captures(self, node: Node, outer: list[Value], inner: list[list[Value]]) -> None:
         before = node.captures, [body.captures for body in node.subgraphs]
         self.graph.unlink(node)

@@ -15,7 +15,7 @@ from loopwise.ops.emitter import Emitter
 from loopwise.rewrite.dead_code import is_preserved, remove_dead_code
 from loopwise.rewrite.rules.facts import scalar
 
-_MOST_TERMS = 2**31 // 255**2  # A longer sum could overflow int32.
+MOST_TERMS = 2**31 // 255**2  # A longer sum could overflow int32.
 _SAFE_SCALES = 1e-30, 1e30  # Any byte times such a scale is a normal number.
 
 
@@ -84,7 +84,7 @@ def _multiply_bytes(emit: Emitter, node: Node) -> bool:
     if not left or not right or (node.op_type != "MatMul" and not right.input(0).weights):
         return False
     terms = dims.product(shape[1:]) if channel_axis == 0 else shape[-2]
-    if not node.context.at_most(terms, _MOST_TERMS):
+    if not node.context.at_most(terms, MOST_TERMS):
         return False
 
     def add(op_type: str, *operands: Value | None, **attributes: object) -> Value:

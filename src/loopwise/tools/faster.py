@@ -3,7 +3,8 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import onnx
@@ -25,6 +26,7 @@ Arrays: TypeAlias = Mapping[str, Array]
 # Prepares a model, and returns a function from its feeds to its outputs by name.
 Runtime: TypeAlias = Callable[[onnx.ModelProto], Callable[[Arrays], Arrays]]
 
+THRESHOLD = 1.01  # How many times as fast a change must be, to be kept.
 _OPEN_SIZE = 16
 
 
@@ -41,7 +43,7 @@ def apply_if_faster(
     model: ModelSource,
     warmup: int = 3,
     runs: int = 20,
-    threshold: float = 1.01,
+    threshold: float = THRESHOLD,
     *,
     feeds: Arrays | None = None,
     runner: Runtime | None = None,
@@ -66,14 +68,19 @@ def apply_if_faster(
     expected, actual = (run(feeds) for run in versions)
     if problem := disagreement(actual, expected):
         return Trial(old, False, f"the results change: {problem}")
-    times: tuple[list[float], list[float]] = ([], [])
-    for turn in range(warmup + runs):
-        # Each goes first in turn, so that neither always finds the caches warm.
-        for side in (turn % 2, 1 - turn % 2):
-            start = time.perf_counter()
-            versions[side](feeds)
-            times[side].append(time.perf_counter() - start)
-    before, after = (statistics.median(each[warmup:]) for each in times)
+    before, after = median_times([partial(run, feeds) for run in versions], warmup, runs)
     if before > threshold * after:
         return Trial(new, True, "it is faster", before, after)
     return Trial(old, False, "it does not win by the threshold", before, after)
+
+
+def median_times(calls: Sequence[Callable[[], object]], warmup: int, runs: int) -> list[float]:
+    """The median seconds of each call, over `runs` turns that follow `warmup` others."""
+    times: list[list[float]] = [[] for _ in calls]
+    for turn in range(warmup + runs):
+        # Each goes first in turn, so that none always finds the caches warm.
+        for side in ((turn + at) % len(calls) for at in range(len(calls))):
+            start = time.perf_counter()
+            calls[side]()
+            times[side].append(time.perf_counter() - start)
+    return [statistics.median(each[warmup:]) for each in times]

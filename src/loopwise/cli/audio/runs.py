@@ -124,8 +124,14 @@ class StatefulSteps(_Stepwise):
         self.padding = -job.first.length % hop
 
     def results(self) -> Iterator[tuple[int, Arrays]]:
-        job, overlap, chunk = self.job, self.window - self.hop, self._request.chunk
+        job = self.job
         stream = loopwise.stream(job.model, state=self._request.state, **job.shaped(self.window))
+        for done, windows in self.windows():
+            yield done, stream.push(job.feeds(windows))
+
+    def windows(self) -> Iterator[tuple[int, Arrays]]:
+        """How many samples have been read, and each input's next, as [steps, channels, time]."""
+        job, overlap, chunk = self.job, self.window - self.hop, self._request.chunk
         past: Arrays = {}
         size = chunk * self.hop if chunk else multiple_near(self.hop, _BLOCK)
         for done, samples in job.blocks(size, self.padding):
@@ -135,7 +141,7 @@ class StatefulSteps(_Stepwise):
                 past[name] = joined[:, new.shape[1] :]
                 windows = sliding_window_view(joined, self.window, axis=1)[:, :: self.hop]
                 samples[name] = windows.swapaxes(0, 1)
-            yield done, stream.push(job.feeds(samples))
+            yield done, samples
 
 
 class Whole(AudioRun):

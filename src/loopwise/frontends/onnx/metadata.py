@@ -16,6 +16,13 @@ def drop_functions(graph: Graph) -> None:
     graph.context.origin = model
 
 
+def raise_ir_version(graph: Graph, version: int) -> None:
+    """Let the model use the types of that version. The source model stays as it is."""
+    model = write_model(Graph(graph.context))
+    model.ir_version = max(model.ir_version, version)
+    graph.context.origin = model
+
+
 def add_metadata(graph: Graph, entries: Mapping[str, object]) -> None:
     """Add `entries` to the metadata. The source model stays as it is."""
     model = write_model(Graph(graph.context))
