@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
-from loopwise import recurrence
+from loopwise import recurrence, streaming
 from loopwise.codegen.program import generate
 from loopwise.frontends.sources import ModelSource, load_graph
 from loopwise.graph import Array, Assumptions, Dim, Graph, Symbol, dims
@@ -52,7 +52,8 @@ from loopwise.targets.catalog import native_target
 from loopwise.targets.target import Target
 
 _SCHEDULING = ("fuse", "layout", "inplace", "order", "winograd", "fft", "block", "integer_products")
-PASSES = (*PASS_NAMES, *recurrence.PASS_NAMES, *_SCHEDULING)  # What `skip` accepts.
+# What `skip` accepts.
+PASSES = (*PASS_NAMES, *recurrence.PASS_NAMES, *streaming.PASS_NAMES, *_SCHEDULING)
 
 # Index tables up to this size are worth computing: they often turn out to be plain slices.
 _FOLDING_GROWTH = 1 << 20
@@ -161,9 +162,9 @@ def schedule(graph: Graph, options: Options, target: Target, members: int | None
 
 @compiling()
 def schedule_chunks(model: ChunkModel, options: Options, target: Target) -> Program:
-    """The program of a stream. Both graphs of `model` are simplified in place."""
+    """The program of a stream. The graphs of `model` are simplified in place."""
     observer.get().began(model.steady)
-    for graph in dict.fromkeys((model.steady, model.general)):
+    for graph in model.graphs:
         graph.context.assumptions = Assumptions({})
         _simplify(graph, options)
         _hoist(graph, options, target)

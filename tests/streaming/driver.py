@@ -8,7 +8,8 @@ from loopwise.frontends.sources import load_graph
 from loopwise.graph import Graph
 from loopwise.options import Options
 from loopwise.recurrence import resolve_delays
-from loopwise.streaming import Request, standard_graph, streaming_graph, to_chunks
+from loopwise.streaming import Request, streaming_graph, to_chunks
+from loopwise.streaming.export import standard_graph
 from tests.support import assert_close, noise, reference_session
 
 

@@ -57,6 +57,8 @@ class Driver:
         self.spilled: list[Pointer] = [(self.workspace, offset) for offset in spilled]
         self.facts = StreamFacts(
             self.chunk,
+            self.protocol.lead,
+            self.protocol.latency,
             # A push runs straight into the caller's arrays only if all of its frames are real.
             max(self.protocol.warmup, *(-(-y.delay // y.frames) for y in self.protocol.outputs)),
             self.protocol.longest,
@@ -77,7 +79,8 @@ class Driver:
         """Before a push or a flush, its measure writes the outputs' shapes to the table."""
         frames, chunks, waiting = Symbol("frames"), Symbol("chunks"), Symbol("waiting")
         position = [self._load(chunks, CHUNKS), self._load(waiting, WAITING)]
-        length, full = chunks * self.chunk + waiting, (waiting + frames) // self.chunk
+        length = chunks * self.chunk + waiting - self.protocol.lead
+        full = (waiting + frames) // self.chunk
         given, totals = self._given(chunks), self._totals(length)
         pushed = [a - b for a, b in zip(self._given(chunks + full), given, strict=True)]
         flushed = [dims.maximum(a - b, 0) for a, b in zip(totals, given, strict=True)]
@@ -91,9 +94,10 @@ class Driver:
 
         turn, left = Symbol("turn", full), (waiting + frames) % self.chunk
         is_steady = _is(waiting, 0) & _is(frames, self.chunk) & self._is_warm(chunks)
+        direct = If(is_steady, [*self._step(inputs, outputs, chunks), Return(0)], [])
         push = [
             *self._take_timeless(inputs),
-            If(is_steady, [*self._step(inputs, outputs, chunks), Return(0)], []),
+            *([] if any(y.backlog for y in self.protocol.outputs) else [direct]),
             For(turn, [*take(turn, self.chunk), *self._step_and_give(chunks, turn, pushed)]),
             *take(full, left),
             Store(Memory(self.state, WAITING), as_scalar(left)),
@@ -179,22 +183,29 @@ class Driver:
     def _chunks_in_all(self, length: Dim) -> Dim:
         needed: Dim = 0
         for total, y in zip(self._totals(length), self.protocol.outputs, strict=True):
-            own = dims.minimum(total, 1) * dims.ceil_div(total + y.delay, y.frames)
+            own = dims.maximum(dims.ceil_div(total + y.delay, y.frames), y.first + 1)
+            own *= dims.minimum(total, 1)
             needed = dims.maximum(needed, own)
         return needed
 
     def _given(self, chunks: Dim) -> list[Dim]:
         """The real frames of each output in so many chunks, while the input goes on."""
-        return [dims.maximum(chunks * y.frames - y.delay, 0) for y in self.protocol.outputs]
+        return [
+            dims.maximum(chunks * y.frames - y.delay, 0)
+            * (dims.is_less(y.first, chunks) if y.backlog else 1)
+            for y in self.protocol.outputs
+        ]
 
     def _real_frames(self, chunk: Dim, end: Dim | None) -> list[tuple[Dim, Dim]]:
         """For each output: the first real frame in that chunk, and how many there are."""
         ranges = []
         for at, y in enumerate(self.protocol.outputs):
-            early = y.delay - chunk * y.frames
-            first = dims.minimum(dims.maximum(early, 0), y.frames)
-            stop = y.frames if end is None else self._totals(end)[at] + early
-            ranges.append((first, dims.maximum(dims.minimum(stop, y.frames) - first, 0)))
+            backlog = y.backlog * dims.is_equal(chunk, y.first)
+            size = y.frames * dims.is_less(y.first, chunk + 1) + backlog if y.backlog else y.frames
+            early = y.delay - chunk * y.frames + backlog
+            first = dims.minimum(dims.maximum(early, 0), size)
+            stop = size if end is None else self._totals(end)[at] + early
+            ranges.append((first, dims.maximum(dims.minimum(stop, size) - first, 0)))
         return ranges
 
     def _require_room(self, length: Dim) -> Code:
@@ -210,10 +221,11 @@ class Driver:
     ) -> Code:
         """Runs chunk number `chunk`. `end` is the length of an input that has ended."""
         if end is None:
-            is_steady = dims.minimum(dims.maximum(chunk + 1 - self.facts.warmup, 0), 1)
+            is_steady = dims.is_less(self.facts.warmup, chunk + 1)
             controls = [chunk, is_steady, self.chunk]
         else:
-            real = dims.minimum(dims.maximum(end - chunk * self.chunk, 0), self.chunk)
+            left = end + self.protocol.lead - chunk * self.chunk
+            real = dims.minimum(dims.maximum(left, 0), self.chunk)
             controls = [chunk, 0, real]
         pointers = [*_starts(self.blocks[:-1]), *inputs, *outputs]
         return [
@@ -230,7 +242,7 @@ class Driver:
         places = [a - b for a, b in zip(self._given(chunk), self._given(first), strict=True)]
         for at, (start, count) in enumerate(self._real_frames(chunk, end)):
             y, timing = self.program.outputs[at], self.protocol.outputs[at]
-            source: Place = self.spilled[at], timing.frames, start
+            source: Place = self.spilled[at], timing.room, start
             code += _copy_frames(y, timing.axis, ((y, 0), counts[at], places[at]), source, count)
         return code
 

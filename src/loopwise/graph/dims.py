@@ -260,6 +260,15 @@ def maximum(left: Dim, right: Dim) -> Dim:
     return left if at_most(right, left) else _binary("max", left, right)
 
 
+def is_less(left: Dim, right: Dim) -> Dim:
+    """1 if `left < right`, else 0."""
+    return minimum(maximum(right - left, 0), 1)
+
+
+def is_equal(left: Dim, right: Dim) -> Dim:
+    return minimum(is_less(left, right + 1), is_less(right, left + 1))
+
+
 def bit_flags(dim: Dim, bits: int) -> list[Dim]:
     """For each bit: 1 if `dim`, which is not negative, reaches its power of two, else 0."""
     return [minimum(dim // (1 << bit), 1) for bit in range(bits)]

@@ -1,5 +1,6 @@
 """Compiles streams over offline and fixed-window models."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -20,6 +21,7 @@ from loopwise.runtime.executable import Executable
 from loopwise.runtime.feeds import Feeds, Input
 from loopwise.runtime.lockstep import BLOCK
 from loopwise.streaming import ChunkModel, Request, StreamError, to_chunks
+from loopwise.streaming.emitter import ChunkEmitter
 from loopwise.streaming.preparation import freeze_structure
 from loopwise.streaming.request import time_axes
 
@@ -27,7 +29,7 @@ from loopwise.streaming.request import time_axes
 class ChunkCompiler:
     def __init__(self, recipe: Recipe, request: Mapping[str, Any]) -> None:
         self.recipe, self.request = recipe, Request(**request)
-        self.options = replace(recipe.options, shapes={}, constants={})
+        self.options = recipe.options.applied()
 
     @cached_property
     def graph(self) -> Graph:
@@ -43,7 +45,8 @@ class ChunkCompiler:
 
     def _chunks(self, signature: Signature) -> ChunkModel:
         graph = pipeline.without_defaults(self.graph, dict(signature))
-        return to_chunks(graph, self.request, replace(self.options, shapes=dict(signature)))
+        options = replace(self.options, shapes=dict(signature))
+        return to_chunks(graph, self.request, options, is_driven=True)
 
     @compiling()
     def compiled(self, signature: Signature) -> Executable:
@@ -55,25 +58,31 @@ class ChunkCompiler:
         frames, *states = graph.inputs[-1 - count :]
         pairs = {x.name: y.name for x, y in zip(states, graph.ports[-count:], strict=True)}
         fix_constants(graph, {frames.name: model.chunk})
+        emit = ChunkEmitter(graph)
+        for slot, y in enumerate(model.outputs.values()):  # Members have caught up by now.
+            frames = emit.take(graph.outputs[slot], y.axis, 0, y.frames)
+            emit.editor.set_input(graph.sink, slot, frames)
         shapes = {value.name: value.shape or () for value in graph.inputs}
         # Integer products round differently, and a stream of its own has none.
         skip = self.options.skip | {"integer_products"}
         options = replace(self.options, skip=skip, flushes_denormals=model.flushes_denormals)
         return pipeline.compile_batch(graph, options, shapes, pairs, model.outputs, BLOCK)
 
-    def blank(self) -> Feeds:
+    def provisional(self) -> tuple[Feeds, tuple[int, int] | None]:
         """Refuses what cannot stream, with 1 for each open size, unless that size does not fit."""
+        request = replace(self.request, open_size=1)
         try:
-            model = to_chunks(self.graph.clone(), replace(self.request, open_size=1), self.options)
+            model = to_chunks(self.graph.clone(), request, self.options, is_driven=True)
         except (ModelError, StreamError) as error:
             if isinstance(error, StreamError) and not isinstance(error.__cause__, ModelError):
                 raise
             outputs = zip(self.graph.ports, self.graph.outputs, strict=True)
-            return {port.name: np.empty(0, y.dtype) for port, y in outputs}
-        return {
+            return {port.name: np.empty(0, y.dtype) for port, y in outputs}, None
+        blank = {
             name: np.empty(dims.static(y.shape) or (), y.dtype).take([], timing.axis)
             for (name, timing), y in zip(model.outputs.items(), model.general.outputs, strict=False)
         }
+        return blank, (model.chunk, math.ceil(model.lookahead))
 
     def analysis(self, signature: Signature) -> Record:
         return record_of(self._chunks(signature), self._source_bytes())

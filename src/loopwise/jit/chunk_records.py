@@ -13,7 +13,7 @@ from loopwise.graph import Dim, Symbol, dims
 from loopwise.kernel.protocol import Output
 from loopwise.options import Options
 from loopwise.streaming.chunks import ChunkModel, State
-from loopwise.streaming.export import standard_graph
+from loopwise.streaming.export import whole_graph
 from loopwise.streaming.lengths import Lengths
 
 Record: TypeAlias = dict[str, Any]
@@ -27,10 +27,13 @@ def record_of(model: ChunkModel, source: bytes) -> Record:
     """Weights that `source` holds as they are, are not stored again."""
     lengths = model.lengths
     return {
-        "model": write_with_references(standard_graph(model.general), source),
+        "model": write_with_references(whole_graph(model), source),
         "chunk": model.chunk,
         "inputs": dict(model.inputs),
-        "outputs": {name: (*y[:-1], _written(y.length)) for name, y in model.outputs.items()},
+        "outputs": {
+            name: (*y[:3], _written(y.length), y.backlog) for name, y in model.outputs.items()
+        },
+        "lead": model.lead,
         "states": len(model.states),
         "lengths": (list(map(_written, lengths.conditions)), lengths.example, lengths.period),
         "flushes_denormals": model.flushes_denormals,
@@ -49,16 +52,20 @@ def model_of(record: Record, source: bytes) -> ChunkModel:
         return result
 
     conditions, example, period = record["lengths"]
+    outputs = {
+        name: Output(y[0], y[1], y[2], read(y[3]), *y[4:]) for name, y in record["outputs"].items()
+    }
     return ChunkModel(
         graph,
         graph,
-        0,
+        max(output.first + 1 for output in outputs.values()),
         record["chunk"],
         record["inputs"],
-        {name: Output(y[0], y[1], y[2], read(y[3])) for name, y in record["outputs"].items()},
+        outputs,
         [State.of(value) for value in graph.inputs[-record["states"] :]],
         Lengths(length, tuple(map(read, conditions)), example, period),
         record["flushes_denormals"],
+        lead=record.get("lead", 0),  # Version 2 has neither this nor backlogs.
     )
 
 

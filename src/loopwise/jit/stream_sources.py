@@ -11,7 +11,7 @@ from loopwise.api import pickles
 from loopwise.jit.recipe import Recipe
 from loopwise.jit.runner import Runner
 from loopwise.jit.version_1 import require_same_course, waiting_frames
-from loopwise.runtime.chunk_stream import ChunkStream, Signature, Started
+from loopwise.runtime.chunk_stream import ChunkStream, Provisional, Signature, Started
 from loopwise.runtime.executable import Executable
 from loopwise.runtime.feeds import Feeds, Input
 from loopwise.runtime.fingerprint import digest, source_digest
@@ -60,9 +60,8 @@ class ChunkSource(_Source):
         executable: Executable = self._ask("compiled", signature)
         return executable
 
-    def blank(self) -> Feeds:
-        blank: Feeds = self._ask("blank")
-        return blank
+    def provisional(self) -> Provisional:
+        return Provisional(*self._ask("provisional"))
 
     def _analyst(self) -> str | None:
         """Equal for all sources that analyse a model alike. None if that is not known."""

@@ -7,16 +7,31 @@ from loopwise.runtime.state import StatePlace
 
 
 class Output(NamedTuple):
-    """Chunk `k` gives `frames` frames along `axis`, from number `k * frames - delay` on."""
+    """Chunk `k` gives `frames` frames along `axis`, from number `k * frames - delay` on.
+
+    With a backlog, chunks before `first` give nothing, and that one gives all frames up to its own.
+    """
 
     axis: int
     frames: int
     delay: int
     length: Dim  # In all. Its one symbol is the length of the input.
+    backlog: int = 0
+
+    @property
+    def room(self) -> int:
+        """The length of the array that a chunk fills from the front."""
+        return self.frames + self.backlog
+
+    @property
+    def first(self) -> int:
+        return (self.backlog + self.delay) // self.frames if self.backlog else 0
 
 
 class StreamProtocol(NamedTuple):
     chunk: int
+    lead: int  # Frames of chunk 0 that come before the input.
+    latency: int
     warmup: int  # From this chunk on, a full one may take the steady path.
     input_axes: dict[str, int]  # Of time, in each input that has it.
     outputs: tuple[Output, ...]

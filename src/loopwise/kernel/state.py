@@ -53,6 +53,11 @@ class Past(Tensor):
         build.items += copies(new, lambda at: self._at(at, start + self.frames), build.origin)
         return self._window(start, self.frames + step)
 
+    def replace(self, build: Builder, past: Tensor) -> None:
+        """Give the next chunk another past altogether, on a path that reads none of this one."""
+        start = (self.chunks % self.period + 1) * self.step
+        build.items += copies(past, lambda at: self._at(at, start), build.origin, final=False)
+
     def slide(self, build: Builder) -> None:
         """Copy the window to the front if that is due. Call it once, after all that reads it."""
         if self.buffer is not None:

@@ -40,6 +40,7 @@ class History(Op):
 
     `window` is `past` and then `new`, and `next` is its last `frames` frames. `past` is always an
     input of the graph and `next` an output, so the three may share one sliding buffer.
+    In a `Draft`, which has no such input yet, it is the frames that the opening leaves behind.
     """
 
     def infer(self, node: Node) -> Types:
@@ -106,7 +107,10 @@ class Edge(Op):
 
 @operator()
 class Steady(Op):
-    """`Steady(general, steady)`: two values that are equal while both ends are out of reach."""
+    """`Steady(general, steady, opening)`: what each graph of a stream takes for one value.
+
+    The first two are equal while both ends are out of reach. The last is `general` if left out.
+    """
 
     def infer(self, node: Node) -> Types:
         return node.input(0).type

@@ -55,11 +55,16 @@ class _Member:
         # While the state is lent, the stream is out of date, and these two hold it.
         self.row: Row | None = None
         self.waiting: Feeds | None = None
-        self.is_steady = False  # It is warm, no frames wait, and a whole chunk cannot fail.
+        self.is_steady = False  # It is warm, and a whole chunk cannot fail.
         # During a push: the frames that are left, how many they are, and the results so far.
         self.feeds: Any = None
         self.count = 0
         self.parts: list[Feeds] = []
+
+    @property
+    def filled(self) -> int:
+        """The frames that the next chunk already has."""
+        return (self.length + self.lockstep.lead) % self.lockstep.chunk
 
     def expecting(self, feeds: Feeds, count: int) -> _Member:
         self.feeds, self.count, self.parts = feeds, count, []
@@ -68,8 +73,7 @@ class _Member:
     def finish(self) -> Feeds:
         lockstep, parts = self.lockstep, self.parts
         self.feeds, self.parts = None, []
-        is_warm = self.length >= lockstep.warm and not self.length % lockstep.chunk
-        self.is_steady = is_warm and lockstep.is_plain
+        self.is_steady = self.length >= lockstep.warm and lockstep.is_plain
         return lockstep.joined_results(parts)
 
     def borrow(self) -> Row:
@@ -119,14 +123,14 @@ class _Member:
         lockstep = self.lockstep
         if self.row is None:
             self.borrow()
-        feeds = self.take(lockstep.chunk - self.length % lockstep.chunk)
+        feeds = self.take(lockstep.chunk - self.filled)
         return feeds if self.waiting is None else lockstep.joined_feeds(self.waiting, feeds)
 
     def wait(self, feeds: Feeds) -> None:
         """Keep frames that complete no chunk. The caller may reuse their arrays."""
         if self.waiting is not None:
             feeds = self.lockstep.joined_feeds(self.waiting, feeds)
-        if self.length % self.lockstep.chunk or self.lockstep.keeps_feeds:
+        if self.filled or self.lockstep.keeps_feeds:
             self.waiting = {name: np.array(array) for name, array in feeds.items()}
 
 
@@ -314,8 +318,16 @@ class StreamBatch(Generic[Stream]):
 def _run_steady(lockstep: Lockstep, members: list[_Member], results: dict[Hashable, Feeds]) -> None:
     together, chunk = members[: lockstep.worth_running(len(members))], lockstep.chunk
     rows = [member.row or member.borrow() for member in together]
-    outcome = rows and lockstep.run(rows, [member.feeds for member in together])
+    chunks, rests = [member.feeds for member in together], []
+    for at, member in enumerate(together):
+        if member.waiting is not None:
+            joined = lockstep.joined_feeds(member.waiting, member.feeds)
+            chunks[at] = frames_of(joined, lockstep.axes, 0, chunk)
+            rests.append((member, frames_of(joined, lockstep.axes, chunk)))
+    outcome = rows and lockstep.run(rows, chunks)
     if outcome:
+        for member, rest in rests:
+            member.waiting = rest
         for member, row, outputs in zip(together, *outcome, strict=True):
             member.row, results[member.key] = row, outputs
             member.length += chunk
@@ -336,7 +348,7 @@ def _advance(lockstep: Lockstep, members: list[_Member]) -> None:
     while members:
         ready = []
         for member in members:
-            if member.length % chunk + member.count >= chunk:
+            if member.filled + member.count >= chunk:
                 ready.append(member)
             elif member.row is None:
                 member.run_alone(member.take(member.count))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 
-from loopwise.errors import FeedError
+from loopwise.errors import FeedError, OptionError
 from loopwise.runtime.executable import Executable
 from loopwise.runtime.feeds import Feeds, Input, checked_feeds
 from loopwise.runtime.lockstep import Lockstep
@@ -26,6 +26,19 @@ class Started(NamedTuple):
     analysis: Callable[[], dict[str, Any]] | None = None
 
 
+class Provisional(NamedTuple):
+    """What is known of a stream before its first push."""
+
+    blank: Feeds  # No frames of each output.
+    timing: tuple[int, int] | None  # Its chunk and latency, unless they need the open sizes.
+
+    @staticmethod
+    def of(executable: Executable) -> "Provisional":
+        assert executable.stream is not None
+        timing = executable.stream.chunk, executable.stream.latency
+        return Provisional(_no_frames(executable), timing)
+
+
 class ChunkCode(Protocol):
     """Where a stream and its forks get their code."""
 
@@ -38,8 +51,8 @@ class ChunkCode(Protocol):
 
     def batched(self, signature: Signature, /) -> Executable | None: ...
 
-    def blank(self) -> Feeds:
-        """No frames of each output, while some input sizes are open."""
+    def provisional(self) -> Provisional:
+        """While some input sizes are open."""
 
     def reduced(self, started: Started | None) -> tuple[Any, ...]:
         """What `__reduce__` gives."""
@@ -54,10 +67,20 @@ class ChunkStream(Stream):
         required = {each.name: each.shape or () for each in self.inputs if not each.is_optional}
         signature = self._signature(required)
         is_open = any(isinstance(size, str) for _, shape in signature for size in shape)
-        if started:
-            self._blank = _no_frames(started.native.executable)
+        if started or not is_open:
+            executable = started.native.executable if started else code.compiled(signature)
+            self._provisional = Provisional.of(executable)
         else:
-            self._blank = code.blank() if is_open else _no_frames(code.compiled(signature))
+            self._provisional = code.provisional()
+
+    def _timing(self) -> tuple[int, int]:
+        native = self._native(self._now())
+        if timing := (Provisional.of(native.executable) if native else self._provisional).timing:
+            return timing
+        raise OptionError(
+            "The chunk and the latency of this stream depend on sizes that are still open.\n"
+            "  Give them in `shapes`, or push some frames first, even none."
+        )
 
     def _native(self, moment: Started | None) -> NativeStream | None:
         return moment.native if moment else None
@@ -102,7 +125,8 @@ class ChunkStream(Stream):
 
     def _remaining(self) -> Feeds:
         native = self._native(self._now())
-        return native.flush() if native else {name: y.copy() for name, y in self._blank.items()}
+        blank = self._provisional.blank
+        return native.flush() if native else {name: y.copy() for name, y in blank.items()}
 
     def fork(self) -> Self:
         twin, started = self._twin(), self._now()
@@ -125,6 +149,7 @@ class ChunkStream(Stream):
             states,
             may_fail=bool(own.messages),
             chunk=facts.chunk,
+            lead=facts.lead,
             warmup=facts.warmup,
             longest=facts.longest,
             keeps_feeds=len(facts.input_axes) < len(own.inputs),

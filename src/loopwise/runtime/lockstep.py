@@ -54,6 +54,7 @@ class Lockstep:
     states: StateTypes
     may_fail: bool  # On feeds that fit.
     chunk: int = 1
+    lead: int = 0  # Frames of the first chunk that come before the input.
     warmup: int = 0  # Chunks that a member takes alone.
     longest: int | None = None
     settings: Mapping[str, int] = field(default_factory=dict)  # Feeds that are compiled in.
@@ -65,7 +66,8 @@ class Lockstep:
             (i.name, i.dtype, i.shape or ()) for i in self.inputs if i.name not in self.settings
         ]
         self._feeders = dict(packed_names(dtype) for dtype, shape in self.states if 0 not in shape)
-        self.warm = max(self.warmup, 1) * self.chunk  # The first push starts a member's stream.
+        # In frames. The first push starts a member's stream.
+        self.warm = max(self.warmup, 1) * self.chunk - self.lead
         self.is_plain = not (self.may_fail or self.longest or self.keeps_feeds)
         is_long = self.executable is not None and self.executable.work >= _LONG_BLOCK
         self.most_frames = 1 if self.scans and not is_long else math.inf  # In a push, for blocks.

@@ -31,6 +31,7 @@ class NativeStream:
         self._settings, self._most_frames = settings or {}, most_frames
         self._state = aligned_bytes(self.facts.state_bytes)
         self._controls = control_words(self._state)
+        self._controls[WAITING] = self.facts.lead
         self._untouched: dict[int, Array] = {}  # States that `resume` gave, and the block lacks.
         self._workspace = aligned_bytes(self.facts.workspace_bytes)
         self._arena = aligned_bytes(self.facts.arena_bytes)
@@ -81,7 +82,7 @@ class NativeStream:
 
     @property
     def length(self) -> int:
-        return self.chunks * self.facts.chunk + self.waiting
+        return self.chunks * self.facts.chunk + self.waiting - self.facts.lead
 
     def results_of(self, outcome: Feeds | int | None, feeds: Mapping[str, Array]) -> Feeds:
         """The results in what `call` gave for `feeds`, or else its error."""

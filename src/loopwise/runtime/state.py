@@ -29,6 +29,8 @@ class StreamFacts(NamedTuple):
     """What the runtime must know of a stream's code."""
 
     chunk: int
+    lead: int  # Frames of the first chunk that come before the input. They count as waiting.
+    latency: int
     warmup: int  # The chunks before the steady state.
     longest: int | None
     lengths: str  # The exact lengths, in words.

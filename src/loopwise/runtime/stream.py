@@ -49,6 +49,20 @@ class Stream(ABC):
     _quick: Callable[[object], Any]  # The native call, while a usual push needs nothing more.
     _owed: Mark | None = None  # Where the stream must return to before it is used again.
 
+    @property
+    def chunk(self) -> int:
+        """The input frames that the stream collects before it computes."""
+        return self._timing()[0]
+
+    @property
+    def latency(self) -> int:
+        """The input frames by which the output trails after a whole chunk, in the steady state."""
+        return self._timing()[1]
+
+    def _timing(self) -> tuple[int, int]:
+        """The chunk and the latency. A step gives its own results at once."""
+        return 1, 0
+
     def push(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """Take any number of frames, and give the frames of each output that are now ready.
 

@@ -1,4 +1,6 @@
-"""Lowers the two graphs of a chunk model as one program, whose state stays in native memory."""
+"""Lowers the graphs of a chunk model as one program, whose state stays in native memory."""
+
+import math
 
 from loopwise.graph import Graph, Symbol, dims
 from loopwise.kernel.builder import Builder, view
@@ -45,15 +47,20 @@ def lower_stream(model: ChunkModel, options: Options, target: Target) -> Lowered
             outputs.setdefault(name, Buffer(tensor.dtype, tensor.shape, Role.OUTPUT, name))
             build.write(outputs[name], tensor)
         nexts = results[len(results) - len(states) :]
-        for state, each, tensor in zip(states, model.states, nexts, strict=True):
-            if isinstance(state, Carry):
+        pasts = graph.inputs[len(graph.inputs) - len(states) :]
+        for state, each, past, tensor in zip(states, model.states, pasts, nexts, strict=True):
+            if isinstance(state, Carry) or (graph is model.opening and not past.uses):
                 build.origin = f'state of "{each.source}"'
                 state.replace(build, tensor)
 
     if model.steady is model.general:
         lower(model.steady)
     else:
-        for graph, count in ((model.steady, is_steady), (model.general, 1 - is_steady)):
+        counts = [is_steady, 1 - is_steady]
+        if model.opening:
+            opens = dims.minimum(dims.is_equal(chunks, model.first), 1 - is_steady)
+            counts = [is_steady, dims.maximum(1 - is_steady - opens, 0), opens]
+        for graph, count in zip(model.graphs, counts, strict=True):
             with build.repeat("path", count):
                 lower(graph)
     for state, each in zip(states, model.states, strict=True):
@@ -66,6 +73,8 @@ def lower_stream(model: ChunkModel, options: Options, target: Target) -> Lowered
         places = zip(model.states, states, map(stored.get, names), strict=True)
         return StreamProtocol(
             model.chunk,
+            model.lead,
+            math.ceil(model.lookahead),
             model.warmup,
             dict(model.inputs),
             tuple(model.outputs.values()),
@@ -76,8 +85,8 @@ def lower_stream(model: ChunkModel, options: Options, target: Target) -> Lowered
             str(lengths),
         )
 
-    graphs, buffers = [model.steady, model.general], list(outputs.values())
-    return Lowered(graphs, build.items, inputs, buffers, estimate, {}, controls, protocol_of)
+    buffers = list(outputs.values())
+    return Lowered(model.graphs, build.items, inputs, buffers, estimate, {}, controls, protocol_of)
 
 
 def _place(each: State, state: Carry | Past, buffer: Buffer | None, program: Program) -> StatePlace:

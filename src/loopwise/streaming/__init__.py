@@ -3,18 +3,19 @@
 from loopwise.streaming import attention, picking, rearranging, recurrences, sliding  # noqa: F401
 from loopwise.streaming.chunks import ChunkModel, State
 from loopwise.streaming.errors import StreamError
-from loopwise.streaming.export import standard_graph, streaming_graph
+from loopwise.streaming.export import streaming_graph, whole_graph
 from loopwise.streaming.lengths import Lengths
 from loopwise.streaming.request import Request
-from loopwise.streaming.transform import to_chunks
+from loopwise.streaming.transform import PASS_NAMES, to_chunks
 
 __all__ = [
+    "PASS_NAMES",
     "ChunkModel",
     "Lengths",
     "Request",
     "State",
     "StreamError",
-    "standard_graph",
     "streaming_graph",
     "to_chunks",
+    "whole_graph",
 ]

@@ -20,7 +20,10 @@ from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.streaming.draft import Carried, Draft
 from loopwise.streaming.emitter import ChunkEmitter, sizes
 from loopwise.streaming.lengths import Lengths, unlimited
-from loopwise.streaming.timeline import Timeline
+from loopwise.streaming.timeline import Span, Timeline
+from loopwise.streaming.tracks import Track
+
+_GENERAL, _STEADY, _OPENING = range(3)  # The operands of a Steady.
 
 
 class State(NamedTuple):
@@ -37,13 +40,13 @@ class State(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ChunkModel:
-    """Two graphs with the inputs and outputs of streaming ONNX, and the same state.
+    """Graphs with the inputs and outputs of streaming ONNX, and the same state.
 
     Their inputs are the feeds, the count of real frames, and the states. Their outputs start with
     `outputs`, and end with the next states.
     """
 
-    general: Graph  # Right for every chunk.
+    general: Graph  # Right for every chunk that `opening` is not for.
     steady: Graph  # Has no masks. Right for a full chunk, from number `warmup` until the end.
     warmup: int
     chunk: int
@@ -52,11 +55,22 @@ class ChunkModel:
     states: Sequence[State]  # From `finish`, the first two count the chunks and the real frames.
     lengths: Lengths
     flushes_denormals: bool = False  # Native code may, since no output can show it.
+    # Chunk number `first` does the work of all before it, since their frames needed later ones.
+    opening: Graph | None = None
+    first: int = 0
+    lead: int = 0  # Frames of chunk 0 that come before the input. Only a native stream has any.
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [*dict.fromkeys(filter(None, (self.steady, self.general, self.opening)))]
 
     @property
     def lookahead(self) -> Fraction:
         """How far the latest output trails the input, in input frames."""
-        return max(Fraction(y.delay * self.chunk, y.frames) for y in self.outputs.values())
+        return max(map(self.lookahead_of, self.outputs.values()))
+
+    def lookahead_of(self, y: Output) -> Fraction:
+        return max(Fraction(y.delay * self.chunk, y.frames) - self.lead, Fraction(0))
 
     @property
     def state_bytes(self) -> int:
@@ -104,6 +118,20 @@ class NewFrames(NamedTuple):
     block: Value
     axis: int
     line: Timeline
+    backlog: int = 0  # As in `Output`.
+
+    @staticmethod
+    def of(draft: Draft, track: Track) -> "NewFrames":
+        line = draft.certain(track.line)
+        delay = draft.due(line if draft.catches_up else line.at_least(0))
+        block, own = track.read(line.block(delay)), draft.first * line.frames - delay
+        backlog = max(own, 0)
+        if draft.first or backlog:
+            whole = track.read(Span(own - backlog, backlog + line.frames, opening=True))
+            block = draft.at_opening(
+                whole, draft.emit.window(block, track.axis, 0, backlog + line.frames)
+            )
+        return NewFrames(block, track.axis, replace(line, delay=delay), backlog)
 
 
 def finish(draft: Draft, inputs: Mapping[str, int], results: Mapping[str, NewFrames]) -> ChunkModel:
@@ -116,18 +144,28 @@ def finish(draft: Draft, inputs: Mapping[str, int], results: Mapping[str, NewFra
             pasts[node.input(1)] = node.get("axis"), longest
     states = [_state(carry.source, carry.now, None, 0) for carry in carries]
     states += [_state(block.name, block, *past) for block, past in pasts.items()]
-    general, steady = (
-        _Path(draft, states, carries, pasts, is_steady).write(nodes, ports)
-        for is_steady in (False, True)
-    )
+
+    def graph(path: int) -> Graph:
+        return _Path(draft, states, carries, pasts, path).write(nodes, ports)
+
     outputs = {
-        name: Output(axis, line.frames, line.delay or 0, unlimited(line.length))
-        for name, (_, axis, line) in results.items()
+        name: Output(axis, line.frames, line.delay or 0, unlimited(line.length), backlog)
+        for name, (_, axis, line, backlog) in results.items()
     }
-    lengths = draft.time.lengths()
-    # One chunk later, even frames that no output needs are real, so a tile may mix them in.
-    warmup = draft.warmup + 1
-    return ChunkModel(general, steady, warmup, draft.chunk, inputs, outputs, states, lengths)
+    return ChunkModel(
+        graph(_GENERAL),
+        graph(_STEADY),
+        # One chunk later, even frames that no output needs are real, so a tile may mix them in.
+        max(draft.warmup, draft.first) + 1,
+        draft.chunk,
+        inputs,
+        outputs,
+        states,
+        draft.time.lengths(),
+        opening=graph(_OPENING) if draft.first else None,
+        first=draft.first,
+        lead=draft.lead,
+    )
 
 
 def _state(source: str, like: Value, axis: int | None, frames: int) -> State:
@@ -139,14 +177,24 @@ def _state(source: str, like: Value, axis: int | None, frames: int) -> State:
 def _progress(draft: Draft, results: Mapping[str, NewFrames]) -> dict[str, Value]:
     """The outputs that tell which frames are real, and when the last has come."""
     emit, done, ports = draft.emit, draft.has_ended, {}
-    for name, (_, _, line) in results.items():
-        block = line.block(line.delay or 0)
+    for name, (_, _, line, backlog) in results.items():
+        block, size = line.block(line.delay or 0), emit.constant(line.frames, INT64)
         start = draft.start_in(line, block)
         stop = emit.larger(draft.stop_in(line, block), start)
+        is_out = emit("LessOrEqual", stop, emit.larger(start, size))
+        if backlog:
+            is_early, is_first = (
+                emit(test, draft.index, draft.first) for test in ("Less", "Equal")
+            )
+            is_out = emit(
+                "And", is_out, emit("Not", emit("And", is_early, emit("Less", start, stop)))
+            )
+            extra = emit("Where", is_first, backlog, 0)
+            start, stop, size = (emit("Add", each, extra) for each in (start, stop, size))
+            size = emit("Where", is_early, 0, size)
         both = emit("Concat", emit.reshape(start, [1]), emit.reshape(stop, [1]), axis=0)
         whole = emit.constant([0, line.frames], INT64)
-        ports[f"{name}.valid"] = draft.steady(emit.clamp(both, 0, line.frames), whole)
-        is_out = emit("LessOrEqual", stop, emit.larger(start, line.frames))
+        ports[f"{name}.valid"] = draft.steady(emit.smaller(emit.larger(both, 0), size), whole)
         done = emit("And", done, is_out)
     return ports | {"stream.done": draft.steady(done, emit.constant(False, BOOL))}
 
@@ -175,9 +223,9 @@ class _Path:
         states: Sequence[State],
         carries: Sequence[Carried],
         pasts: Mapping[Value, tuple[int, int]],
-        is_steady: bool,
+        path: int,
     ) -> None:
-        self.is_steady, self.carries = is_steady, carries
+        self.path, self.carries = path, carries
         self.emit = emit = ChunkEmitter(
             Graph(replace(draft.graph.context, sizes=set()), draft.graph.name)
         )
@@ -193,10 +241,12 @@ class _Path:
         emit = self.emit
         for node in nodes:
             operands = emit.operands_of(node)
-            if node.op_type == "Steady" or (node.op_type == "Edge" and self.is_steady):
-                results = [operands[node.op_type == "Steady" and self.is_steady]]
+            if node.op_type == "Steady":
+                results = [operands[self.path if self.path < len(operands) else _GENERAL]]
+            elif node.op_type == "Edge" and self.path == _STEADY:
+                results = operands[:1]
             elif node.op_type == "History":
-                results = [self._window(node, operands[1])]
+                results = [self._window(node, *operands)]
             else:
                 results = [*emit.like(node, operands)]
             emit.copies.update(
@@ -211,12 +261,15 @@ class _Path:
         remove_dead_code(emit.graph)
         return emit.graph
 
-    def _window(self, node: Node, new: Value | None) -> Value:
+    def _window(self, node: Node, opened: Value | None, new: Value | None) -> Value:
         past, axis = self.pasts[node.input(1)], node.get("axis")
         frames = sizes(past)[axis]
         window, self.nexts[node.input(1)] = self.emit.add(
             "History", [past, new], {"axis": axis, "frames": frames}, 2
         )
+        if self.path == _OPENING and opened and new not in self.emit.graph.inputs:
+            start = sizes(opened)[axis] - frames
+            self.nexts[node.input(1)] = self.emit.window(opened, axis, start, frames)
         return self.emit.take(
             window, axis, frames - node.get("frames"), sizes(node.outputs[0])[axis]
         )

@@ -1,6 +1,7 @@
 """A chunk graph while it is being written: its clock, its state and its edges."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,15 +23,25 @@ class Carried:
     next: Value
 
 
-class Draft:
-    """The general and the steady graph in one. `Steady(general, steady)` marks a difference."""
+class Pace(NamedTuple):
+    """How the input is cut into chunks, and how the stream starts."""
 
-    def __init__(self, context: Context, time: TimeAxis, chunk: int) -> None:
+    chunk: int
+    catches_up: bool  # Otherwise a frame that must wait at the start delays all that follow it.
+    first: int = 0  # This chunk does the work of all those before it, whose results are dropped.
+    lead: int = 0  # Frames of chunk 0 that come before the input.
+
+
+class Draft:
+    """All the graphs of a stream in one. `Steady(general, steady, opening)` marks a difference."""
+
+    def __init__(self, context: Context, time: TimeAxis, pace: Pace) -> None:
         own = replace(context, assumptions=None, sizes=set(), preserve=frozenset())
         self.graph = Graph(with_stream_operators(own))
         self.emit = emit = ChunkEmitter(self.graph)
         self.time = time
-        self.chunk = chunk
+        self.chunk, self.catches_up, self.first, self.lead = chunk, *_ = pace
+        self.awaited = 0  # The least `first` with which this draft is right.
         self.carries: list[Carried] = []
         self.warmup = 0  # The first chunk that is out of reach of the start.
         self.has_ends = True  # False while windows share frames, so that none is first or last.
@@ -43,7 +54,7 @@ class Draft:
         had_ended = emit("Less", received.now, emit.affine(chunks.now, chunk))
         real = emit("Where", had_ended, 0, emit.clamp(self.frames, 0, chunk))
         received.next = emit("Add", received.now, self.steady(real, emit.constant(chunk, INT64)))
-        self.received = received.next
+        self.received = emit.affine(received.next, offset=-self.lead)
         self.has_ended = emit("Less", real, chunk)
 
     def carry(self, source: str, dtype: DType | None, shape: tuple[int, ...]) -> Carried:
@@ -63,6 +74,24 @@ class Draft:
         chosen = self.emit.select(self.emit("Equal", self.index, chunk), then, otherwise)
         return self.steady(chosen, otherwise)
 
+    def at_opening(self, then: Value, otherwise: Value) -> Value:
+        """`then` in chunk `first`. It is computed from opening spans."""
+        if not self.first:
+            return self.in_chunk(0, then, otherwise)
+        return self.emit("Steady", otherwise, otherwise, then)
+
+    def due(self, line: Timeline) -> int:
+        """The delay at which to compute the frames of `line` once and for all."""
+        if not self.catches_up or line.due == (line.delay or 0):
+            return line.due
+        self.awaited = max(self.awaited, line.ready)
+        return line.delay or 0
+
+    def opening(self, line: Timeline, delay: int) -> Span:
+        """The frames that chunk `first` computes in a way of its own. There may be none."""
+        start, stop = -max(delay, 0), -delay + (self.first + 1) * line.frames * bool(self.first)
+        return Span(start, stop - start, opening=True)
+
     def size(self, dim: Dim) -> Value:
         """The value of `dim`, if the input were to end with the frames received so far."""
         return self.emit.size(unlimited(dim), self.received)
@@ -70,7 +99,7 @@ class Draft:
     def certain(self, line: Timeline) -> Timeline:
         """Held back until it is known whether a frame lies before the end."""
         if line.length not in self._uncertain:
-            self._uncertain[line.length] = self.time.uncertain(line.length, self.chunk)
+            self._uncertain[line.length] = self.time.uncertain(line.length, self.chunk, self.lead)
         return line.at_least(self._uncertain[line.length])
 
     def positions(self, line: Timeline, span: Span) -> Value:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from loopwise.graph import Dim, DType, Graph, Node, Symbol, Value, dims
+from loopwise.graph import Dim, DType, Graph, Node, Shape, Symbol, Value, dims
 from loopwise.graph.core import CONTENT_LIMIT, Twins, copy_node
 from loopwise.graph.types import FLOAT32, INT32, INT64
+from loopwise.kernel.views import replaced
 from loopwise.ops import evaluate_node
 from loopwise.ops.emitter import Emitter, Operand
 from loopwise.rewrite.folding import infer, nbytes
@@ -84,6 +85,21 @@ class ChunkEmitter(Emitter):
         stop = start + (count - 1) * step + 1
         assert start >= 0 and stop <= sizes(x)[axis], (x, start, stop)
         return self.cut(x, start, stop, axis, step)
+
+    def window(self, x: Value, axis: int, start: int, count: int) -> Value:
+        """As `take`, with zeros for the frames that lie beyond either end."""
+        shape = sizes(x)
+        first, stop = (min(max(edge, 0), shape[axis]) for edge in (start, start + count))
+        before = min(max(-start, 0), count)
+        head, tail = (
+            [self.zeros(replaced(shape, axis, frames), x.dtype)] if frames else []
+            for frames in (before, count - before - (stop - first))
+        )
+        inside = [self.take(x, axis, first, stop - first)] if first < stop else []
+        return self.concat([*head, *inside, *tail], axis)
+
+    def zeros(self, shape: Shape, dtype: DType | None) -> Value:
+        return self.constant(np.zeros(dims.static(shape) or (), dtype))
 
     def along(self, vector: Value, axis: int, rank: int) -> Value:
         """A vector, shaped to broadcast along one axis."""

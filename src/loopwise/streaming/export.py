@@ -9,10 +9,12 @@ from loopwise import recurrence
 from loopwise.frontends.onnx.metadata import add_metadata
 from loopwise.graph import Graph, Node, Port, Value
 from loopwise.graph.types import BOOL, INT64
+from loopwise.ops.emitter import Emitter
 from loopwise.options import Options
 from loopwise.rewrite import simplify as simplification
 from loopwise.streaming.chunks import ChunkModel
 from loopwise.streaming.emitter import ChunkEmitter, sizes
+from loopwise.streaming.transform import PASS_NAMES
 
 
 def standard_graph(graph: Graph) -> Graph:
@@ -25,6 +27,38 @@ def standard_graph(graph: Graph) -> Graph:
         emit.copies.update(zip(node.outputs, results, strict=True))
     emit.graph.set_outputs(zip(map(emit.copy_of, graph.outputs), graph.ports, strict=True))
     return emit.graph
+
+
+def whole_graph(chunks: ChunkModel) -> Graph:
+    """One standard graph that is right for every chunk. An If chooses the opening, if it has one."""
+    general = standard_graph(chunks.general)
+    if chunks.opening is None:
+        return general
+    emit = ChunkEmitter(Graph(general.context, general.name))
+    emit.take_inputs(general)
+    branches = {"then_branch": standard_graph(chunks.opening), "else_branch": general}
+    # The branches share their weights by capturing them.
+    tables = {value.weights: value for each in branches.values() for value in _tables(each)}
+    captures = [*emit.graph.inputs, *(value.copy() for value in tables.values())]
+    ports = general.ports
+    for name, closed in branches.items():
+        inner = Emitter(Graph(general.context, name))
+        inner.graph.captures = [value.copy() for value in captures]
+        results = inner.inline(closed, inner.graph.captures[: len(closed.inputs)])
+        shared = {value.weights: value for value in inner.graph.captures}
+        for value in _tables(inner.graph):
+            inner.editor.replace(value, shared[value.weights])
+        inner.graph.set_outputs((value, Port("")) for value in results)
+        branches[name] = inner.graph
+    is_first = emit("Equal", emit.graph.inputs[-len(chunks.states)], chunks.first)
+    results = emit.add("If", [is_first, *captures], branches, len(ports), captured=len(captures))
+    emit.graph.set_outputs(zip(results, ports, strict=True))
+    return emit.graph
+
+
+def _tables(graph: Graph) -> list[Value]:
+    operands = dict.fromkeys(value for node in graph.nodes() for value in node.inputs)
+    return [value for value in operands if value and value.weights and value.content is None]
 
 
 def _history(emit: ChunkEmitter, node: Node, operands: Sequence[Value | None]) -> Sequence[Value]:
@@ -70,8 +104,8 @@ def _add_exactness(graph: Graph, chunks: ChunkModel) -> None:
 
 def streaming_graph(chunks: ChunkModel, options: Options) -> Graph:
     """The graph of the streaming ONNX model, simplified and with its metadata."""
-    options.require_known_passes([*simplification.PASS_NAMES, *recurrence.PASS_NAMES])
-    graph = standard_graph(chunks.general)
+    options.require_known_passes([*simplification.PASS_NAMES, *recurrence.PASS_NAMES, *PASS_NAMES])
+    graph = whole_graph(chunks)
     if not chunks.lengths.is_any:
         _add_exactness(graph, chunks)
     graph.context.preserve = options.preserve
@@ -96,4 +130,5 @@ def _metadata(chunks: ChunkModel) -> dict[str, object]:
     for name, output in chunks.outputs.items():
         facts[f"stream.output.{name}.axis"] = output.axis
         facts[f"stream.output.{name}.delay"] = output.delay
+        facts[f"stream.output.{name}.frames"] = output.frames
     return facts

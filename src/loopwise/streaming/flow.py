@@ -81,7 +81,7 @@ class Flow:
             if value.name in axes:
                 block, axis, shape = self.emit.copies.pop(value), axes[value.name], shape_of(value)
                 block.shape = (*shape[:axis], self.draft.chunk, *shape[axis + 1 :])
-                line = Timeline(self.draft.chunk, shape[axis], 0)
+                line = Timeline(self.draft.chunk, shape[axis], self.draft.lead)
                 self.tracks[value] = stored(self.draft, block, axis, line, None)
 
     def timeline(self, length: Dim) -> Timeline:

@@ -11,7 +11,7 @@ from loopwise.errors import OptionError
 from loopwise.graph import Graph, Node, Symbol, Value, dims
 from loopwise.ops.operands import shape_of
 from loopwise.streaming.chunks import ChunkModel, NewFrames, finish
-from loopwise.streaming.draft import Draft
+from loopwise.streaming.draft import Draft, Pace
 from loopwise.streaming.emitter import sizes
 from loopwise.streaming.errors import Refusal, StreamError
 from loopwise.streaming.flow import Flow
@@ -20,7 +20,8 @@ from loopwise.streaming.preparation import settle
 from loopwise.streaming.timeline import Span, Timeline, Window
 
 
-def slide_window(graph: Graph, axes: Mapping[str, int], hop: int) -> ChunkModel:
+def slide_window(graph: Graph, axes: Mapping[str, int], hop: int, *, may_lead: bool) -> ChunkModel:
+    """With `may_lead`, the first chunk is short, so that each one ends where a window does."""
     timed = [value for value in graph.inputs if value.name in axes]
     width, *others = {shape_of(value)[axes[value.name]] for value in timed}
     if others or not isinstance(width, int) or not width:
@@ -30,11 +31,11 @@ def slide_window(graph: Graph, axes: Mapping[str, int], hop: int) -> ChunkModel:
         )
     settle(graph)
     time = TimeAxis(Symbol("time"), hop * width)
-    draft = Draft(graph.context, time, hop)
+    draft = Draft(graph.context, time, Pace(hop, False, lead=-width % hop * may_lead))
     flow = Flow(draft)
     flow.receive(graph, axes)
     count = (time.symbol - width) // hop + 1
-    windows = Window(width, hop).follow(Timeline(hop, time.symbol, 0), count)
+    windows = Window(width, hop).follow(Timeline(hop, time.symbol, draft.lead), count)
     late = windows.delay or 0
     emit = draft.emit
 

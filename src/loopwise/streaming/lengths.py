@@ -73,12 +73,12 @@ class TimeAxis:
         self.assumptions.add((dim - value) * unless_empty, (value - dim) * unless_empty)
         return value
 
-    def uncertain(self, length: Dim, chunk: int) -> int:
+    def uncertain(self, length: Dim, chunk: int, lead: int) -> int:
         """By how many frames those known to exist trail a timeline of no delay."""
         frames = int(self.rate(length) * chunk)
         counts = np.arange(1, min(self.example // chunk, _CHUNKS_SEARCHED) + 1)
-        early = counts * frames - dims.evaluate(length, {self.symbol: counts * chunk})
-        late = frames - dims.evaluate(self.eventual(length), {self.symbol: chunk})
+        early = counts * frames - dims.evaluate(length, {self.symbol: counts * chunk - lead})
+        late = frames - dims.evaluate(self.eventual(length), {self.symbol: chunk - lead})
         return int(np.max(early, initial=late))
 
     def lengths(self) -> "Lengths":

@@ -8,6 +8,7 @@ import numpy as np
 
 from loopwise.graph import Node, Value
 from loopwise.graph.types import FLOAT64
+from loopwise.kernel.views import replaced
 from loopwise.ops import definition
 from loopwise.ops.loops import Scan, ScanParts
 from loopwise.ops.operands import shape_of
@@ -33,15 +34,16 @@ def recur(
     Frame 0 may fall inside a chunk. The general path then runs the chunk in two parts, and the
     initial state goes in between them. The steady path runs it whole.
     """
-    draft, emit, delay = flow.draft, flow.emit, line.due
+    draft, emit, delay = flow.draft, flow.emit, flow.draft.due(line)
     draft.require_ends()
-    heads: Sequence[Value | None] = [None] * len(axes)
-    if delay < 0:
-        heads, initial = step(Span(0, -delay, opening=True), initial)
+    opening = draft.opening(line, delay)
+    heads: Values = ()
+    if opening.stop > 0:
+        heads, initial = step(opening.between(0, opening.stop), initial)
     carries = [draft.carry(str(node), value.dtype, sizes(value)) for value in initial]
     block, states = line.block(delay), [carry.now for carry in carries]
     sequences, finals = step(block, states)
-    if delay > 0 or not all(map(is_zero, initial)):
+    if not (heads and draft.first) and (delay > 0 or not all(map(is_zero, initial))):
         chunk, early = divmod(max(delay, 0), line.frames)
         firsts, middle = step(Span(block.start, early), states) if early else ((), states)
         begun = [draft.in_chunk(chunk, *pair) for pair in zip(initial, middle, strict=True)]
@@ -50,11 +52,20 @@ def recur(
             parts = list(map(emit.concat, zip(firsts, parts, strict=True), axes))
         sequences = [draft.steady(*pair) for pair in zip(parts, sequences, strict=True)]
         finals = [draft.steady(*pair) for pair in zip(ends, finals, strict=True)]
-    for carry, final in zip(carries, finals, strict=True):
-        carry.next = final
-    line = replace(line, delay=delay, uniform=False)
-    each = zip(sequences, axes, heads, strict=True)
-    return [stored(draft, sequence, axis, line, head) for sequence, axis, head in each]
+    for carry, first, final in zip(carries, initial, finals, strict=True):
+        carry.next = draft.at_opening(first, final) if draft.first else final
+
+    def track(at: int, axis: int) -> Track:
+        early = None
+        if heads:
+            early = emit.window(heads[at], axis, opening.start, opening.size)
+        elif opening.size:
+            early = emit.zeros(
+                replaced(sizes(sequences[at]), axis, opening.size), sequences[at].dtype
+            )
+        return stored(draft, sequences[at], axis, replace(line, delay=delay, uniform=False), early)
+
+    return [track(at, axis) for at, axis in enumerate(axes)]
 
 
 @streams(Recurrent)

@@ -18,7 +18,7 @@ class Span(NamedTuple):
 
     start: int
     size: int
-    opening: bool = False  # Only chunk 0 will use the result.
+    opening: bool = False  # Only `Draft.first` will use the result, and `k` is taken as 0.
 
     @property
     def stop(self) -> int:
@@ -43,7 +43,7 @@ class Timeline:
 
     @property
     def due(self) -> int:
-        """The least delay at which each frame can be computed once and for all."""
+        """The least delay at which no real frame is computed before chunk `ready`."""
         delay = self.delay or 0
         return max(delay, self.ready * self.frames) if self.ready else delay
 
@@ -63,11 +63,14 @@ class Timeline:
         chunk = 0 if self.delay is None else (reach + self.delay) // self.frames
         return replace(self, ready=max(self.ready, chunk))
 
-    def mirror_sources(self, span: Span, ahead: int | None, behind: int) -> Span:
-        """`span` and what its padding may copy: up to frame `ahead`, and from `behind` back."""
-        stop = span.stop
+    def mirror_sources(self, span: Span, ahead: int | None, behind: int, first: int) -> Span:
+        """`span` and what its padding may copy: up to frame `ahead`, and from `behind` back.
+
+        An opening span is read in chunk `first`.
+        """
+        stop, waits = span.stop, max(self.ready - first * span.opening, 0)
         if ahead is not None:
-            stop = max(stop, ahead + 1 - self.ready * self.frames)
+            stop = max(stop, ahead + 1 - waits * self.frames)
         return span.between(span.start - behind, stop)
 
 

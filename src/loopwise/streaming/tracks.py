@@ -54,29 +54,40 @@ class Track:
         return tuple(dim for dim in shape if isinstance(dim, int))
 
 
-def stored(draft: Draft, block: Value, axis: int, line: Timeline, head: Value | None) -> Track:
-    """The track whose new frames are `block`. With a negative delay, `head` came before them."""
+def stored(draft: Draft, block: Value, axis: int, line: Timeline, early: Value | None) -> Track:
+    """The track whose new frames are `block`. `early` has those of `Draft.opening`, if any.
+
+    With a negative delay, they start with a head that comes before all blocks.
+    """
     emit, delay = draft.emit, line.delay or 0
     own = replace(line, length=line.length + min(delay, 0), delay=max(delay, 0), ready=0)
+    opened = None  # All the blocks up to that of chunk `first`.
 
     def read(span: Span) -> Value:
         offset = span.start + max(delay, 0)
+        if span.opening and opened:
+            assert offset + span.size <= sizes(opened)[axis]
+            return emit.window(opened, axis, offset, span.size)
         if offset >= 0:
             return emit.take(block, axis, offset, span.size)
-        window = emit.add("History", [None, block], {"axis": axis, "frames": -offset}, 2)[0]
+        window = emit.add("History", [opened, block], {"axis": axis, "frames": -offset}, 2)[0]
         return emit.take(window, axis, 0, span.size)
 
+    if draft.first:
+        count = (draft.first + 1) * line.frames
+        opened = emit.take(early, axis, max(-delay, 0), count) if early else None
+        opened = opened or read(Span(line.frames - delay - count, count))
     track = Track(block.type, {axis: own}, read)
     track.starts_silent = delay <= 0
-    if head is not None:
-        track = prefixed(draft, _held(draft, head), track, line.length)
+    if early and delay < 0:
+        track = prefixed(draft, held(draft, emit.take(early, axis, 0, -delay)), track, line.length)
         track.is_view = False
     track.is_stored = True
     return track
 
 
-def _held(draft: Draft, value: Value) -> Value:
-    """`value` as it is in chunk 0."""
+def held(draft: Draft, value: Value) -> Value:
+    """`value` as it is in chunk `first`."""
     seen, pending = {value}, [value]
     while pending and (pending[-1].producer or pending[-1].weights):
         producer = pending.pop().producer
@@ -86,7 +97,7 @@ def _held(draft: Draft, value: Value) -> Value:
     if not pending:
         return value
     carry = draft.carry(value.name, value.dtype, sizes(value))
-    carry.next = draft.in_chunk(0, value, carry.now)
+    carry.next = draft.at_opening(value, carry.now)
     return carry.next
 
 
@@ -94,10 +105,11 @@ def keep(draft: Draft, track: Track) -> Track:
     """Compute each frame once, as early as it can be, and read it from a history after that."""
 
     def store(plain: Track) -> Track:
-        delay = plain.line.due
-        head = plain.read(Span(0, -delay, opening=True)) if delay < 0 else None
+        delay = draft.due(plain.line)
+        opening = draft.opening(plain.line, delay)
+        early = plain.read(opening) if opening.size else None
         block = plain.read(plain.line.block(delay))
-        return stored(draft, block, plain.axis, replace(plain.line, delay=delay), head)
+        return stored(draft, block, plain.axis, replace(plain.line, delay=delay), early)
 
     return track if track.is_stored else unfolded(draft, track, store)
 
@@ -200,7 +212,7 @@ def mirrored(draft: Draft, source: Track, mode: str, before: int, after: int) ->
     line = line if ahead is None else line.mirrored(ahead)
 
     def read(span: Span) -> Value:
-        wide = line.mirror_sources(span, ahead, max(after, 0) * (1 + reflects))
+        wide = line.mirror_sources(span, ahead, max(after, 0) * (1 + reflects), draft.first)
         start = draft.start_in(line, wide) if before > 0 else None
         stop = draft.stop_in(line, wide) if after > 0 else None
         frames = draft.emit("Edge", source.read(wide), start, stop, axis=source.axis, mode=mode)

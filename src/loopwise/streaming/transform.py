@@ -15,7 +15,7 @@ from loopwise.rewrite.simplify import simplify
 from loopwise.rewrite.specialize import apply_options
 from loopwise.streaming.chunks import ChunkModel, NewFrames, finish
 from loopwise.streaming.denormals import may_flush_denormals
-from loopwise.streaming.draft import Draft
+from loopwise.streaming.draft import Draft, Pace
 from loopwise.streaming.errors import Refusal, StreamError
 from loopwise.streaming.flow import Flow
 from loopwise.streaming.hops import slide_window
@@ -27,9 +27,13 @@ from loopwise.streaming.relative import skews_to_lookups
 from loopwise.streaming.request import Request, close_shape, time_axes
 from loopwise.streaming.steps import scan_over_steps, size_by_default
 
+PASS_NAMES = ("catch_up",)
 
-def to_chunks(graph: Graph, request: Request, options: Options) -> ChunkModel:
-    """`graph` is used up."""
+
+def to_chunks(
+    graph: Graph, request: Request, options: Options, *, is_driven: bool = False
+) -> ChunkModel:
+    """`graph` is used up. If `is_driven`, its caller collects frames, and may cut them anywhere."""
     graph = in_recent_opset(graph)
     apply_options(graph, options)
     states = [value for value in graph.inputs if value.name in (request.state or ())]
@@ -43,8 +47,10 @@ def to_chunks(graph: Graph, request: Request, options: Options) -> ChunkModel:
     axes = {} if request.state else time_axes(graph, request.time)
     for value in graph.inputs:
         close_shape(value, axes.get(value.name), request.open_size)
+    # Not `runs`: that "all" passes are skipped must not change the interface.
+    catches_up = "catch_up" not in options.skip and options.as_of != 1
     if request.hop is not None:
-        chunks = slide_window(graph, axes, int(request.hop))
+        chunks = slide_window(graph, axes, int(request.hop), may_lead=is_driven and catches_up)
         return replace(chunks, flushes_denormals=may_flush_denormals(graph))
     if request.state:
         graph = scan_over_steps(graph, request.state)
@@ -58,7 +64,7 @@ def to_chunks(graph: Graph, request: Request, options: Options) -> ChunkModel:
     )
     chunk = int(request.chunk or step)
     # A model that cannot stream at all is refused for that, whatever the chunk.
-    chunks = _cut_into_chunks(graph, axes, time, step if chunk % step else chunk)
+    chunks = _cut_into_chunks(graph, axes, time, Pace(step if chunk % step else chunk, catches_up))
     if chunk % step:
         near = [n * step for n in range(max(chunk // step, 1), chunk // step + 3)][:2]
         raise OptionError(
@@ -83,10 +89,10 @@ def _require_free_names(graph: Graph) -> None:
 
 
 def _cut_into_chunks(
-    graph: Graph, axes: Mapping[str, int], time: TimeAxis, chunk: int
+    graph: Graph, axes: Mapping[str, int], time: TimeAxis, pace: Pace
 ) -> ChunkModel:
     heading = f'Cannot stream the model along "{time.symbol}".'
-    draft = Draft(graph.context, time, chunk)
+    draft = Draft(graph.context, time, pace)
     draft.graph.name = graph.name
     flow = Flow(draft)
     flow.receive(graph, axes)
@@ -103,7 +109,7 @@ def _cut_into_chunks(
                 f'{heading}\n  The output "{port.name}" ({value.type}) has no one axis along which '
                 "its frames follow each other.\n  Remove it from the outputs, or give time an axis."
             )
-        line = draft.certain(track.line).at_least(0)
-        line = replace(line, delay=line.due)
-        results[port.name] = NewFrames(track.read(line.block(line.due)), track.axis, line)
+        results[port.name] = NewFrames.of(draft, track)
+    if draft.awaited > draft.first:
+        return _cut_into_chunks(graph, axes, time, pace._replace(first=draft.awaited))
     return finish(draft, axes, results)

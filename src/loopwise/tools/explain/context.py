@@ -26,7 +26,7 @@ def _timing(model: ChunkModel, name: str, output: Value) -> OutputTiming:
         for at, state in enumerate(model.states)
         if at >= _COUNTERS and state.axis is None
     }
-    ahead = Fraction(y.delay * model.chunk, y.frames)
+    ahead = model.lookahead_of(y)
     chunks = max((age for source, age in ages if source in model.inputs), default=0)
     is_endless = any(source in carried for source, _ in ages)
     context = None if is_endless else max(math.ceil(chunks * model.chunk - ahead), 0)
