@@ -7,6 +7,7 @@ import pytest
 from loopwise.jit.model import Model
 from loopwise.jit.recipe import Recipe
 from loopwise.options import Options
+from loopwise.streaming import whole_graph
 from tests.streaming.driver import Streamed
 from tests.streaming.test_operators import CASES
 
@@ -38,5 +39,11 @@ class Compiled:
 )
 def test_chunk_graphs_compile(name):
     model = Streamed(CASES[name], chunk=4)
-    model.general, model.steady = Compiled(model.chunks.general), Compiled(model.chunks.steady)
+    model.general, model.steady = (
+        Compiled(graph)
+        for graph in (
+            whole_graph(model.chunks) if model.chunks.opening else model.chunks.general,
+            model.chunks.steady,
+        )
+    )
     model.check_lengths([7, 23, 24])

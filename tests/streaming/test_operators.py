@@ -64,6 +64,19 @@ CASES = {
         zeros=[0] * 4,
         shape=[1, -1, 8],
     ),
+    "zeros up to a multiple, by Concat": model(
+        "s = Shape<start=1, end=2>(x)  r = Neg(s)  e = Mod(r, four)"
+        " size = Concat<axis=0>(second, e, third)  t = ConstantOfShape(size)"
+        " z = Concat<axis=1>(x, t)  y = Reshape(z, shape)",
+        shape=[1, -1, 8],
+    ),
+    "the last frame up to a multiple": model(
+        "s = Shape<start=1, end=2>(x)  r = Neg(s)  e = Mod(r, four)"
+        " size = Concat<axis=0>(second, e, third)  a = Slice(x, back, end, second)"
+        " t = Expand(a, size)  z = Concat<axis=1>(x, t)  y = Reshape(z, shape)",
+        shape=[1, -1, 8],
+        back=[-1],
+    ),
     "the whole receptive field padded at once": model(
         "z = Pad(x, pads)  a = Conv(z, w)  b = Tanh(a)  c = Conv<dilations=[3]>(b, w)  y = Relu(c)",
         "float[1,2,T] x",
@@ -141,6 +154,34 @@ CASES = {
         "float[T,1,2] x",
         "float[?,?,?,?] y",
         w=noise(1, 8, 2),
+    ),
+    "a recurrence that stops at fed lengths": model(
+        "y = GRU<hidden_size=2>(x, w, w, , lengths)",
+        "float[T,3,2] x, int32[3] lengths",
+        "float[?,?,?,?] y",
+        w=noise(1, 6, 2),
+    ),
+    "a shift whose first frame is overwritten": model(
+        "z = Pad(x, pads)  s = ScatterElements<axis=1>(z, at, start)  y = Add(s, x)",
+        pads=[0, 1, 0, 0, -1, 0],
+        at=[[[0, 0]]],
+        start=noise(1, 1, 2),
+    ),
+    "one number of the third frame overwritten": model(
+        "y = ScatterND(x, at, new)", at=[[0, 2, 1]], new=noise(1)
+    ),
+    "a stride shorter than the padding at the end": model(
+        "s = Shape<start=2>(x)  r = Neg(s)  e = Mod(r, four)  pads = Concat<axis=0>(zeros, e)"
+        " z = Pad(x, pads)  y = Conv<strides=[2]>(z, w)",
+        "float[1,2,T] x",
+        zeros=[0] * 5,
+        w=noise(2, 2, 4),
+    ),
+    "each frame less the first": model("a = Gather<axis=1>(x, zero)  y = Sub(x, a)"),
+    "a gain from the first frames, into a sum": model(
+        "a = Slice(x, second, stop, second)  m = ReduceMean(a, second)  z = Mul(x, m)"
+        " y = CumSum(z, one)",
+        stop=[4],
     ),
     "a scan after a shift": model(
         "z = Slice(x, third, end, second)"
@@ -234,6 +275,19 @@ CASES = {
         " masked = Where(b, past, low)",
         table=noise(4),
     ),
+    "attention with its softmax written out": model(
+        f"{SCORES} {GAP}  far = Abs(gap)  near = Less(far, three)  m = Where(near, scores, low)"
+        " top = ReduceMax(m, third)  d = Sub(m, top)  e = Exp(d)  t = ReduceSum(e, third)"
+        " w = Div(e, t)  y = MatMul(w, x)"
+    ),
+    "attention with a bias by GatherND, from one of two heads": model(
+        f"{SCORES} {GAP}  c = Clip(gap, zero, three)  i = Unsqueeze(c, third)"
+        " bias = GatherND(table, i)  b = Add(scores, bias)  heads = Mul(b, gains)"
+        " far = Abs(gap)  near = Less(far, three)  m = Where(near, heads, low)  all = Softmax(m)"
+        " w = Slice(all, second, third, first)  y = MatMul(w, x)",
+        table=noise(4),
+        gains=noise(2, 1, 1),
+    ),
     "attention without a softmax": model(
         f"{SCORES} {GAP}  far = Abs(gap)  near = Less(far, three)  f = Cast<to=1>(near)"
         " w = Mul(scores, f)  y = MatMul(w, x)"
@@ -245,12 +299,17 @@ CASES = {
         " masked = Where(near, scores, low)  w = Softmax(masked)  y = MatMul(w, k)"
     ),
 }
+NOT_FOR_SHORT_INPUTS = (
+    "an old opset",
+    "a scan after a shift",
+    "a recurrence that stops at fed lengths",
+)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_it_streams_exactly(name):
     least = Streamed(CASES[name])
-    lengths = LENGTHS[2:] if name in ("an old opset", "a scan after a shift") else LENGTHS
+    lengths = LENGTHS[2:] if name in NOT_FOR_SHORT_INPUTS else LENGTHS
     lengths = [n for n in lengths if least.chunks.output_length("y", n)]
     least.check_lengths(lengths)
     Streamed(CASES[name], chunk=5 * least.chunks.chunk).check_lengths(lengths)

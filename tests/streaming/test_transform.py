@@ -206,8 +206,10 @@ REFUSED = {
     "Softmax .* normalizes": model("y = Softmax<axis=1>(x)"),
     "CumSum .* runs backwards": model("y = CumSum<reverse=1>(x, one)"),
     "Slice .* back from its end": model("y = Slice(x, last, end, second)", last=[-3]),
-    "Slice .* do not move along": model("y = Slice(x, first, third, second)"),
-    "Gather .* picks frames": model("y = Gather<axis=1>(x, first)"),
+    "Slice .* do not move along": model(
+        "s = Shape<start=1, end=2>(x)  half = Div(s, two)  y = Slice(x, first, half, second)"
+    ),
+    "Gather .* picks frames": model("y = Gather<axis=1>(x, last)", last=[-1]),
     "Gather .* over axis 1, which is time": model(
         f"{GAP}  half = Div(p, two)  y = Gather<axis=1>(x, half)"
     ),

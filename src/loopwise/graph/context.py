@@ -40,6 +40,10 @@ class Assumptions:
         self.nonnegative.update(dict.fromkeys(dim for dim in dims if not at_most(0, dim)))
         return True
 
+    def window(self, size: Dim, start: Dim, end: Dim) -> tuple[Dim, Dim] | None:
+        """The first element and the end of a slice, if it is to be taken without clamping."""
+        return None
+
 
 class Broadcasts:
     """One symbol for each set of sizes that are broadcast together, in any order and however often.

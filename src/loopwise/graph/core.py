@@ -265,8 +265,9 @@ class Graph:
                 del value.uses[node, slot]
 
     def append(self, node: Node) -> None:
-        """Add a node while a graph is first built, in topological order."""
-        node.rank = (len(self.members) + 1) * RANK_GAP
+        """Add a node whose operands are there. While none is removed, it comes last."""
+        earlier = (each.rank for each in node.predecessors())
+        node.rank = max(len(self.members) * RANK_GAP, *earlier, 0) + RANK_GAP
         self.link(node)
 
     def reorder(self, nodes: Iterable[Node]) -> None:

@@ -226,13 +226,18 @@ def _divide(dim: Dim, divisor: Expr) -> Dim:
     """Long division by a size. Where the size is zero the result has no meaning."""
     lead = max(divisor.terms, key=lambda monomial: (len(monomial), monomial[-1].serial))
     whole: Dim = 0
-    for monomial, factor in dim.terms.items() if isinstance(dim, Expr) else ():
-        cofactor = _without(monomial, lead)
-        if cofactor is not None and factor % divisor.terms[lead] == 0:
-            whole += product(cofactor) * (factor // divisor.terms[lead])
-    rest = dim - whole * divisor
+    rest = dim
+    # Each round takes the terms of one degree, which may change those of lower ones.
+    for degree in range(max(map(len, dim.terms)) if isinstance(dim, Expr) else 0, 0, -1):
+        for monomial, factor in rest.terms.items() if isinstance(rest, Expr) else ():
+            cofactor = _without(monomial, lead) if len(monomial) == degree else None
+            if cofactor is not None and factor % divisor.terms[lead] == 0:
+                whole += product(cofactor) * (factor // divisor.terms[lead])
+        rest = dim - whole * divisor
     if rest == 0 or (at_most(0, rest) and at_most(rest + 1, divisor)):
         return whole
+    if whole != 0 and at_most(rest, -1) and at_most(0, rest + divisor):
+        return whole - 1
     return _binary("//", dim, divisor)
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from loopwise.graph import Array, Dim, DType, Editor, Graph, Node, Value, dims
+from loopwise.graph import Array, Dim, DType, Editor, Graph, Node, Symbol, Value, dims
 from loopwise.graph.types import CODE_OF_DTYPE, INT64
 from loopwise.ops.inference import evaluate_node, infer_node
 from loopwise.ops.operands import rank_of, shape_of
@@ -164,6 +164,29 @@ class Emitter:
             for atoms, factor in dim.terms.items()
         ]
         return self.affine(reduce(partial(self, "Add"), terms), offset=dim.constant)
+
+    def formula(self, dim: Dim, values: Mapping[Symbol, Value]) -> Value:
+        """The value of `dim`, given those of its symbols."""
+        if isinstance(dim, int):
+            return self.constant(dim, INT64)
+        if isinstance(dim, Symbol):
+            return values[dim]
+        if not isinstance(dim, dims.Binary):
+            return self.polynomial(dim, partial(self.formula, values=values))
+        left, right = self.formula(dim.left, values), self.formula(dim.right, values)
+        if dim.kind != "//":
+            return (self.smaller if dim.kind == "min" else self.larger)(left, right)
+        if not isinstance(dim.right, int):  # It may be 0 where the result has no meaning.
+            right = self("Where", self("Equal", right, 0), 1, right)
+        if not dims.at_most(0, dim.left):  # Div rounds towards zero.
+            left = self("Sub", left, self("Mod", left, right))
+        return self("Div", left, right)
+
+    def larger(self, left: Operand, right: Operand) -> Value:
+        return self("Max", left, right)
+
+    def smaller(self, left: Operand, right: Operand) -> Value:
+        return self("Min", left, right)
 
     def measure(self, values: Iterable[Value | None]) -> None:
         """Let `sizes` take dimensions from the shapes of these values."""

@@ -65,14 +65,19 @@ def regular_positions(node: Node, indices: Array, size: Dim) -> tuple[Dim, list[
         if not isinstance(size, int):
             return None
         indices, high = indices % size, 0
-    first = int(indices.flat[0])
+    grid = grid_of(indices)
+    return grid and (grid[0] + (size if high < 0 else 0), grid[1])
+
+
+def grid_of(numbers: Array) -> tuple[int, list[int]] | None:
+    """If integers rise evenly along each axis: the first, and the step on each."""
+    first = int(numbers.flat[0])
     steps = [
-        int(indices.take([1], axis).flat[0]) - first if count > 1 else 0
-        for axis, count in enumerate(indices.shape)
+        int(numbers.take([1], axis).flat[0]) - first if count > 1 else 0
+        for axis, count in enumerate(numbers.shape)
     ]
-    if not np.array_equal(indices - first, np.tensordot(steps, np.indices(indices.shape), 1)):
-        return None
-    return first + (size if high < 0 else 0), steps
+    is_even = np.array_equal(numbers - first, np.tensordot(steps, np.indices(numbers.shape), 1))
+    return (first, steps) if is_even else None
 
 
 @operator()

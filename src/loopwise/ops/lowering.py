@@ -22,7 +22,7 @@ def lower_graph(graph: Graph, build: Builder, arguments: Sequence[Tensor | None]
 
     def tensor_of(value: Value) -> Tensor:
         if value not in tensors:
-            tensors[value] = _known_tensor(value, build)
+            tensors[value] = known_tensor(value, build)
         return tensors[value]
 
     for node in graph.nodes():
@@ -79,7 +79,7 @@ def _is_known(value: Value) -> bool:
     return value.weights is not None or value.known is not None
 
 
-def _known_tensor(value: Value, build: Builder) -> Tensor:
+def known_tensor(value: Value, build: Builder) -> Tensor:
     if value.array is not None and value.array.dtype.name in STORED_BITS:
         return _stored_weights(value.array)
     dtype = require_native_type(value, "a constant")
@@ -108,7 +108,9 @@ def _dimension_list(known: Array, dtype: DType, build: Builder) -> Tensor:
         result: Scalar = Const(0, dtype)
         for position, item in enumerate(known.flat):
             number = as_scalar(item, dtype) if isinstance(item, dims.Expr) else Const(item, dtype)
-            result = select(as_scalar(at[0]).equals(position), number, result)
+            result = (
+                select(as_scalar(at[0]).equals(position), number, result) if position else number
+            )
         return result
 
     return build.compute((known.size,), element)

@@ -107,6 +107,8 @@ def _span(node: Node, axis: int, size: Dim, start: Dim, end: Dim, step: int) -> 
 
     if isinstance(size, int) and size == 0:
         return AxisCut(axis, 0, 0, 1)
+    if window := step == 1 and assumptions and assumptions.window(size, start, end):
+        return AxisCut(axis, window[0], window[1] - window[0], 1)
     if step > 0:
         first, stop = clamp(start, 0, size), clamp(end, 0, size)
         reach = stop - first

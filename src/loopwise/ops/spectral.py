@@ -48,7 +48,8 @@ class Fourier(Op):
         return TensorType(node.input(0).dtype, (*views.replaced(shape[:-1], axis, bins), parts))
 
     def axis_labels(self, node: Node) -> AxisLabels:
-        return mixing(node, [self.geometry(node)[0], -1], "works on")
+        remedy = "Transform frames of a fixed size, or filter with a Conv or a recurrence"
+        return mixing(node, [self.geometry(node)[0], -1], "transforms", remedy)
 
     def lower(self, node: Node, build: Builder, x: Tensor, *_: Any) -> Tensors:
         (axis, length), shape = self.geometry(node), shape_of(node.outputs[0])

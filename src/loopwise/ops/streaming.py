@@ -1,4 +1,4 @@
-"""The operators of a chunk graph. No file holds them: they exist only in a context that asks."""
+"""The operators of streaming. No file holds them: they exist only in a context that asks."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,10 +18,8 @@ def _no_objection(_: object) -> None:
     return None
 
 
-_SCHEMAS = {
-    name: Schema(1, defaults, _no_objection)
-    for name, defaults in {"History": {}, "Edge": {"mode": "constant"}, "Steady": {}}.items()
-}
+_DEFAULTS = {"History": {}, "Edge": {"mode": "constant"}, "Steady": {}, "Skew": {}}
+_SCHEMAS = {name: Schema(1, defaults, _no_objection) for name, defaults in _DEFAULTS.items()}
 
 
 def _find_schema(
@@ -114,3 +112,12 @@ class Steady(Op):
 
     def infer(self, node: Node) -> Types:
         return node.input(0).type
+
+
+@operator()
+class Skew(Op):
+    """`y[..., i, j] = x[..., i, j - i + offset]` for `j < keys`; if `is_causal`, for `j <= i`."""
+
+    def infer(self, node: Node) -> Types:
+        x = node.input(0)
+        return TensorType(x.dtype, (*shape_of(x)[:-1], node.get("keys")))

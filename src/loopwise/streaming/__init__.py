@@ -1,6 +1,6 @@
 """Turns a graph over all time into a graph over one chunk, with state."""
 
-from loopwise.streaming import attention, picking, rearranging, recurrences, sliding  # noqa: F401
+from loopwise.streaming import attention, rearranging, recurrences, resizing, scattering, sliding  # noqa: F401
 from loopwise.streaming.chunks import ChunkModel, State
 from loopwise.streaming.errors import StreamError
 from loopwise.streaming.export import streaming_graph, whole_graph

@@ -13,7 +13,6 @@ from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import Flow, streams
 from loopwise.streaming.framewise import Operands, framewise
 from loopwise.streaming.masks import find_band
-from loopwise.streaming.relative import by_distance
 from loopwise.streaming.timeline import Span, Timeline
 from loopwise.streaming.tracks import Track
 
@@ -26,7 +25,10 @@ def _real_keys(flow: Flow, x: Value, axis: int, line: Timeline, keys: Span, fill
 def _require_plain(flow: Flow, node: Node, *lines: Timeline) -> None:
     flow.draft.require_ends()
     if len(lines) != 2 or any(line.outer > 1 for line in lines):
-        raise Refusal(f"attends where time shares an axis, or has more than two in {node.input(0)}")
+        raise Refusal(
+            f"attends where time shares an axis, or has more than two in {node.input(0)}",
+            "Give the queries and the keys one axis each",
+        )
 
 
 @streams("Softmax")
@@ -42,22 +44,24 @@ def softmax(flow: Flow, node: Node) -> Sequence[Track]:
         queries, given = spans if axis == max(scores.lines) else spans[::-1]
         needed = band.sources(queries)
         if needed.start < given.start or needed.stop > given.stop:
-            raise Refusal(f"reads {node.outputs[0]} other than along its band")
+            raise Refusal(
+                f"reads {node.outputs[0]} other than along its band",
+                "Use the weights of attention only to sum values",
+            )
         real = _real_keys(flow, scores.read(*spans), axis, keys, given, -math.inf)
         return flow.emit.like(node, [real])[0]
 
     return [Track(scores.type, {**scores.lines, axis: keys}, read, [scores])]
 
 
-@streams(MatMul, "Einsum")
-def product(flow: Flow, node: Node) -> Sequence[Track]:
-    """A sum over time streams if one factor is zero outside a band."""
-    if tracks := by_distance(flow, node):
-        return tracks
+@streams(MatMul, "Einsum", "ReduceSum", "ReduceMax")
+def over_keys(flow: Flow, node: Node) -> Sequence[Track]:
+    """A sum over time streams if one factor is zero outside a band. So does the highest score."""
     operands = Operands(flow, node)
     summed = operands.mixed()
     pairwise = [(slot, axis) for slot, axis in summed if len(operands.tracks[slot].lines) > 1]
-    if len(pairwise) != 1:
+    is_float = node.outputs[0].dtype is not None and node.outputs[0].dtype.kind == "f"
+    if len(pairwise) != 1 or not (is_float or node.op_type != "ReduceMax"):
         return framewise(flow, node)
     (slot, axis), lines = pairwise[0], operands.lines()
     _require_plain(flow, node, *lines.values())
@@ -65,8 +69,9 @@ def product(flow: Flow, node: Node) -> Sequence[Track]:
     (query,) = set(lines) - {key}
     if query not in operands.labels.results[0]:
         raise operands.refusal()
-    band = find_band(flow, node.input(slot), axis, are_scores=False)
-    keys = flow.draft.certain(lines[key])
+    are_scores = node.op_type == "ReduceMax"
+    band = find_band(flow, node.input(slot), axis, are_scores=are_scores)
+    keys, nothing = flow.draft.certain(lines[key]), -math.inf if are_scores else 0
 
     def read(span: Span) -> Value:
         seen = band.sources(span)
@@ -74,7 +79,7 @@ def product(flow: Flow, node: Node) -> Sequence[Track]:
         for at, along in summed:
             factor = factors[at]
             assert isinstance(factor, Value)
-            factors[at] = _real_keys(flow, factor, along, keys, seen, 0)
+            factors[at] = _real_keys(flow, factor, along, keys, seen, nothing)
         return flow.emit.like(node, factors)[0]
 
     own = {list(operands.labels.results[0]).index(query): band.follow(lines[query], keys)}

@@ -11,7 +11,7 @@ from loopwise.ops.streaming import with_stream_operators
 from loopwise.streaming.emitter import ChunkEmitter
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.lengths import TimeAxis, unlimited
-from loopwise.streaming.timeline import Span, Timeline
+from loopwise.streaming.timeline import Span, Timeline, counted_from_the_end
 
 
 @dataclass(slots=True)
@@ -94,7 +94,7 @@ class Draft:
 
     def size(self, dim: Dim) -> Value:
         """The value of `dim`, if the input were to end with the frames received so far."""
-        return self.emit.size(unlimited(dim), self.received)
+        return self.emit.formula(unlimited(dim), {self.time.symbol: self.received})
 
     def certain(self, line: Timeline) -> Timeline:
         """Held back until it is known whether a frame lies before the end."""
@@ -105,6 +105,8 @@ class Draft:
     def positions(self, line: Timeline, span: Span) -> Value:
         """The numbers of the frames in `span`."""
         first = np.arange(span.start, span.stop, dtype=INT64)
+        if line.origin != 0 and not span.opening:
+            raise counted_from_the_end()
         if span.opening:
             return self.emit.constant(first)
         return self.emit("Add", self.emit.affine(self.index, line.frames), first)
@@ -117,4 +119,7 @@ class Draft:
         return self.emit("Sub", -span.start, self.emit.affine(self.index, line.frames))
 
     def stop_in(self, line: Timeline, span: Span) -> Value:
+        """Where the last frame ends, counted from the start of `span`."""
+        # Without a graph of its own, the opening runs in each chunk, and must not read junk there.
+        span = span if self.first else span._replace(opening=False)
         return self.emit("Add", self.start_in(line, span), self.size(line.length))

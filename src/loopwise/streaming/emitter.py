@@ -1,12 +1,11 @@
 """Writes chunk graphs. Their shapes are static, and their opset is 13 or later."""
 
 from collections.abc import Hashable, Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from loopwise.graph import Dim, DType, Graph, Node, Shape, Symbol, Value, dims
+from loopwise.graph import DType, Graph, Node, Shape, Value, dims
 from loopwise.graph.core import CONTENT_LIMIT, Twins, copy_node
 from loopwise.graph.types import FLOAT32, INT32, INT64
 from loopwise.kernel.views import replaced
@@ -114,24 +113,7 @@ class ChunkEmitter(Emitter):
         pair = self.cast(chosen, wide), self.cast(other, wide)
         return self.cast(self("Where", condition, *pair), dtype)
 
-    def size(self, dim: Dim, length: Value) -> Value:
-        """The value of `dim`, whose one symbol stands for `length`."""
-        if isinstance(dim, int):
-            return self.constant(dim, INT64)
-        if isinstance(dim, Symbol):
-            return length
-        if not isinstance(dim, dims.Binary):
-            return self.polynomial(dim, partial(self.size, length=length))
-        left, right = self.size(dim.left, length), self.size(dim.right, length)
-        if dim.kind != "//":
-            return (self.smaller if dim.kind == "min" else self.larger)(left, right)
-        if not isinstance(dim.right, int):  # It may be 0 at a length that is not exact.
-            right = self("Where", self("Equal", right, 0), 1, right)
-        if not dims.at_most(0, dim.left):  # Div rounds towards zero.
-            left = self("Sub", left, self("Mod", left, right))
-        return self("Div", left, right)
-
-    def clamp(self, value: Value, low: int, high: int) -> Value:
+    def clamp(self, value: Value, low: Operand, high: Operand) -> Value:
         """Clip for int64, of which some runtimes compare only 32 bits in Clip, Min and Max."""
         return self.smaller(self.larger(value, low), high)
 

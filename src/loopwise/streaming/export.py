@@ -30,7 +30,7 @@ def standard_graph(graph: Graph) -> Graph:
 
 
 def whole_graph(chunks: ChunkModel) -> Graph:
-    """One standard graph that is right for every chunk. An If chooses the opening, if it has one."""
+    """One standard graph that is right for every chunk. An If chooses any opening."""
     general = standard_graph(chunks.general)
     if chunks.opening is None:
         return general
@@ -94,7 +94,7 @@ def _add_exactness(graph: Graph, chunks: ChunkModel) -> None:
     count, length = outputs["stream.next.0"], outputs["stream.next.1"]
     is_accepted = emit.constant(True, BOOL)
     for condition in lengths.conditions:
-        holds = emit("GreaterOrEqual", emit.size(condition, length), 0)
+        holds = emit("GreaterOrEqual", emit.formula(condition, {lengths.symbol: length}), 0)
         is_accepted = emit("And", is_accepted, holds)
     may_go_on = emit("Equal", length, emit.affine(count, chunks.chunk))
     if lengths.maximum is not None:

@@ -1,9 +1,11 @@
 """Follows time through a graph, node by node, with one rule for each family of operators."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import TypeAlias, TypeVar
 
 from loopwise.graph import Dim, Graph, Node, Value, dims
+from loopwise.kernel.views import replaced
 from loopwise.ops import Op, definition
 from loopwise.ops.generators import OfShape
 from loopwise.ops.operands import shape_of
@@ -13,8 +15,9 @@ from loopwise.streaming.errors import Refusal
 from loopwise.streaming.timeline import Band, Timeline
 from loopwise.streaming.tracks import Track, keep, stored
 
-# Gives a track for each leading result. The others are only known at the end of the input.
-Rule: TypeAlias = Callable[["Flow", Node], Sequence[Track | None]]
+# Gives each leading result, as a track or as a value of the chunk graph that has no time axis.
+# The others are only known at the end of the input.
+Rule: TypeAlias = Callable[["Flow", Node], Sequence[Track | Value | None]]
 Family: TypeAlias = type[Op] | str
 _Rule = TypeVar("_Rule", bound=Rule)
 
@@ -40,13 +43,17 @@ def _rule_for(node: Node) -> Rule | None:
 
 
 class Flow:
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: Draft, bands: dict[tuple[object, ...], Band]) -> None:
         self.draft = draft
         self.emit = draft.emit
         self.time = draft.time
         self.tracks: dict[Value, Track] = {}
         self.of_length: set[Value] = set()  # Computed from the length of the input.
-        self.bands: dict[tuple[object, ...], Band] = {}
+        self.bands = bands  # Of each mask so far, also at other paces.
+        self.used_bands: list[Band] = []
+        self.refusals: dict[Node, Refusal] = {}
+        self.spoiled: set[Value] = set()  # Not known, since a refusal stands in the way.
+        self.may_look_ahead = True  # Some relative positions are right only for earlier keys.
 
     def fixed(self, value: Value) -> Value:
         """The chunk graph's copy of a value with no time axis."""
@@ -91,9 +98,43 @@ class Flow:
             raise Refusal(f"makes an axis of {length} elements, which the final length decides")
         return Timeline(int(frames), length, None)
 
+    def survey(self, node: Node) -> None:
+        """Visit `node`. A refusal is noted, and the survey goes on to find any others."""
+        try:
+            is_known = all(value.content is not None for value in node.outputs)
+            if self.spoiled.isdisjoint(node.inputs) or is_known or draws(node):
+                self.visit(node)
+                return
+        except Refusal as refusal:
+            self.refusals[node] = refusal
+        for value in node.outputs:
+            self._stand_in(value)
+
+    def refuse(self, node: Node, refusal: Refusal) -> None:
+        self.refusals[node] = refusal
+        self.spoiled.update(node.outputs)
+
+    def _stand_in(self, value: Value) -> None:
+        """Go on as if `value` were an input, if it could be one."""
+        axes = self.time.axes_of(value)
+        with suppress(Refusal):
+            if value.dtype is not None and self.time.is_sized(value) and len(axes) < 2:
+                fed = Value(value.name, value.dtype, value.shape)
+                if axes:
+                    line = self.timeline(shape_of(value)[axes[0]]).at_least(0)
+                    fed.shape = replaced(shape_of(value), axes[0], line.frames)
+                    self.tracks[value] = stored(self.draft, fed, axes[0], line, None)
+                else:
+                    self.emit.copies[value] = fed
+                return
+        self.spoiled.add(value)
+
     def visit(self, node: Node) -> None:
         op = definition(node)
         if all(value.weights is not None for value in node.outputs):
+            return
+        if node.outputs[0].known is not None:
+            self.of_length.update(node.outputs)
             return
         if draws(node) or (not op and node.op_type.startswith(_RANDOM)):
             raise Refusal(
@@ -115,7 +156,7 @@ class Flow:
 
     def _follow(self, node: Node) -> None:
         rule = _rule_for(node)
-        is_sized = all(self._is_sized(v) for v in (*node.inputs, *node.outputs) if v and v.uses)
+        is_sized = all(self.time.is_sized(v) for v in (*node.inputs, *node.outputs) if v and v.uses)
         if rule is None or not (is_sized or definition(node)):
             raise unknown_operator()
         if not is_sized:
@@ -128,16 +169,14 @@ class Flow:
                     f"gives {value}, which is only known once the input has ended",
                     "Use its result for each frame instead",
                 )
-            if value.uses and track:
+            if isinstance(track, Value):
+                self.emit.copies[value] = track
+            elif value.uses and track:
                 found[value] = self._settled(track)
         self.tracks.update(found)
 
-    def _is_sized(self, value: Value) -> bool:
-        known = {self.time.symbol}
-        return value.shape is not None and all(dims.symbols(dim) <= known for dim in value.shape)
-
     def _settled(self, track: Track) -> Track:
-        if len(track.lines) > 1:
+        if len(track.lines) > 1 or track.line.origin != 0:
             if track.depth > 3 * _LONGEST_CHAIN:
                 raise Refusal("ends too long a chain of values with two time axes")
             return track

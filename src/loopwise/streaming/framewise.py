@@ -2,6 +2,9 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
 
 from loopwise.graph import Node, Value
 from loopwise.graph.types import INT64
@@ -17,7 +20,13 @@ from loopwise.streaming.flow import Flow, streams, unknown_operator
 from loopwise.streaming.timeline import Span, Timeline, aligned
 from loopwise.streaming.tracks import Track, guarded
 
-_INDEXING = {"Gather", "GatherElements", "GatherND", "ScatterElements"}
+_LOOKING_UP = {"Gather", "GatherND"}
+_INDEXING = {*_LOOKING_UP, "GatherElements", "ScatterElements"}
+
+
+def _is_unbounded(indices: Track) -> bool:
+    """Whether they are distances, which a chunk also computes where no real pair has them."""
+    return len(indices.lines) > 1 or indices.line.origin != 0
 
 
 class Operands:
@@ -33,10 +42,13 @@ class Operands:
             for slot, value in enumerate(node.inputs)
             if value in flow.tracks
         }
-        self.fixed = {
-            slot: flow.fixed(value)
-            for slot, value in enumerate(node.inputs)
-            if value and slot not in self.tracks and slot != labels.sized_by
+
+    @cached_property
+    def fixed(self) -> dict[int, Value]:
+        return {
+            slot: self.flow.fixed(value)
+            for slot, value in enumerate(self.node.inputs)
+            if value and slot not in self.tracks and slot != self.labels.sized_by
         }
 
     def _safe(self, slot: int, track: Track) -> Track:
@@ -44,9 +56,9 @@ class Operands:
         divides = isinstance(definition(self.node), Division)
         is_integer = track.type.dtype is not None and track.type.dtype.kind in "iu"
         if slot == 1 and is_integer and (divides or self.node.op_type in _INDEXING):
-            if len(track.lines) == 1:
+            if not _is_unbounded(track):
                 return guarded(self.flow.draft, track, int(divides))
-            if self.node.op_type != "Gather":
+            if self.node.op_type not in _LOOKING_UP:
                 raise Refusal("divides or indexes by integers that have two time axes")
         return track
 
@@ -68,7 +80,9 @@ class Operands:
         )
 
     def lines(self) -> dict[Hashable, Timeline]:
+        """Refuses operands that do not line up, or that need the final length."""
         found: dict[Hashable, list[Timeline]] = {}
+        _ = self.fixed
         for slot, track in self.tracks.items():
             for axis, line in track.lines.items():
                 found.setdefault(self.label(slot, axis), []).append(line)
@@ -113,11 +127,15 @@ class Operands:
             if node.op_type == "Tile" and isinstance(operands[0], Value):
                 shape = [new // old for old, new in zip(sizes(operands[0]), shape, strict=True)]
             operands[self.labels.sized_by] = shape
-        elif node.op_type == "Gather" and 1 in self.tracks and len(self.tracks[1].lines) > 1:
+        elif node.op_type in _LOOKING_UP and 1 in self.tracks and _is_unbounded(self.tracks[1]):
             table, indices = operands
             assert isinstance(table, Value) and isinstance(indices, Value)
-            size = sizes(table)[node.get("axis")]
-            operands[1] = emit.clamp(emit.cast(indices, INT64), -size, size - 1)
+            size = np.array(sizes(table))
+            if node.op_type == "Gather":
+                size = size[[node.get("axis")]].reshape(())
+            else:
+                size = size[node.get("batch_dims", 0) :][: sizes(indices)[-1]]
+            operands[1] = emit.clamp(emit.cast(indices, INT64), np.array(-size), np.array(size - 1))
         return emit.like(node, operands)
 
 

@@ -32,7 +32,7 @@ def slide_window(graph: Graph, axes: Mapping[str, int], hop: int, *, may_lead: b
     settle(graph)
     time = TimeAxis(Symbol("time"), hop * width)
     draft = Draft(graph.context, time, Pace(hop, False, lead=-width % hop * may_lead))
-    flow = Flow(draft)
+    flow = Flow(draft, {})
     flow.receive(graph, axes)
     count = (time.symbol - width) // hop + 1
     windows = Window(width, hop).follow(Timeline(hop, time.symbol, draft.lead), count)

@@ -9,21 +9,79 @@ from typing import Any
 
 import numpy as np
 
+from loopwise.errors import ModelError
 from loopwise.graph import Assumptions, Dim, Symbol, Value, dims
 from loopwise.streaming.errors import Refusal
 
 # Limits above this only say that a count fits the float32 or int32 that the model keeps it in.
 _NO_REAL_LIMIT = 1 << 23
-_CHUNKS_SEARCHED = 4096
+_CHUNKS_SEARCHED = _LENGTHS_SEARCHED = 4096
+
+
+class _LengthAssumptions(Assumptions):
+    """Knows which limits on the length are no real ones."""
+
+    def __init__(self, symbol: Symbol, example: int, extends_tables: bool) -> None:
+        super().__init__({symbol: example})
+        self.symbol, self.extends_tables = symbol, extends_tables
+        self.tables: dict[Dim, None] = {}  # The conditions that extending them has left out.
+
+    def add(self, *conditions: Dim) -> bool:
+        """The input is taken to end before a limit that only floats or 32 bits impose."""
+        near = [each for each in conditions if self._at_start(each) < _NO_REAL_LIMIT]
+        return all(self._at_start(each) > -_NO_REAL_LIMIT for each in near) and super().add(*near)
+
+    def _at_start(self, condition: Dim) -> int:
+        is_own = dims.symbols(condition) == {self.symbol}
+        return int(dims.evaluate(condition, {self.symbol: 0})) if is_own else 0
+
+    def window(self, size: Dim, start: Dim, end: Dim) -> tuple[Dim, Dim] | None:
+        """A table of relative positions is cut from further and further back."""
+        if not isinstance(size, int) or dims.all_symbols([start, end]) != {self.symbol}:
+            return None
+        near, far = (dims.evaluate(start, {self.symbol: n}) for n in (0, _NO_REAL_LIMIT))
+        if near <= far or not dims.at_most(0, end):
+            return None
+        first = start + size if dims.at_most(start, 0) else start
+        stop = min(end, size) if isinstance(end, int) else end
+        if self.extends_tables:
+            self.tables |= dict.fromkeys([first, size - stop])
+        elif not self.add(first, size - stop):
+            raise ModelError(f"A table of {size} positions is too short for the input.")
+        return first, stop
 
 
 class TimeAxis:
-    """The input's length as a symbol. Sizes follow it in steps, apart from clamps at short ones."""
+    """The input's length as a symbol. Sizes follow it in steps, apart from clamps at short ones.
 
-    def __init__(self, symbol: Symbol, example: int) -> None:
+    With `extends_tables`, tables of relative positions are taken to go on for ever.
+    """
+
+    def __init__(self, symbol: Symbol, example: int, extends_tables: bool = False) -> None:
         self.symbol = symbol
         self.example = example
-        self.assumptions = Assumptions({symbol: example})
+        self.assumptions = _LengthAssumptions(symbol, example, extends_tables)
+
+    def is_sized(self, value: Value) -> bool:
+        """Whether the length of the input tells the shape of `value`."""
+        return value.shape is not None and all(map(self.is_told, value.shape))
+
+    def is_told(self, dim: Dim) -> bool:
+        return dims.symbols(dim) <= {self.symbol}
+
+    def shortest(self, *sizes: Dim) -> int:
+        """No shorter input is accepted and gives each of `sizes` an element."""
+        conditions = (*self.assumptions.nonnegative, *(size - 1 for size in sizes))
+        lengths = np.arange(1, min(self.example, _LENGTHS_SEARCHED) + 1)
+        fit = Lengths(self.symbol, conditions, self.example, 1).accepts(lengths)
+        return int(lengths[fit].min(initial=lengths[-1]))
+
+    def within_tables(self, size: Dim) -> float:
+        """The most that `size` is for an input that needs no table extended."""
+        if not self.assumptions.tables:
+            return math.inf
+        longest = Lengths(self.symbol, tuple(self.assumptions.tables), 1, 1).maximum
+        return int(dims.evaluate(size, {self.symbol: longest})) if longest else math.inf
 
     def mentions(self, dim: object) -> bool:
         return isinstance(dim, dims.Expr) and self.symbol in dims.symbols(dim)
@@ -57,6 +115,14 @@ class TimeAxis:
                 result = math.lcm(result, inner)
         return result
 
+    def stride(self, dim: Dim) -> int:
+        """The fewest input frames that add a whole number to `dim`, on average."""
+        period = self.period(dim)
+        if period == 1:
+            return 1
+        later = int(dims.evaluate(dim, {self.symbol: self.example + period}))
+        return period // math.gcd(later - self.at_example(dim), period)
+
     def rate(self, dim: Dim) -> Fraction:
         """How much `dim` grows with each frame of input."""
         return _slope(self.eventual(dim))
@@ -82,9 +148,8 @@ class TimeAxis:
         return int(np.max(early, initial=late))
 
     def lengths(self) -> "Lengths":
-        conditions = self.assumptions.nonnegative
-        kept = [c for c in conditions if dims.evaluate(c, {self.symbol: 0}) < _NO_REAL_LIMIT]
-        return Lengths(self.symbol, tuple(kept), self.example, math.lcm(*map(self.period, kept)))
+        kept = tuple(self.assumptions.nonnegative)
+        return Lengths(self.symbol, kept, self.example, math.lcm(*map(self.period, kept)))
 
 
 def _rebuilt(dim: Dim, choose: Callable[[str, Dim, Dim], Dim | None]) -> Dim:

@@ -8,11 +8,12 @@ from contextlib import suppress
 
 from loopwise.graph import Dim, Graph, Node, Value, dims
 from loopwise.ops.base import Undetermined
-from loopwise.ops.emitter import Emitter
+from loopwise.ops.generators import ConstantOfShape
 from loopwise.ops.operands import fixed, rank_of, shape_of
 from loopwise.ops.slicing import Slice
 from loopwise.recurrence.form import count_to
 from loopwise.rewrite.dead_code import remove_dead_code
+from loopwise.streaming.counting import LengthEmitter
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.lengths import TimeAxis
 
@@ -20,7 +21,7 @@ _DEEPEST = 6
 
 
 def margins_to_pads(graph: Graph, time: TimeAxis) -> None:
-    emit = Emitter(graph)
+    emit = LengthEmitter(graph, time)
     for node in graph.nodes():
         if node.op_type == "Concat" and node.schema and node.outputs[0].shape:
             with suppress(Undetermined, Refusal):
@@ -28,7 +29,7 @@ def margins_to_pads(graph: Graph, time: TimeAxis) -> None:
     remove_dead_code(graph)
 
 
-def _rewrite(emit: Emitter, node: Node, time: TimeAxis) -> None:
+def _rewrite(emit: LengthEmitter, node: Node, time: TimeAxis) -> None:
     parts, rank = [value for value in node.inputs if value], len(shape_of(node.outputs[0]))
     axis = node.get("axis") % rank
     if any(dims.symbols(shape_of(part)[axis]) - {time.symbol} for part in parts):
@@ -38,6 +39,9 @@ def _rewrite(emit: Emitter, node: Node, time: TimeAxis) -> None:
         return
     x, copier = parts[growing[0]], _Copies(parts[growing[0]], axis, time)
     if growing == [1] and len(parts) == 2 and _keep_first_frames(emit, node, axis, time):
+        return
+    if growing == [len(parts) - 2] and time.mentions(time.eventual(shape_of(parts[-1])[axis])):
+        _fill_up(emit, node, copier)
         return
     head, tail = copier.of(parts[: growing[0]]), copier.of(parts[growing[0] + 1 :])
     length = shape_of(x)[axis]
@@ -53,12 +57,40 @@ def _rewrite(emit: Emitter, node: Node, time: TimeAxis) -> None:
     emit.editor.replace(node.outputs[0], x)
 
 
-def _pad(emit: Emitter, node: Node, x: Value, place: int, count: int, mode: str | None) -> Value:
-    pads = [count * (at == place) for at in range(2 * rank_of(x))]
-    return emit.add("Pad", [x, pads], {"mode": mode}, name=node.name)[0]
+def _pad(
+    emit: LengthEmitter,
+    node: Node,
+    x: Value,
+    place: int,
+    count: Value | int,
+    mode: str | None,
+    fill: Value | None = None,
+) -> Value:
+    pads = emit("Mul", count, [at == place for at in range(2 * rank_of(x))])
+    return emit.add("Pad", [x, pads, fill], {"mode": mode}, name=node.name)[0]
 
 
-def _keep_first_frames(emit: Emitter, node: Node, axis: int, time: TimeAxis) -> bool:
+def _fill_up(emit: LengthEmitter, node: Node, copier: "_Copies") -> None:
+    """The last part repeats a number or the last frame, as often as the length says."""
+    *parts, tail = filter(None, node.inputs)
+    maker, axis, fill = tail.producer, copier.axis, None
+    if maker and maker.op_type == "ConstantOfShape":
+        fill = ConstantOfShape.fill(maker)
+    elif maker is None or maker.op_type not in ("Expand", "Tile"):
+        return
+    elif (fill := maker.input(0).array) is None:
+        last = emit.time.eventual(shape_of(copier.x)[axis]) - 1
+        if copier.of(maker.inputs[:1]) != [last] or not emit.time.assumptions.add(last):
+            return
+    if fill is None or fill.size == 1:
+        mode = "edge" if fill is None else "constant"
+        number = None if fill is None else emit.constant(fill.reshape(()))
+        place, count = axis + rank_of(tail), emit.extent(tail, axis)
+        padded = _pad(emit, node, emit.concat(parts, axis), place, count, mode, number)
+        emit.editor.replace(node.outputs[0], padded)
+
+
+def _keep_first_frames(emit: LengthEmitter, node: Node, axis: int, time: TimeAxis) -> bool:
     """Concat(x[:n], rest)    =>    Where(frame < n, x, Pad(rest, n)), as in pre-emphasis."""
     cut, rest, shape = node.input(0).producer, node.input(1), shape_of(node.outputs[0])
     if cut is None or cut.op_type != "Slice" or not cut.schema:

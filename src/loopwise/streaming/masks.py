@@ -13,8 +13,11 @@ import numpy as np
 
 from loopwise.graph import Array, Node, Value, dims
 from loopwise.ops import definition
+from loopwise.ops.indexing import Gather
+from loopwise.ops.labels import axis_labels
 from loopwise.ops.normalization import Softmax
-from loopwise.ops.reshaping import Expand, Reshaping, Transpose
+from loopwise.ops.reshaping import Expand, Reshaping, Tile, Transpose
+from loopwise.ops.slicing import Slice, Split
 from loopwise.streaming import enclosures
 from loopwise.streaming.enclosures import Enclosure, position
 from loopwise.streaming.errors import Refusal
@@ -22,9 +25,6 @@ from loopwise.streaming.flow import Flow
 from loopwise.streaming.positions import Prover, first_cycle
 from loopwise.streaming.timeline import Band, Span, Timeline
 
-_HIDING_SCORE = 10_000  # The least that exporters subtract where they mean infinity.
-_SHOWING_SCORE = 1_000  # A query needs a key that has lost no more, to outweigh the hidden ones.
-_LEAST_SCALE = 1 / 64  # Of a score after its mask. The exponential of the gap is then still 0.
 _WIDEST_BAND = 1 << 13
 _BLOCK = 1 << 18  # Elements of a mask evaluated at once.
 _REMEDY = "Mask the scores to a band or to chunks, by comparing positions from Range"
@@ -38,6 +38,9 @@ class _Within(NamedTuple):
         found: Array = (array >= self.least) & (array <= self.most)
         return found
 
+    def negated(self) -> "_Within":
+        return _Within(-self.most, -self.least)
+
     def of(self, x: Enclosure) -> Enclosure:
         """The truth of `holds`."""
         is_true = self.least <= x.least and x.most <= self.most
@@ -46,8 +49,22 @@ class _Within(NamedTuple):
 
 
 _FALSE, _TRUE = _Within(0, 0), _Within(1, 1)
-_LOW, _HIGH = _Within(-math.inf, -_HIDING_SCORE), _Within(_HIDING_SCORE, math.inf)
-_DIMMED = {_LOW: _Within(-math.inf, -_SHOWING_SCORE), _HIGH: _Within(_SHOWING_SCORE, math.inf)}
+
+
+class _Levels(NamedTuple):
+    """How far a mask must lower a score to hide it, so that its exponential is 0."""
+
+    hiding: float
+    showing: float  # A query needs a key that has lost less, to outweigh the hidden ones.
+    least_scale: float  # Of a score after its mask.
+
+    @property
+    def low(self) -> _Within:
+        return _Within(-math.inf, -self.hiding)
+
+
+# Where exporters mean infinity, most subtract at least 10,000, and some only 1,000.
+_LEVELS = (_Levels(10_000, 1_000, 1 / 64), _Levels(1_000, 100, 1 / 8))
 
 
 class _MaskTerm(NamedTuple):
@@ -56,11 +73,15 @@ class _MaskTerm(NamedTuple):
     value: Value
     swapped: bool  # Its keys come before its queries.
     hides: _Within
+    levels: _Levels
     scale: float = 1  # What it is multiplied by on the way to the softmax.
 
     @property
     def dimming(self) -> _Within:
-        return _DIMMED.get(self.hides, self.hides)
+        if self.hides in (_FALSE, _TRUE):
+            return self.hides
+        dim = _Within(-math.inf, -self.levels.showing)
+        return dim if self.hides == self.levels.low else dim.negated()
 
 
 class _Reach(NamedTuple):
@@ -91,6 +112,7 @@ def _terms(flow: Flow, root: _MaskTerm) -> Iterator[_MaskTerm]:
 def _causes(flow: Flow, node: Node, term: _MaskTerm) -> Iterator[_MaskTerm]:
     """The operands that hide a key in the result of `node` if they hide it themselves."""
     op, kind, hides = definition(node), node.op_type, term.hides
+    low = term.levels.low
     arrays = [value.array if value else None for value in node.inputs]
 
     def operand(slot: int, test: _Within = hides) -> _MaskTerm:
@@ -101,6 +123,10 @@ def _causes(flow: Flow, node: Node, term: _MaskTerm) -> Iterator[_MaskTerm]:
     elif isinstance(op, Transpose):
         first, second = (op.perm(node).index(axis) for axis in flow.tracks[node.input(0)].lines)
         yield operand(0)._replace(swapped=term.swapped != (first > second))
+    elif isinstance(op, Slice | Split | Gather | Tile):  # Of heads.
+        labels, source = axis_labels(node), flow.tracks.get(node.input(0))
+        if labels and source and all(labels.operands[0][at] is not None for at in source.lines):
+            yield operand(0)
     elif kind == "Cast" and node.outputs[0].dtype is not None:
         yield from [operand(0)] * (node.outputs[0].dtype.kind == "f")
     elif kind == "Where":
@@ -109,31 +135,55 @@ def _causes(flow: Flow, node: Node, term: _MaskTerm) -> Iterator[_MaskTerm]:
                 yield from (operand(0, test), operand(3 - slot))
     elif (kind, hides) in (("Or", _TRUE), ("And", _FALSE), ("Mul", _FALSE)):
         yield from (operand(0), operand(1))
+    elif hides is _FALSE and kind in ("Div", "Exp"):
+        yield operand(0, low if kind == "Exp" else hides)
     elif kind == "Not":
         yield operand(0, _TRUE if hides is _FALSE else _FALSE)
     elif hides is _FALSE and kind == "Softmax":
         key_axis = list(flow.tracks[term.value].lines)[not term.swapped]
-        yield from [operand(0, _LOW)] * (key_axis in Softmax.axes(node))
-    elif hides is _LOW and kind in ("Add", "Sub"):
-        yield from (operand(0), operand(1, _LOW if kind == "Add" else _HIGH))
-    elif hides is _LOW and kind in ("Mul", "Div"):
+        yield from [operand(0, low)] * (key_axis in Softmax.axes(node))
+    elif hides == low and kind in ("Add", "Sub"):
+        yield from (operand(0), operand(1, low if kind == "Add" else low.negated()))
+    elif hides == low and kind in ("Mul", "Div"):
         for slot in (1, 0) if kind == "Mul" else (1,):
             if (factor := arrays[slot]) is not None and factor.size and (factor > 0).all():
                 least = float(factor.min()) if kind == "Mul" else 1 / float(factor.max())
                 scaled = operand(1 - slot)._replace(scale=term.scale * least)
-                yield from [scaled] * (scaled.scale >= _LEAST_SCALE)
+                yield from [scaled] * (scaled.scale >= term.levels.least_scale)
 
 
 def find_band(flow: Flow, value: Value, key_axis: int, *, are_scores: bool) -> Band:
     """The band outside which scores are minus infinity, or weights are zero."""
-    lines = flow.tracks[value].lines
+    lines, refusals = flow.tracks[value].lines, []
     (query_axis,) = set(lines) - {key_axis}
-    root = _MaskTerm(value, key_axis < query_axis, _LOW if are_scores else _FALSE)
-    terms, queries, keys = list(_terms(flow, root)), lines[query_axis], lines[key_axis]
-    known = (*terms, are_scores, queries.frames, queries.length, keys.frames, keys.length)
-    if known not in flow.bands:
-        flow.bands[known] = _Mask(flow, value, terms, queries, keys).band(are_scores)
-    return flow.bands[known]
+    queries, keys = lines[query_axis], lines[key_axis]
+    for levels in _LEVELS:
+        root = _MaskTerm(value, key_axis < query_axis, levels.low if are_scores else _FALSE, levels)
+        terms = list(_terms(flow, root))
+        known = (*terms, are_scores, queries.frames, queries.length, keys.frames, keys.length)
+        try:
+            if known not in flow.bands:
+                flow.bands[known] = _Mask(flow, value, terms, queries, keys).band(are_scores)
+        except Refusal as refusal:
+            refusals.append(refusal)
+        else:
+            flow.used_bands.append(flow.bands[known])
+            return _within_tables(flow, flow.bands[known], keys)
+    raise refusals[0]
+
+
+def _within_tables(flow: Flow, band: Band, keys: Timeline) -> Band:
+    """Relative positions must be known for all the distances in the band."""
+    diagonal = np.arange(len(band.lowest)) * band.keys // len(band.lowest)
+    behind, ahead = max(diagonal - band.lowest), max(band.highest - diagonal)
+    if max(behind, ahead) >= flow.time.within_tables(keys.length):
+        raise Refusal("lets a frame attend further than its table of positions goes", _REMEDY)
+    if ahead > 0 and not flow.may_look_ahead:
+        raise Refusal(
+            "lets frames attend to later ones, whose relative positions come from the next row",
+            "Use a table of positions that goes both ways, or mask all later frames",
+        )
+    return band
 
 
 class _Mask:
@@ -162,7 +212,9 @@ class _Mask:
         high = low.copy()
         np.minimum.at(low, places, lowest - chunks * self.keys.frames)
         np.maximum.at(high, places, highest - chunks * self.keys.frames)
-        return Band(low.tolist(), high.tolist(), self.keys.frames)
+        return Band(
+            low.tolist(), high.tolist(), self.keys.frames, int(np.diff(highest).max(initial=1))
+        )
 
     def _diagonal(self, queries: Array) -> Array:
         keys: Array = queries * self.keys.frames // self.queries.frames

@@ -7,25 +7,30 @@ import numpy as np
 
 from loopwise.graph import Array, Node, Value
 from loopwise.ops.base import AxisLabels
-from loopwise.ops.indexing import Gather, ScatterND
+from loopwise.ops.indexing import Gather
 from loopwise.ops.operands import shape_of
 from loopwise.streaming.enclosures import position
 from loopwise.streaming.flow import Flow, streams
 from loopwise.streaming.framewise import Operands, framewise
 from loopwise.streaming.positions import Prover, first_cycle
 from loopwise.streaming.timeline import Band, Span
-from loopwise.streaming.tracks import Track
+from loopwise.streaming.tracks import Track, first_frames
 
 
 @streams(Gather)
-def pick(flow: Flow, node: Node) -> Sequence[Track]:
+def pick(flow: Flow, node: Node) -> Sequence[Track | Value]:
     source, indices = (flow.tracks.get(node.input(slot)) for slot in range(2))
     axis = node.get("axis") % (node.input(0).rank or 1)
+    places = node.input(1).array
+    if source and [*source.lines] == [axis] and places is not None and flow.draft.catches_up:
+        count = int(places.max(initial=-1)) + 1
+        if count and places.min() >= 0 and flow.time.assumptions.add(source.line.length - count):
+            return flow.emit.like(node, [first_frames(flow.draft, flow.plain(node), count), places])
     if not source or not indices or axis not in source.lines:
         return framewise(flow, node)
     source, indices = flow.plain(node), flow.plain(node, 1)
     frames, step = indices.line.frames, source.line.frames
-    pattern = _repeating(flow, node.input(1), step)
+    pattern = repeating(flow, node.input(1), step)
     if pattern is None:
         return framewise(flow, node)
     rows = pattern.reshape(frames, -1)
@@ -41,8 +46,10 @@ def pick(flow: Flow, node: Node) -> Sequence[Track]:
     return [Track(node.outputs[0].type, {axis + indices.axis: line}, read, [source], is_view=True)]
 
 
-def _repeating(flow: Flow, value: Value, step: int) -> Array | None:
+def repeating(flow: Flow, value: Value, step: int) -> Array | None:
     """The indices of chunk 0 with time first, if those of each next chunk are `step` higher."""
+    if value not in flow.tracks:
+        return None
     track, prover = flow.tracks[value], Prover(flow)
     frames = track.line.frames
 
@@ -59,14 +66,13 @@ def _repeating(flow: Flow, value: Value, step: int) -> Array | None:
     return chunks[0] if is_regular and chunks[0].min() >= 0 else None
 
 
-@streams(ScatterND)
 def assign(flow: Flow, node: Node) -> Sequence[Track]:
-    """Each frame may be written from the same frame of the updates."""
-    if not all(x in flow.tracks for x in node.inputs):
-        return framewise(flow, node)
+    """The result of a ScatterND, if it writes each frame from that frame of the updates."""
+    if node.op_type != "ScatterND" or not all(x in flow.tracks for x in node.inputs):
+        return []
     data, indices, updates = (flow.plain(node, slot) for slot in range(3))
     if indices.axis != updates.axis or not _counts_frames(flow, node.input(1), data.axis):
-        return framewise(flow, node)
+        return []
     result = range(len(shape_of(node.input(0))))
     others = [*[None] * indices.axis, data.axis]
     operands = Operands(flow, node, AxisLabels([result, others, others], [result]))

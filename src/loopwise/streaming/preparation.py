@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 from loopwise.errors import ModelError
 from loopwise.frontends.onnx.upgrades_to_13 import TO_OPSET_13
@@ -16,7 +17,9 @@ from loopwise.rewrite.opsets import raise_opset
 from loopwise.rewrite.phases import restore_phases
 from loopwise.rewrite.specialize import fix_constants
 from loopwise.rewrite.vendor import expand_vendor_operators
+from loopwise.streaming.counting import respell_counts
 from loopwise.streaming.errors import StreamError
+from loopwise.streaming.fed_lengths import tie_fed_length
 from loopwise.streaming.lengths import TimeAxis
 from loopwise.streaming.rounding import round_lengths_in_integers
 
@@ -24,6 +27,7 @@ _FOLDING_GROWTH = 1 << 16
 _LONG = 1 << 15
 _COMMON_STRIDES = 960
 _OFFSETS = 16
+_MOST_ROUNDS = 16
 
 
 def in_recent_opset(graph: Graph) -> Graph:
@@ -44,33 +48,47 @@ def freeze_structure(graph: Graph) -> None:
     fix_constants(graph, {v.name: w.array for v, w in graph.defaults.items() if decides_shape(v)})
 
 
-def settle(graph: Graph) -> None:
+def settle(graph: Graph, time: TimeAxis | None = None) -> None:
     """Infer every shape, and leave only operators that have a definition or are opaque."""
     resolve_delays(graph)
     expand_functions(graph)
     restore_phases(graph)
-    fold_constants(graph, _FOLDING_GROWTH, for_file=True)
+    fold = partial(fold_constants, graph, _FOLDING_GROWTH, for_file=True)
+    fold()
     if round_lengths_in_integers(graph):
-        fold_constants(graph, _FOLDING_GROWTH, for_file=True)
+        fold()
+    # Each round may reveal shapes, or decide an If, behind which the next finds more.
+    for _ in range(_MOST_ROUNDS if time and graph.context.as_of != 1 else 0):
+        assert time is not None
+        if not (
+            respell_counts(graph, time)
+            or round_lengths_in_integers(graph)
+            or tie_fed_length(graph, time)
+        ):
+            break
+        remove_dead_code(graph)
+        fold()
     convert_to_scans(graph)
     remove_dead_code(graph)
 
 
-def over_all_time(graph: Graph, axes: Mapping[str, int], chunk: int) -> tuple[Graph, TimeAxis]:
+def over_all_time(
+    graph: Graph, axes: Mapping[str, int], chunk: int, extends_tables: bool = False
+) -> tuple[Graph, TimeAxis]:
     """A copy in which every size is a function of one symbol, the length of the input."""
     timed = [shape_of(value)[axes[value.name]] for value in graph.inputs if value.name in axes]
     name = next((dim.name for dim in timed if isinstance(dim, Symbol) and dim.name != "?"), "time")
     declared = [dim for dim in timed if isinstance(dim, int) and dim > 0]
     errors = []
     for example in (*_examples(chunk), *declared[:1]):
-        copy, time = graph.clone(), TimeAxis(Symbol(name), example)
+        copy, time = graph.clone(), TimeAxis(Symbol(name), example, extends_tables)
         copy.context.assumptions = time.assumptions
         for value in copy.inputs:
             if value.name in axes:
                 shape, axis = shape_of(value), axes[value.name]
                 value.shape = (*shape[:axis], time.symbol, *shape[axis + 1 :])
         try:
-            settle(copy)
+            settle(copy, time)
         except ModelError as error:
             errors.append(error)
         else:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from loopwise.graph import Node, Value, dims
 from loopwise.graph.types import FLOAT64, INT64
 from loopwise.ops import slicing
@@ -15,12 +17,37 @@ from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import Flow, streams
 from loopwise.streaming.framewise import framewise
 from loopwise.streaming.timeline import Span, Window
-from loopwise.streaming.tracks import Track, look_up, mirrored, padded, prefixed, suffixed, windowed
+from loopwise.streaming.tracks import (
+    Track,
+    first_frames,
+    look_up,
+    mirrored,
+    padded,
+    prefixed,
+    read_window,
+    suffixed,
+    windowed,
+)
 
 
 @streams(slicing.Slice)
-def cut(flow: Flow, node: Node) -> Sequence[Track]:
-    return [_cut(flow, node.input(0), slicing.Slice.spans(node), node.outputs[0])]
+def cut(flow: Flow, node: Node) -> Sequence[Track | Value]:
+    cuts = slicing.Slice.spans(node)
+    return [_head(flow, node, cuts) or _cut(flow, node.input(0), cuts, node.outputs[0])]
+
+
+def _head(flow: Flow, node: Node, cuts: Sequence[slicing.AxisCut]) -> Value | None:
+    """The result of a Slice that takes only some of the first frames."""
+    source, time = flow.tracks.get(node.input(0)), flow.time
+    if not source or len(source.lines) > 1 or not flow.draft.catches_up:
+        return None
+    for axis, first, length, step in cuts:
+        if axis == source.axis and step > 0 and not time.rate(first) and not time.rate(length):
+            count = time.fix(first) + (time.fix(length) - 1) * step + 1
+            if count > 0 and all(x is None or x.weights for x in node.inputs[1:]):
+                frames = first_frames(flow.draft, flow.plain(node), count)
+                return flow.emit.like(node, [frames, *flow.rest(node)])[0]
+    return None
 
 
 @streams(slicing.Split)
@@ -43,10 +70,13 @@ def _cut(flow: Flow, x: Value, cuts: Sequence[slicing.AxisCut], result: Value) -
         if axis not in lines and not time.mentions(first) and not time.mentions(length):
             others.append((axis, time.fix(first), time.fix(length), step))
             continue
+        if table is not None and step == 1 and time.rate(first) < 0:
+            windows[axis], lines[axis] = Window(), replace(flow.timeline(length), origin=first)
+            continue
         if step < 0 or time.rate(first):
             raise Refusal(
                 f"takes frames of {x} counted back from its end",
-                'Pad with the mode "edge" or "reflect", or keep every frame',
+                "Give out every frame, and keep the last. To pad with them, use Pad",
             )
         windows[axis] = window = Window(stride=step, before=-time.fix(first, length))
         if axis not in lines and table is not None:
@@ -56,7 +86,7 @@ def _cut(flow: Flow, x: Value, cuts: Sequence[slicing.AxisCut], result: Value) -
         else:
             raise Refusal(
                 f"takes {length} frames of {x}, which do not move along with time",
-                'Pad with the mode "edge" or "reflect", or keep every frame',
+                "Keep every frame, or every n-th, but for a fixed number at either end",
             )
         if lines[axis].outer > 1:
             raise Refusal(f"cuts {x} where time shares an axis", "Give time an axis of its own")
@@ -92,7 +122,7 @@ def _cut(flow: Flow, x: Value, cuts: Sequence[slicing.AxisCut], result: Value) -
 def pad(flow: Flow, node: Node) -> Sequence[Track]:
     x, result, time = node.input(0), node.outputs[0], flow.time
     if x not in flow.tracks or len(flow.tracks[x].lines) > 1:
-        raise Refusal(f"pads {x} by an amount that the final length decides")
+        raise Refusal(f"pads {x} by an amount that the final length decides", "Pad by a constant")
     source, margins, mode = flow.tracks[x], slicing.Pad.margins(node), node.get("mode")
     given = node.optional(2)
     fill = flow.emit.reshape(flow.fixed(given), ()) if given else None
@@ -183,14 +213,16 @@ def reshape(flow: Flow, node: Node) -> Sequence[Track]:
         )
     common, outer = math.gcd(inner, new_inner), ahead // new_ahead
     window = Window(new_inner // common, new_inner // common, burst=inner // common)
+    if flow.draft.catches_up and source.line.outer == 1 and min(window.burst, window.stride) > 1:
+        needs = [-(-(frame + 1) * new_inner // inner) for frame in range(window.burst)]
+        window = window._replace(needs=needs)
     line = window.follow(source.line, source.line.length * window.burst // window.stride)
     # The parts of one frame may differ from each other, and so may sequences that share an axis.
     line = replace(line, outer=outer, uniform=source.line.uniform and window.burst == outer == 1)
 
     def read(span: Span) -> Value:
-        inputs, skipped = window.sources(span)
-        frames = source.read(inputs)
-        count = inputs.size // window.stride * window.burst
+        frames, skipped = read_window(flow.draft, source, window, span)
+        count = window.sources(span)[0].size // window.stride * window.burst
         if count != span.size:
             rows = flow.emit.reshape(frames, (ahead, count, new_inner))
             frames = flow.emit.take(rows, 1, skipped, span.size)
@@ -221,7 +253,11 @@ def number_frames(flow: Flow, node: Node) -> Sequence[Track]:
     emit, result = flow.emit, node.outputs[0]
     line = flow.timeline(shape_of(result)[0])
     wide = FLOAT64 if result.dtype is not None and result.dtype.kind == "f" else INT64
-    start, step = (emit.cast(emit.reshape(flow.fixed(node.input(i)), ()), wide) for i in (0, 2))
+    first, step = node.input(0), emit.cast(emit.reshape(flow.fixed(node.input(2)), ()), wide)
+    if first.known is not None and step.array is not None and abs(step.array) == 1:
+        line = replace(line, origin=first.known.item() * int(step.array))
+        first = Value.constant(np.zeros((), wide))
+    start = emit.cast(emit.reshape(flow.fixed(first), ()), wide)
 
     def read(span: Span) -> Value:
         numbers = emit.cast(flow.draft.positions(line, span), wide)

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from loopwise.graph import Node, Value
-from loopwise.graph.types import FLOAT64
+from loopwise.graph.types import FLOAT64, INT64
 from loopwise.kernel.views import replaced
 from loopwise.ops import definition
 from loopwise.ops.loops import Scan, ScanParts
@@ -18,8 +18,8 @@ from loopwise.streaming.emitter import sizes
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import Flow, streams
 from loopwise.streaming.framewise import framewise
-from loopwise.streaming.timeline import Span, Timeline, aligned
-from loopwise.streaming.tracks import Track, guarded, is_zero, stored
+from loopwise.streaming.timeline import Span, Timeline, Window, aligned
+from loopwise.streaming.tracks import Track, guarded, is_zero, padded, stored, windowed
 
 Values: TypeAlias = Sequence[Value]
 # From a span and the states before it, to the sequences over it and the states after it.
@@ -75,11 +75,11 @@ def recurrent_layer(flow: Flow, node: Node) -> Sequence[Track]:
     if x not in flow.tracks or axis not in flow.tracks[x].lines or any(op.directions(node)):
         return framewise(flow, node)
     source, lengths = flow.plain(node), node.optional(4)
-    if lengths and (
-        lengths.known is None
-        or not all(node.context.equal(n, shape_of(x)[axis]) for n in lengths.known.flat)
-    ):
-        raise Refusal(f"stops at the lengths in {lengths}", "Export it without `sequence_lens`")
+    if lengths and lengths.known is not None:
+        if not all(node.context.equal(n, shape_of(x)[axis]) for n in lengths.known.flat):
+            raise Refusal(f"stops at the lengths in {lengths}", "Export it without `sequence_lens`")
+        lengths = None
+    ends = lengths and flow.fixed(lengths)
     weights, peepholes = (
         [value and flow.fixed(value) for value in map(node.optional, slots)]
         for slots in ((1, 2, 3), range(7, len(node.inputs)))
@@ -93,7 +93,21 @@ def recurrent_layer(flow: Flow, node: Node) -> Sequence[Track]:
         results = flow.emit.add(node.op_type, operands, node.attributes, 1 + len(states))
         return results[:1], results[1:]
 
-    return recur(flow, node, source.line, initial, step, [axis])
+    (track,) = recur(flow, node, source.line, initial, step, [axis])
+    return [_silent_from(flow, track, ends) if ends else track]
+
+
+def _silent_from(flow: Flow, track: Track, lengths: Value) -> Track:
+    """The results of a recurrent layer, with zeros from the length of each row on."""
+    emit, rank = flow.emit, len(track.type.shape or ())
+    ends = emit.along(emit.cast(lengths, INT64), 0 if track.axis else 2, rank)
+
+    def read(span: Span) -> Value:
+        frames = emit.along(flow.draft.positions(track.line, span), track.axis, rank)
+        zero = emit.constant(0, track.type.dtype)
+        return emit.select(emit("Less", frames, ends), track.read(span), zero)
+
+    return Track(track.type, track.lines, read, [track])
 
 
 @streams(Cumulative)
@@ -105,21 +119,26 @@ def running_total(flow: Flow, node: Node) -> Sequence[Track]:
     source, is_sum = flow.plain(node), node.op_type == "CumSum"
     wide = FLOAT64 if x.dtype is not None and x.dtype.kind == "f" else x.dtype
     initial = emit.constant(np.full(source.shape(Span(0, 1)), int(not is_sum)), wide)
+    is_shifted = node.get("exclusive") and flow.draft.catches_up
 
     def step(span: Span, states: Values) -> tuple[Values, Values]:
         own = emit(node.op_type, emit.cast(source.read(span), wide), axis)
         totals = emit("Add" if is_sum else "Mul", own, states[0])
         final = emit.take(totals, axis, span.size - 1, 1)
-        if node.get("exclusive"):
+        if node.get("exclusive") and not is_shifted:
             totals = emit.take(emit("Concat", states[0], totals, axis=axis), axis, 0, span.size)
         return [emit.cast(totals, x.dtype)], [final]
 
-    return recur(flow, node, source.line, [initial], step, [axis])
+    (totals,) = recur(flow, node, source.line, [initial], step, [axis])
+    if is_shifted:  # Each total is then known a frame sooner.
+        totals = padded(flow.draft, totals, int(not is_sum), True, False)
+        totals = windowed(flow.draft, totals, Window(before=1), totals.type, source.line.length)
+    return [totals]
 
 
 @streams(Scan)
 def scan(flow: Flow, node: Node) -> Sequence[Track | None]:
-    _, given, sequences, reads, writes = ScanParts.of(node)
+    body, given, sequences, reads, writes = ScanParts.of(node)
     count, sources = len(given), []
     if any(way.is_backward for way in (*reads, *writes)):
         raise Refusal("runs backwards, so it starts with the last frame", "Scan forwards")
@@ -128,7 +147,14 @@ def scan(flow: Flow, node: Node) -> Sequence[Track | None]:
             raise Refusal(f"steps through an axis of {x} that is not time", "Scan along time")
         is_index = x.dtype is not None and x.dtype.kind in "iu"
         sources.append(guarded(flow.draft, flow.tracks[x], 0) if is_index else flow.tracks[x])
-    initial, captures = [*map(flow.fixed, given)], flow.rest(node, len(node.operands))
+    captures = flow.rest(node, len(node.operands))
+    # A state that the body only hands on, as Keras does the length, may start as anything.
+    initial = [
+        flow.emit.zeros(sizes(x), x.dtype)
+        if x in flow.of_length and [*state.uses] == [(body.sink, slot)]
+        else flow.fixed(x)
+        for slot, (x, state) in enumerate(zip(given, body.inputs, strict=False))
+    ]
 
     def step(span: Span, states: Values) -> tuple[Values, Values]:
         values = flow.emit.like(node, [*states, *(x.read(span) for x in sources), *captures])

@@ -1,9 +1,8 @@
-"""Operators that slide a window along time: convolution, pooling, STFT and resizing."""
+"""Operators that slide a window along time: convolution, pooling and the STFT."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -17,22 +16,13 @@ from loopwise.ops.images import BlockShuffle, Col2Im
 from loopwise.ops.operands import shape_of
 from loopwise.ops.pooling import Pool
 from loopwise.ops.quantization import IntegerConv
-from loopwise.ops.resize import Resize, Stretch
 from loopwise.ops.windows import SlidingWindow, padding_mode
 from loopwise.streaming.emitter import sizes
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import Flow, streams
 from loopwise.streaming.framewise import framewise
 from loopwise.streaming.timeline import Span, Window
-from loopwise.streaming.tracks import Track, guarded, mirrored, padded, windowed
-
-_HALF = Fraction(1, 2)
-# For each way of placing outputs: output `o` lies at `(o + first) / scale - second`.
-_CENTRES = {
-    "asymmetric": (Fraction(0), Fraction(0)),
-    "tf_half_pixel_for_nn": (_HALF, Fraction(0)),
-    **dict.fromkeys(("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric"), (_HALF, _HALF)),
-}
+from loopwise.streaming.tracks import Track, padded, windowed
 
 
 def _slides(flow: Flow, node: Node, first_axis: int = 2) -> bool:
@@ -205,86 +195,3 @@ def short_time_fourier(flow: Flow, node: Node) -> Sequence[Track]:
     compute = _on_frames(flow, node, rest)
     length = shape_of(result)[1]
     return [windowed(flow.draft, source, Window(reach, step), result.type, length, compute)]
-
-
-@streams(Resize)
-def resize(flow: Flow, node: Node) -> Sequence[Track]:
-    """The node itself runs on the frames and their neighbours, and its margins are dropped."""
-    if node.input(0) not in flow.tracks:
-        raise Refusal(f"stretches {node.input(0)} to the final length", "Repeat it with Expand")
-    source, stretches = flow.plain(node), Resize.stretches(node)
-    axis, length = source.axis, source.line.length
-    unchanged = Stretch(axis, length, length, 1, (0, 1))
-    own = next((stretch for stretch in stretches if stretch.axis == axis), unchanged)
-    scale = _scale(flow, node, own)
-    window, lead = _resize_window(node, scale)
-    behind, ahead = window.before + (window.crop < 0), window.reach - window.before - window.stride
-    is_nearest = node.get("mode") == "nearest"
-    reweighs = node.get("antialias") or node.get("mode") == "cubic"
-    if (behind or ahead) and reweighs and node.get("exclude_outside"):
-        raise Refusal("weighs the frames at both ends anew", "Set `exclude_outside` to 0")
-    if scale == 1 and not is_nearest:
-        source = guarded(flow.draft, source, 0)  # Neighbours are read, with a weight of zero.
-    source = mirrored(
-        flow.draft, source, "edge", behind, ahead + (window.stride > 1) * window.reach
-    )
-    changes = {}
-    if node.get("coordinate_transformation_mode") == "pytorch_half_pixel":
-        # It treats a result of one element apart, and a chunk may give just one.
-        if any(stretch.outputs == 1 != stretch.size for stretch in stretches):
-            raise Refusal("shrinks another axis to one element", "Resize one axis at a time")
-        changes["coordinate_transformation_mode"] = "half_pixel"
-
-    def compute(frames: Value) -> Value:
-        count = int(sizes(frames)[axis] * scale)
-        operands: list[Operand] = [frames, *(v and flow.fixed(v) for v in node.inputs[1:3])]
-        if node.optional(3):
-            operands.append([count if s is own else flow.time.fix(s.outputs) for s in stretches])
-        (resized,) = flow.emit.like(node, operands, **changes)
-        return flow.emit.take(resized, axis, lead, count - lead)
-
-    return [windowed(flow.draft, source, window, node.outputs[0].type, own.outputs, compute)]
-
-
-def _scale(flow: Flow, node: Node, own: Stretch) -> Fraction:
-    time, kind = flow.time, node.get("coordinate_transformation_mode")
-    if own.outputs == own.size and own.scale == 1 and own.region == (0, 1):
-        return Fraction(1)
-    if kind not in _CENTRES or not time.rate(own.outputs):
-        raise Refusal(
-            f"stretches {node.input(0)} to fit its final length",
-            'Resize by a constant scale, in the mode "half_pixel" or "asymmetric"',
-        )
-    scale = time.rate(own.outputs) / time.rate(own.size)
-    follows_sizes = node.optional(3) or kind == "half_pixel_symmetric"
-    if follows_sizes and time.fix(own.outputs * scale.denominator - own.size * scale.numerator):
-        raise Refusal("has a scale that changes with the length", "Give it a constant scale")
-    if kind == "pytorch_half_pixel":
-        time.assumptions.add(own.outputs - 2)
-    return scale
-
-
-def _resize_window(node: Node, scale: Fraction) -> tuple[Window, int]:
-    """The window, and how many frames of the node's result come before its first burst."""
-    if scale == 1:
-        return Window(), 0
-    first, second = _CENTRES[node.get("coordinate_transformation_mode")]
-    burst, stride = scale.numerator, scale.denominator
-    places = [(output + first) / scale - second for output in range(burst)]
-    radius = 2 if node.get("mode") == "cubic" else 1
-    if node.get("mode") == "nearest":
-        pick = {
-            "floor": math.floor,
-            "ceil": math.ceil,
-            "round_prefer_floor": lambda place: math.ceil(place - _HALF),
-            "round_prefer_ceil": lambda place: math.floor(place + _HALF),
-        }[node.get("nearest_mode")]
-        lowest, highest = pick(places[0]), pick(places[-1])
-    elif stride == 1:
-        late = sum(place < 0 for place in places)
-        return Window(2 * radius, 1, radius - 1, burst, -late), (radius - 1) * burst + late
-    else:
-        radius = math.ceil(radius / min(scale, Fraction(1))) if node.get("antialias") else radius
-        lowest, highest = math.floor(places[0]) + 1 - radius, math.floor(places[-1]) + radius
-    behind, ahead = max(-(lowest // stride), 0), max(highest // stride, 0)
-    return Window((behind + 1 + ahead) * stride, stride, behind * stride, burst), behind * burst

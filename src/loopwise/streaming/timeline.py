@@ -40,6 +40,9 @@ class Timeline:
     ready: int = 0  # Reads are wrong before this chunk: a mirrored start needs later frames.
     outer: int = 1  # The axis holds this many sequences one after another, as [batch * time] does.
     uniform: bool = False  # All frames are the same.
+    # What frame 0 stands for, if that moves with the length, as in a window of relative positions.
+    # Such frames are read by what they stand for, in opening spans.
+    origin: Dim = 0
 
     @property
     def due(self) -> int:
@@ -74,10 +77,17 @@ class Timeline:
         return span.between(span.start - behind, stop)
 
 
+def counted_from_the_end() -> Refusal:
+    return Refusal(
+        "works on positions that are counted from the end of the input",
+        "Count them from the start, or use them only as distances in attention",
+    )
+
+
 def aligned(lines: Sequence[Timeline]) -> Timeline:
     """The timeline of a result that needs the same frame of each of `lines`."""
     varying = [line for line in lines if not line.uniform] or lines
-    if len({(line.frames, line.outer) for line in varying}) > 1:
+    if len({(line.frames, line.outer, line.origin) for line in varying}) > 1:
         raise Refusal(
             "combines values whose frames do not line up in time",
             "Give time an axis of its own in both",
@@ -99,6 +109,12 @@ class Window(NamedTuple):
     before: int = 0
     burst: int = 1
     crop: int = 0
+    needs: Sequence[int] = ()  # If not all: for each frame of a burst, how many of them it needs.
+
+    def stop_for(self, frame: int) -> int:
+        """Where the inputs that an output needs end."""
+        burst, place = divmod(frame + self.crop, self.burst)
+        return burst * self.stride - self.before + (self.needs[place] if self.needs else self.reach)
 
     def follow(self, source: Timeline, length: Dim) -> Timeline:
         """The timeline of the result, with the least delay that its source allows."""
@@ -107,12 +123,16 @@ class Window(NamedTuple):
                 f"steps by {self.stride} frames, but a chunk brings it {source.frames}",
                 f"Make the chunk {self.stride} times as long",
             )
+        if source.origin != 0 and (self.reach, self.stride, self.burst) != (1, 1, 1):
+            raise counted_from_the_end()
         frames = source.frames // self.stride * self.burst
         delay = None
         if source.delay is not None:
             bursts = (source.frames - source.delay + self.before - self.reach) // self.stride + 1
             delay = frames - (bursts * self.burst - self.crop)
-        return Timeline(frames, length, delay, source.ready, source.outer)
+            while self.stop_for(frames - delay) <= source.frames - source.delay:
+                delay -= 1
+        return Timeline(frames, length, delay, source.ready, source.outer, origin=source.origin)
 
     def sources(self, span: Span) -> tuple[Span, int]:
         """The inputs of the bursts that cover `span`, and where in those bursts it starts."""
@@ -128,6 +148,7 @@ class Band(NamedTuple):
     lowest: Sequence[int]
     highest: Sequence[int]
     keys: int  # Added by each chunk.
+    burst: int = 1  # The most that come into sight from one query to the next.
 
     def sources(self, queries: Span) -> Span:
         places = [divmod(query, len(self.lowest)) for query in range(queries.start, queries.stop)]

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from loopwise.graph import Dim, TensorType, Value
 from loopwise.streaming.draft import Draft
 from loopwise.streaming.emitter import sizes
-from loopwise.streaming.timeline import Span, Timeline, Window
+from loopwise.streaming.timeline import Span, Timeline, Window, counted_from_the_end
 
 # What stands in for the frames of a span that lie beyond an end. It broadcasts against them.
 Fill: TypeAlias = Callable[[Span], Value]
@@ -101,6 +101,18 @@ def held(draft: Draft, value: Value) -> Value:
     return carry.next
 
 
+def first_frames(draft: Draft, source: Track, count: int) -> Value:
+    """The first frames, as a value with no time axis. The stream opens once they have come."""
+    _require_ends(draft, source)
+    span = Span(0, count, opening=True)
+    if source.line.delay is None:
+        return source.read(span)
+    draft.awaited = max(draft.awaited, source.line.mirrored(count - 1).ready)
+    if draft.awaited > draft.first:  # This draft will be written again.
+        return Value("", source.type.dtype, source.shape(span))
+    return held(draft, source.read(span))
+
+
 def keep(draft: Draft, track: Track) -> Track:
     """Compute each frame once, as early as it can be, and read it from a history after that."""
 
@@ -137,6 +149,15 @@ def unfolded(draft: Draft, track: Track, change: Callable[[Track], Track]) -> Tr
     return result
 
 
+def read_window(draft: Draft, source: Track, window: Window, span: Span) -> tuple[Value, int]:
+    """As `Window.sources`, but the frames themselves. Those that `span` does not need are zeros."""
+    inputs, skipped = window.sources(span)
+    frames = source.read(inputs.between(inputs.start, window.stop_for(span.stop - 1)))
+    if sizes(frames) == source.shape(inputs):
+        return frames, skipped
+    return draft.emit.window(frames, source.axis, 0, inputs.size), skipped
+
+
 def windowed(
     draft: Draft,
     source: Track,
@@ -150,19 +171,24 @@ def windowed(
     axis = source.axis if axis is None else axis
 
     def read(span: Span) -> Value:
-        inputs, skipped = window.sources(span)
-        frames = source.read(inputs)
+        frames, skipped = read_window(draft, source, window, span)
         return draft.emit.take(compute(frames) if compute else frames, axis, skipped, span.size)
 
     line = window.follow(source.line, length)
     return Track(like, {axis: line}, read, [source], is_view=compute is None)
 
 
+def _require_ends(draft: Draft, source: Track) -> None:
+    draft.require_ends()
+    if source.line.origin != 0:
+        raise counted_from_the_end()
+
+
 def filled(draft: Draft, source: Track, before: Fill | None, after: Fill | None) -> Track:
     """`source` with something definite before its first frame, after its last, or both."""
     if before is None and after is None:
         return source
-    draft.require_ends()
+    _require_ends(draft, source)
     emit, axis = draft.emit, source.axis
     line = replace(draft.certain(source.line) if after else source.line, uniform=False)
 
@@ -205,7 +231,7 @@ def mirrored(draft: Draft, source: Track, mode: str, before: int, after: int) ->
     """`source` continued at its ends by its own frames, as the modes "edge" and "reflect" do."""
     if before <= 0 and after <= 0:
         return source
-    draft.require_ends()
+    _require_ends(draft, source)
     reflects = mode == "reflect"
     ahead = None if before <= 0 else before * reflects
     line = replace(draft.certain(source.line) if after > 0 else source.line, uniform=False)

@@ -15,7 +15,8 @@
 #define ${PREFIX}_LOOKAHEAD $lookahead
 
 /* Frames `first` to `first + count - 1` of an output are valid; the others have no meaning.
- * All are valid, except while the stream starts and while it is drained. */
+ * All are valid, except while the stream starts and while it is drained. An output that has to
+ * catch up at the start is longer: one push then gives the extra frames, and the others leave them. */
 typedef struct ${prefix}_range {
     size_t first, count;
 } ${prefix}_range;

@@ -1,0 +1,155 @@
+"""Replaces values that are computed from positions and lengths by formulas that stream.
+
+Less(Range(T), T)                    =>    Expand(true, [T])
+Gather(Range(T), Mul(Range(N), 2))   =>    Mul(Range(N), 2)
+ReduceSum(Expand(1, [T]))            =>    T
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from loopwise.graph import Dim, Graph, Node, Symbol, Value, dims
+from loopwise.graph.core import CONTENT_LIMIT
+from loopwise.kernel.tensors import loop_symbols
+from loopwise.ops import definition, infer_node
+from loopwise.ops.emitter import Emitter
+from loopwise.ops.framing import Trilu
+from loopwise.ops.generators import OfShape
+from loopwise.ops.labels import axis_labels
+from loopwise.ops.operands import rank_of, shape_of
+from loopwise.ops.reshaping import Reshaping
+from loopwise.ops.slicing import Slice, Split
+from loopwise.recurrence.form import count_to
+from loopwise.streaming.formulas import Formula, Formulas
+from loopwise.streaming.lengths import TimeAxis
+
+# For each comparison: its operands, in the order and with the margin of `left < right + margin`.
+_COMPARISONS = {
+    "Less": (0, 1, 0),
+    "LessOrEqual": (0, 1, 1),
+    "Greater": (1, 0, 0),
+    "GreaterOrEqual": (1, 0, 1),
+}
+
+
+def read_values(graph: Graph) -> set[Value]:
+    """Those whose elements an output needs. Of any other, at most the shape is."""
+    found = set(graph.outputs)
+    for node in reversed(graph.nodes()):
+        is_read = any(value in found and value.known is None for value in node.outputs)
+        if is_read and not isinstance(definition(node), OfShape):
+            found.update(filter(None, node.inputs))
+    return found
+
+
+class LengthEmitter(Emitter):
+    """Spells functions of the input's length."""
+
+    def __init__(self, graph: Graph, time: TimeAxis) -> None:
+        super().__init__(graph)
+        self.time = time
+
+    def size(self, dim: Dim, positions: Mapping[Symbol, Value] | None = None) -> Value:
+        values = dict(positions or {})
+        if self.time.mentions(dim):
+            x = next(x for x in self.graph.inputs if self.time.axes_of(x))
+            values[self.time.symbol] = self.extent(x, self.time.axes_of(x)[0])
+        return self.formula(dim, values)
+
+    def extent(self, x: Value, axis: int) -> Value:
+        return self("Gather", self("Shape", x), axis)
+
+
+def respell_counts(graph: Graph, time: TimeAxis) -> bool:
+    """Returns whether anything changed. The graph is inferred, and stays so."""
+    emit, formulas = LengthEmitter(graph, time), Formulas(time, time.shortest())
+    read, has_changed = read_values(graph), False
+    for node in graph.nodes():
+        if has_changed:
+            infer_node(node)
+        for value in node.outputs:
+            if value in read and value.weights is None and value.known is None:
+                uses, formula = list(value.uses), formulas.of(value)
+                if formula and (new := _Speller(emit, formulas, node, value).anew(formula)):
+                    for reader, slot in uses:
+                        emit.editor.set_input(reader, slot, new)
+                    has_changed = True
+    emit.sweep()
+    return has_changed
+
+
+class _Speller:
+    def __init__(self, emit: LengthEmitter, formulas: Formulas, node: Node, value: Value) -> None:
+        self.emit, self.formulas, self.time = emit, formulas, emit.time
+        self.node, self.value = node, value
+
+    def anew(self, formula: Formula) -> Value | None:
+        node, value = self.node, self.value
+        if not self.time.axes_of(value):
+            is_small = math.prod(dims.static(value.shape) or ()) <= CONTENT_LIMIT
+            new = self._spelled(formula) if is_small else None
+            return new if new and new.content is not None else None
+        if isinstance(formula.dim, int):
+            is_plain = node.op_type == "ConstantOfShape" or (
+                node.op_type == "Expand" and node.input(0).weights
+            )
+            return None if is_plain else self._spelled(formula)
+        if not self._has_length(formula):
+            return self._spelled(formula) if self._seems_to_need_the_end() else None
+        return self._before_an_end(formula) if node.op_type in _COMPARISONS else None
+
+    def _has_length(self, formula: Formula | None) -> bool:
+        return formula is not None and self.formulas.surplus in dims.symbols(formula.dim)
+
+    def _seems_to_need_the_end(self) -> bool:
+        op, labels = definition(self.node), axis_labels(self.node)
+        if op is None or labels is None or isinstance(op, Reshaping | Slice | Split | Trilu):
+            return False
+        for slot, x in enumerate(self.node.inputs):
+            if x and slot not in op.static_operands:
+                own = labels.of_operand(slot)
+                mixed = (axis >= len(own) or own[axis] is None for axis in self.time.axes_of(x))
+                if any(mixed) or self._has_length(self.formulas.of(x)):
+                    return True
+        return False
+
+    def _along(self, vector: Value, axis: int) -> Value:
+        return self.emit.unsqueeze(vector, *range(1, rank_of(self.value) - axis))
+
+    def _like_the_value(self, x: Value) -> Value:
+        x, shape = self.emit.cast(x, self.value.dtype), dims.static(self.value.shape)
+        return self.emit("Expand", x, self.emit("Shape", self.value) if shape is None else shape)
+
+    def _spelled(self, formula: Formula) -> Value:
+        emit, positions = self.emit, {}
+        for axis, symbol in enumerate(formula.axes):
+            if isinstance(symbol, Symbol) and symbol in dims.symbols(formula.dim):
+                positions[symbol] = self._along(count_to(emit, emit.extent(self.value, axis)), axis)
+        return self._like_the_value(emit.size(self.formulas.outward(formula.dim), positions))
+
+    def _before_an_end(self, formula: Formula) -> Value | None:
+        """`position < end`, for an end that keeps near the last frame, is padding after it."""
+        emit, (*slots, margin) = self.emit, _COMPARISONS[self.node.op_type]
+        gap: Dim = margin
+        for slot, sign in zip(slots, (-1, 1), strict=True):
+            x = self.node.input(slot)
+            if (own := self.formulas.of(x)) is None:
+                return None
+            gap += sign * own.at(formula.axes[len(formula.axes) - rank_of(x) :])
+        moving = dims.symbols(gap).intersection(loop_symbols(formula.axes))
+        step = dims.stride(gap, *moving) if len(moving) == 1 else None
+        if step not in (-1, 1):
+            return None
+        (symbol,) = moving
+        axis, start = formula.axes.index(symbol), dims.substitute(gap, {symbol: 0})
+        end = dims.maximum(self.formulas.outward(start if step == -1 else 1 - start), 0)
+        size = shape_of(self.value)[axis]
+        if not self.time.rate(size) or self.time.rate(end) != self.time.rate(size):
+            return None
+        kept = dims.minimum(end, size)
+        ones = emit("Expand", np.ones((), np.int64), emit.reshape(emit.size(kept), [1]))
+        rest = emit.reshape(emit.size(size - kept), [1])
+        inside = emit("Pad", ones, emit.concat([emit.sizes([0]), rest]))
+        return self._like_the_value(self._along(emit("Equal", inside, int(step == -1)), axis))
