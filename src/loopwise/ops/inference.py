@@ -11,9 +11,11 @@ from loopwise.errors import ModelError
 from loopwise.graph import Array, Dim, Graph, Node, Symbol, TensorType, Value, Weights, dims
 from loopwise.graph.core import CONTENT_LIMIT
 from loopwise.graph.types import CODE_OF_DTYPE
+from loopwise.ops.baked_lengths import baked_length_advice
 from loopwise.ops.base import Arrays, Invalid, Op, Undetermined, definition
 
 _DEEPEST_DIM = 8  # A dimension with quotients and extremes nested deeper counts as unknown.
+_USUAL_ADVICE = "Check the shapes that the model is given, or export it again."
 
 
 def infer_graph(graph: Graph) -> None:
@@ -46,9 +48,9 @@ def infer_node(node: Node) -> None:
             value.dtype, value.shape = dtype, None
     except Invalid as reason:
         operands = ", ".join(str(value) for value in node.operands if value) or "nothing"
+        advice = baked_length_advice(node) or _USUAL_ADVICE
         raise ModelError(
-            f"{node} cannot run, because {reason}.\n  It reads {operands}.\n  "
-            "Check the shapes that the model is given, or export it again."
+            f"{node} cannot run, because {reason}.\n  It reads {operands}.\n  {advice}"
         ) from None
 
 
