@@ -3,8 +3,6 @@
 python examples/torch_to_stream.py
 """
 
-import io
-
 import numpy as np
 import torch
 from torch import nn
@@ -31,22 +29,12 @@ def main():
     torch.manual_seed(0)
     module, audio = Denoiser().eval(), torch.randn(1, 1, 16_000)
 
-    # The one thing that matters in the export: time is a dynamic axis.
-    exported = io.BytesIO()
-    torch.onnx.export(
-        module,
-        (audio,),
-        exported,
-        input_names=["audio"],
-        output_names=["clean"],
-        dynamic_axes={"audio": {2: "time"}},
-        dynamo=False,
-    )
-    stream = lw.stream(exported.getvalue(), time={"audio": 2}, chunk=160)
+    graph = lw.from_torch(module, {"audio": audio[..., :1600]}, time={"audio": 2})
+    stream = lw.stream(graph, time={"audio": 2}, chunk=160)
 
     # 10 ms at a time, as a sound card would deliver them.
-    parts = [stream.push({"audio": block.numpy()})["clean"] for block in audio.split(160, dim=2)]
-    live = np.concatenate([*parts, stream.flush()["clean"]], axis=2)
+    parts = [stream.push({"audio": block.numpy()})["output"] for block in audio.split(160, dim=2)]
+    live = np.concatenate([*parts, stream.flush()["output"]], axis=2)
 
     offline = module(audio).detach().numpy()
     np.testing.assert_allclose(live, offline, rtol=0, atol=1e-4)

@@ -17,6 +17,7 @@ from .compat.session_options import set_seed as set_seed
 from .compat.session_types import ModelMetadata as ModelMetadata
 from .compat.session_types import NodeArg as NodeArg
 from .errors import FeedError as FeedError
+from .errors import LengthWarning as LengthWarning
 from .errors import LoopwiseError as LoopwiseError
 from .errors import ModelError as ModelError
 from .errors import OptionError as OptionError
@@ -48,4 +49,5 @@ from .tools.optimize import optimize_file as optimize_file
 from .tools.plan import Plan as Plan
 from .tools.plan import plan as plan
 from .tools.quantize.entry import quantize as quantize
+from .tools.torch.entry import from_torch as from_torch
 from .version import __version__ as __version__

@@ -32,6 +32,10 @@ class RecompileWarning(UserWarning):
     """Each new size or value of a feed costs a compile."""
 
 
+class LengthWarning(UserWarning):
+    """The graph of a module refuses some lengths that the module takes, or is unchecked there."""
+
+
 def quoted(names: Iterable[object]) -> str:
     return ", ".join(f'"{name}"' for name in names) or "none"
 

@@ -1,3 +1,4 @@
+import json
 import os
 import runpy
 import subprocess
@@ -35,7 +36,9 @@ def example(monkeypatch, capsys):
     [
         "custom_transform.py",
         "custom_cell.py",
-        pytest.param("torch_to_stream.py", marks=needs("torch")),
+        pytest.param(
+            "torch_to_stream.py", marks=[needs("onnxscript"), pytest.mark.xdist_group("torch")]
+        ),
     ],
 )
 def test_an_example_passes_its_own_check(example, name):
@@ -56,6 +59,40 @@ def test_the_streamed_frames_are_those_of_a_centred_stft(length):
     blocks = (x[start : start + 256] for start in range(0, length, 256))
     expected = np.lib.stride_tricks.sliding_window_view(np.pad(x, 256, "reflect"), 512)[::256]
     np.testing.assert_array_equal(list(frames(blocks)), expected)
+
+
+def test_piper_is_streamed_behind_its_front_half(example, tmp_path):
+    model = parse(
+        """g (int64[1, N] input, int64[1] input_lengths, float[3] scales) => (float[1,1,S] output) {
+            found = Gather(table, input)
+            sounds = Transpose <perm = [0, 2, 1]> (found)
+            total = ReduceSum(sounds, time)
+            count = Cast <to = 1> (input_lengths)
+            slowness = Gather(scales, second)
+            duration = Mul(count, slowness)
+            mean = Div(total, duration)
+            "/Mul_7_output_0" = Sub(sounds, mean)
+            wide = ConvTranspose <strides = [4], pads = [2, 2]> ("/Mul_7_output_0", up)
+            "/dec/Tanh_output_0" = Tanh(wide)
+            output = Identity("/dec/Tanh_output_0")
+        }""",
+        table=noise(200, 3),
+        time=[2],
+        second=1,
+        up=noise(3, 1, 8),
+    )
+    onnx.save(model, voice := tmp_path / "voice.onnx")
+    symbols = {symbol: [at] for at, symbol in enumerate("_^$ab")}
+    settings = {"audio": {"sample_rate": 8000}, "phoneme_id_map": symbols}
+    (tmp_path / "voice.onnx.json").write_text(json.dumps(settings))
+
+    printed = example("stream_piper.py", voice, tmp_path / "out.wav", "--phonemes", "abba" * 3)
+    assert "First audio after" in printed
+    ids = np.array([[1, 0, *[3, 0, 4, 0, 4, 0, 3, 0] * 3, 2]])
+    feeds = {"input": ids, "input_lengths": np.array([ids.size]), "scales": np.ones(3, "f")}
+    samples, rate = soundfile.read(tmp_path / "out.wav", dtype="float32")
+    assert rate == 8000
+    assert_close({"output": samples[None, None]}, reference(model, feeds))
 
 
 ON_A_LOCAL_CLUSTER = """
