@@ -98,7 +98,7 @@ class Graph(Layers, Operators, Network):
         everything = super().families()
         if self.style == "large":
             heavy = self.add_plain_conv, self.add_attention, self.add_matmul, self.add_dense
-            everything += [self.add_short_time_transform] * 8
+            everything += [self.add_short_time_transform] * 8 + [self.add_narrow_layer] * 20
             return everything + [*heavy] * 20 + [self.add_unary, self.add_binary] * 10
         if self.style == "convolutional":
             return everything + [self.add_plain_conv] * 2 * len(everything)

@@ -1,9 +1,14 @@
 """Steps of a random graph that are layers of a network. `operators.py` says what a step is."""
 
 import numpy as np
+from onnx import TensorProto, helper
 
 _COORDINATES = ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel")
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+_CODES = (
+    *((TensorProto.INT8, -128, 128), (TensorProto.UINT8, 0, 256)),
+    *((TensorProto.INT4, -8, 8), (TensorProto.UINT4, 0, 16)),
+)
 _EINSUMS = {
     2: ("ab,cb->ac", "ab,ac->bc", "ab,ab->a", "ab,ab->"),
     3: ("abc,adc->abd", "abc,abd->dca", "abc,abc->cb", "...c,...c->..."),
@@ -186,7 +191,10 @@ class Layers:
         sizes, window = [shape[-1], self.pick(*self.sizes)], {}
         if is_conv:
             window = self.window(len(shape) - 2)
-            sizes = [sizes[1], shape[1], *window["kernel_shape"]]
+            groups = window["group"] = self.pick(
+                *(n for n in (1, 1, 2, shape[1]) if shape[1] % n == 0)
+            )
+            sizes = [-(-sizes[1] // groups) * groups, shape[1] // groups, *window["kernel_shape"]]
         # Without VNNI, ONNX Runtime saturates sums of two products of larger weights.
         weights = self.numbers.integers(-63, 64, sizes).astype(np.int8)
         grid, op = (np.float32(0.01), np.int8(self.pick(0, 0, 3))), ("MatMul", "Conv")[is_conv]
@@ -199,6 +207,49 @@ class Layers:
                 return self.node(f"QLinear{op}", x, scale, zero, weights, *grid, *result, **window)
         operands = (x, scale, zero), (weights, *grid)
         return self.node(op, *(self.node("DequantizeLinear", *each) for each in operands), **window)
+
+    def narrow_weights(self, *shape, fan_in):
+        """Weights in 16, 8 or 4 bits, behind the node that widens them."""
+        weights = self.normal(*shape, fan_in=fan_in)
+        if self.chance(0.15):  # Float32 that fits bfloat16.
+            return (weights.view(np.uint32) & 0xFFFF0000).view(np.float32)
+        if self.chance(0.25):
+            kind = self.pick(TensorProto.FLOAT16, TensorProto.BFLOAT16)
+            halves = weights.astype(helper.tensor_dtype_to_np_dtype(kind))
+            return self.node("Cast", halves, to=TensorProto.FLOAT)
+        kind, low, high = self.pick(*_CODES[: 4 if self.opset >= 21 else 2])
+        axis, block = self.axis(shape), self.pick(0, 16, 32) * (self.opset >= 21)
+        sizes = self.pick((), *[(shape[axis],)] * (self.opset >= 13))
+        if block:
+            sizes = (*shape[:axis], -(-shape[axis] // block), *shape[axis + 1 :])
+        dtype = helper.tensor_dtype_to_np_dtype(kind)
+        codes, zeros = (self.numbers.integers(low, high, n).astype(dtype) for n in (shape, sizes))
+        scales = np.asarray(self.positive(*sizes) / high / fan_in**0.5, np.float32)
+        given = codes, scales, self.pick("", zeros)
+        return self.node("DequantizeLinear", *given, axis=axis, block_size=block)
+
+    def add_narrow_layer(self, x, shape):
+        """A layer with enough narrow weights for them to stay narrow in native code."""
+
+        def width(others):
+            return -(-self.pick(4100, 20_000) // max(others, 32)) + self.pick(0, 3)
+
+        if len(shape) == 3 and self.chance(0.4):
+            taps = self.pick(1, 3, 4)
+            depth = shape[1] * taps
+            if self.chance(0.3):
+                weights = self.narrow_weights(shape[1], width(depth), taps, fan_in=depth)
+                return self.node("ConvTranspose", x, weights, strides=[self.pick(1, 2)])
+            weights = self.narrow_weights(width(depth), shape[1], taps, fan_in=depth)
+            return self.node("Conv", x, weights, pads=[taps - 1, 0])
+        depth, columns = shape[-1], width(shape[-1])
+        if self.chance(0.15):
+            rows = self.node("ArgMax", x, axis=len(shape) - 1, keepdims=0)
+            return self.node("Gather", self.narrow_weights(depth, columns, fan_in=1), rows)
+        if self.chance(0.5):
+            return self.node("MatMul", x, self.narrow_weights(depth, columns, fan_in=depth))
+        weights = self.narrow_weights(columns, depth, fan_in=depth)
+        return self.node("MatMul", x, self.node("Transpose", weights, perm=[1, 0]))
 
     def add_spectrum(self, x, shape):
         signal = self.node("Unsqueeze", x, [len(shape)])

@@ -13,6 +13,7 @@ from loopwise.errors import OptionError, quoted, suggestion
 Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
 Names: TypeAlias = Iterable[str] | str | None
 CycleDetection: TypeAlias = Literal["incremental", "fast", "full"]
+Precision: TypeAlias = Literal["float32", "bfloat16"]
 CacheOption: TypeAlias = bool | str | os.PathLike[str]
 
 IMPORTED_AT = time.time_ns()  # Before any pass. The cache distrusts source that is newer.
@@ -32,6 +33,7 @@ class Options:
     cache: bool | str = False  # Whether to use the disk cache, or its folder.
     inputs: tuple[str, ...] = ()  # The values at which the model is cut.
     outputs: tuple[str, ...] = ()
+    precision: Precision = "float32"  # To which products may round their operands.
 
     @staticmethod
     def of(
@@ -46,6 +48,7 @@ class Options:
         *,
         inputs: Names = None,
         outputs: Names = None,
+        precision: Precision = "float32",
     ) -> "Options":
         """Copies what the caller gave, and adds what the environment says."""
         if threads is not None and (not isinstance(threads, int) or threads < 1):
@@ -54,11 +57,8 @@ class Options:
             raise OptionError(f"`seed` must be an integer or None; it is {seed!r}.")
         if not isinstance(cache, bool | str | os.PathLike):
             raise OptionError(f"`cache` must be True, False or a folder; it is {cache!r}.")
-        if cycle_detection not in (modes := get_args(CycleDetection)):
-            raise OptionError(
-                f"`cycle_detection` must be one of {quoted(modes)}; it is {cycle_detection!r}."
-                + suggestion(cycle_detection, modes)
-            )
+        _require_choice("cycle_detection", cycle_detection, get_args(CycleDetection))
+        _require_choice("precision", precision, get_args(Precision))
         try:
             return Options(
                 {name: tuple(shape) for name, shape in (shapes or {}).items()},
@@ -71,6 +71,7 @@ class Options:
                 cache=cache if isinstance(cache, bool) else os.fsdecode(cache),
                 inputs=_value_names(inputs, "inputs"),
                 outputs=_value_names(outputs, "outputs"),
+                precision=precision,
             )
         except (AttributeError, TypeError, ValueError) as error:
             raise OptionError(
@@ -91,6 +92,14 @@ class Options:
                 f'Cannot skip "{name}": there is no such pass or rule.{suggestion(name, known)}\n'
                 f"  There are {quoted(known)}."
             )
+
+
+def _require_choice(option: str, given: object, choices: Sequence[str]) -> None:
+    if not isinstance(given, str) or given not in choices:
+        raise OptionError(
+            f"`{option}` must be one of {quoted(choices)}; it is {given!r}."
+            + suggestion(str(given), choices)
+        )
 
 
 def _value_names(names: Names, option: str) -> tuple[str, ...]:

@@ -150,13 +150,18 @@ def _hoist(graph: Graph, options: Options, target: Target) -> None:
     run("hoist from loops", hoist, graph, options)
 
 
+def _use_integers(graph: Graph, options: Options) -> None:
+    """Last of the passes on a graph, since it hides products from the others."""
+    if options.runs("integer_products"):
+        run("integer products", use_integer_products, graph)
+
+
 @compiling()
 def schedule(graph: Graph, options: Options, target: Target, members: int | None = None) -> Program:
     """The program of one stage: `recurrence.end_stage` has cut off what its results give sizes."""
     passed("end stage", graph)
     _hoist(graph, options, target)
-    if options.runs("integer_products"):  # Last, since it hides products from the other passes.
-        run("integer products", use_integer_products, graph)
+    _use_integers(graph, options)
     return schedule_items(lower_model(graph, options, target), options, target, members)
 
 
@@ -168,6 +173,7 @@ def schedule_chunks(model: ChunkModel, options: Options, target: Target) -> Prog
         graph.context.assumptions = Assumptions({})
         _simplify(graph, options)
         _hoist(graph, options, target)
+        _use_integers(graph, options)
     return schedule_items(lower_stream(model, options, target), options, target)
 
 

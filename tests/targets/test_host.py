@@ -85,3 +85,17 @@ def test_a_smaller_cache_gets_blocks_sooner():
         return any(isinstance(each, Loop) for each in flatten(program.commands))
 
     assert has_blocks(SMALL) and not has_blocks(TYPICAL_CACHES)
+
+
+def test_an_arm_processor_is_asked_for_its_dot_products(monkeypatch):
+    def sysctlbyname(name, value, *_):
+        value._obj.value = name == b"hw.optional.arm.FEAT_DotProd"
+
+    entries = {16: 1 << 20 | 3, 26: 1 << 14}
+    library = SimpleNamespace(getauxval=lambda at: entries[at.value], sysctlbyname=sysctlbyname)
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: library)
+    monkeypatch.setattr(host.llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
+    for system, ending in (("linux", ",+dotprod,+bf16"), ("darwin", ",+dotprod")):
+        with monkeypatch.context() as patch:
+            patch.setattr(host.sys, "platform", system)
+            assert host.host_processor.__wrapped__()[2].endswith(ending)

@@ -59,6 +59,7 @@ def reduced(kind: str, recipe: Recipe, **state: object) -> Reduced:
             "cache": bool(options.cache),  # A folder belongs to one machine.
             "inputs": options.inputs,
             "outputs": options.outputs,
+            "precision": options.precision,
         },
         "state": state,
     }

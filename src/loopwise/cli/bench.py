@@ -32,10 +32,12 @@ def bench(
     seconds: Annotated[float, typer.Option(min=0, help="How long to time each runtime.")] = 1.0,
     *,
     keywords: options.Keywords,
+    precision: options.PrecisionFlag = "float32",
     threads: options.ThreadsFlag = 1,
     cycle_detection: options.CycleDetectionFlag = "incremental",
 ) -> None:
     """Time a model beside the other runtimes that are installed. Missing feeds are random."""
+    keywords.update(precision=precision)
     start = time.perf_counter()
     compiled = loopwise.compile(
         model, threads=threads, cycle_detection=cycle_detection, cache=False, **keywords

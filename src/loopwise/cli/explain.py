@@ -25,6 +25,7 @@ def explain(
     *,
     streaming: options.Keywords,
     keywords: options.Keywords,
+    precision: options.PrecisionFlag = "float32",
 ) -> None:
     """Show what the compiler did, and where the time goes. Missing feeds are made up."""
     from loopwise.cli.explaining import show_explanation
@@ -32,6 +33,7 @@ def explain(
     if html is not None:
         _require_page_name(html)
         require_inputs_kept(html, model, feed_paths(feeds))
+    keywords.update(precision=precision)
     found = show_explanation(model, feeds or (), top, seconds, streaming, keywords)
     if html is not None:
         with drafted(html) as draft:

@@ -24,6 +24,7 @@ def export(
     *,
     streaming: options.Keywords,
     keywords: options.Keywords,
+    precision: options.PrecisionFlag = "float32",
     seed: options.SeedFlag = None,
     cycle_detection: options.CycleDetectionFlag = "incremental",
 ) -> None:
@@ -33,6 +34,7 @@ def export(
         out,
         name=name,
         target=target,
+        precision=precision,
         seed=seed,
         cycle_detection=cycle_detection,
         **streaming,

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from loopwise.errors import OptionError, printable
-from loopwise.options import CycleDetection
+from loopwise.options import CycleDetection, Precision
 
 Keywords: TypeAlias = dict[str, Any]
 Command: TypeAlias = Callable[..., None]
@@ -46,6 +46,9 @@ CacheFlag = Annotated[
 ]
 CycleDetectionFlag = Annotated[
     CycleDetection, typer.Option("--cycle-detection", help="How in-place choices are proved safe.")
+]
+PrecisionFlag = Annotated[
+    Precision, typer.Option("--precision", help="What products may round their operands to.")
 ]
 TimeFlag = Annotated[
     list[str] | None, typer.Option("--time", metavar="NAME:AXIS", help="An input's time axis.")

@@ -25,7 +25,8 @@ def _onnxruntime(path: Path, feeds: Feeds, threads: int) -> PeerRun:
     return partial(session.run, [output.name for output in session.get_outputs()], dict(feeds))
 
 
-def _openvino(path: Path, feeds: Feeds, threads: int) -> PeerRun:
+def load_openvino(path: Path, feeds: Feeds, threads: int, *, is_exact: bool = True) -> PeerRun:
+    """Unless it `is_exact`, it runs as it comes: in bfloat16, where the processor has that."""
     # Importing its converter would send usage data, which a benchmark must not do unasked.
     sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
     import openvino
@@ -34,7 +35,8 @@ def _openvino(path: Path, feeds: Feeds, threads: int) -> PeerRun:
     model = core.read_model(str(path))
     used = {name: feeds[name] for port in model.inputs for name in port.names if name in feeds}
     model.reshape({name: list(array.shape) for name, array in used.items() if array.ndim})
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    settings: dict[str, object] = {"INFERENCE_NUM_THREADS": threads}
+    settings |= {"INFERENCE_PRECISION_HINT": "f32"} if is_exact else {}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda: request.infer(used, share_inputs=True).to_tuple()
 
@@ -55,7 +57,7 @@ def _tract(path: Path, feeds: Feeds, threads: int) -> PeerRun:
 
 _PEERS: dict[str, tuple[str, Callable[[Path, Feeds, int], PeerRun]]] = {
     "ONNX Runtime": ("onnxruntime", _onnxruntime),
-    "OpenVINO": ("openvino", _openvino),
+    "OpenVINO": ("openvino", load_openvino),
     "tract": ("tract", _tract),
 }
 

@@ -57,6 +57,7 @@ def run(
     encoding: EncodingFlag = None,
     *,
     keywords: options.Keywords,
+    precision: options.PrecisionFlag = "float32",
     threads: options.ThreadsFlag = None,
     seed: options.SeedFlag = None,
     cycle_detection: options.CycleDetectionFlag = "incremental",
@@ -64,6 +65,7 @@ def run(
 ) -> None:
     """Run a model once on arrays, or stream a recording through it."""
     keywords.update(threads=threads, seed=seed, cycle_detection=cycle_detection, cache=cache)
+    keywords.update(precision=precision)
     if out is not None:
         require_inputs_kept(out, model, feed_paths(feeds))
     if feeds and any(map(is_recording, feed_paths(feeds))):

@@ -17,12 +17,14 @@ def warm(
     feeds: options.ArrayFiles = None,
     *,
     keywords: options.Keywords,
+    precision: options.PrecisionFlag = "float32",
     threads: options.ThreadsFlag = None,
     cycle_detection: options.CycleDetectionFlag = "incremental",
 ) -> None:
     """Compile a model for all sizes, into the cache. Missing feeds are made up."""
     if (cache := Cache.chosen(True)) is None:
         raise OptionError(f"The cache is off, so nothing would be kept.\n  {_REMEDY}")
+    keywords.update(precision=precision)
     compiled = loopwise.compile(model, threads=threads, cycle_detection=cycle_detection, **keywords)
     first_that_runs(compiled.warm, compiled.inputs, read_feeds(feeds or (), compiled.inputs), {})
     cache.store(key := ("warm", str(model)), True)

@@ -1,46 +1,76 @@
-"""The primitive "dot": each lane adds four products of an unsigned and a signed byte to a sum."""
+"""The primitives on words that hold several narrow numbers: their products, and their making."""
+
+from collections.abc import Sequence
+from typing import cast, get_args
 
 import numpy as np
 
-from loopwise.codegen.instructions import Instructions, Register
+from loopwise.codegen.instructions import Instructions, Register, literals
 from loopwise.graph.types import INT32
-from loopwise.targets.target import Target
+from loopwise.targets.target import Product, Target
 
+WORD_PRIMITIVES = frozenset({*get_args(Product), "pair", "spread"}) - {"fma"}
 _INT8, _INT16 = np.dtype(np.int8), np.dtype(np.int16)
+_FEWEST_LANES = 4  # Of any instruction.
 
 
-def dot(
-    code: Instructions, target: Target, left: Register, right: Register, total: Register
+def word_primitive(
+    code: Instructions, target: Target, op: str, args: Sequence[Register]
 ) -> Register:
-    lanes = total.lanes
-    native = target.dot_product(lanes)
-    operands, name = (native.operands, native.intrinsic) if native else (None, "")
+    if args[0].lanes == 1:
+        wide = [code.splat(arg, _FEWEST_LANES) for arg in args]
+        return code.extract(word_primitive(code, target, op, wide), 0)
+    if op == "pair":
+        return _pair(code, *args)
+    if op == "spread":
+        return _viewed(code, code.cast(_viewed(code, args[0], _INT8), _INT16), INT32)
+    return _dot(code, target, cast(Product, op), *args)
 
-    def split(x: Register, dtype: np.dtype[np.signedinteger]) -> Register:
-        narrow = Register("", dtype, lanes * 4 // dtype.itemsize)
-        return code.emit(f"bitcast {x} to {narrow.type}", dtype, narrow.lanes)
 
-    def by(instruction: str, x: Register, number: int) -> Register:
-        return code.binary(instruction, x, code.like(x, number))
+def _viewed(code: Instructions, x: Register, dtype: np.dtype[np.signedinteger]) -> Register:
+    result = Register("", dtype, x.lanes * x.dtype.itemsize // dtype.itemsize)
+    return code.emit(f"bitcast {x} to {result.type}", dtype, result.lanes)
 
-    if operands == "u8*i8":
-        return code.call(name, total, [total, split(left, _INT8), split(right, _INT8)])
-    if operands == "i16*i16":
-        # The instruction for bytes saturates, so even and odd bytes go through that for words.
-        unsigned, signed = split(left, _INT16), split(right, _INT16)
-        even = by("and", unsigned, 255), by("ashr", by("shl", signed, 8), 8)
-        for pair in (even, (by("lshr", unsigned, 8), by("ashr", signed, 8))):
-            products = code.call(name, total, pair)
-            total = code.binary("add", total, products)
+
+def _pair(code: Instructions, low: Register, high: Register) -> Register:
+    lanes, kind = low.lanes, f"<{2 * low.lanes} x bfloat>"
+    halves = code.line(f"fptrunc {code.shuffle(low, high, range(2 * lanes))} to {kind}")
+    picks = literals([at // 2 + at % 2 * lanes for at in range(2 * lanes)], INT32)
+    mixed = code.line(f"shufflevector {kind} {halves}, {kind} poison, {picks}")
+    return code.emit(f"bitcast {kind} {mixed} to <{lanes} x i32>", INT32, lanes)
+
+
+def _dot(
+    code: Instructions,
+    target: Target,
+    product: Product,
+    left: Register,
+    right: Register,
+    total: Register,
+) -> Register:
+    native = target.dot_product(product, total.lanes)
+    if native is None or native.is_by_halves:
+        assert product == "i16*i16"
+        for shift in (0, 16):
+            halves = [
+                code.cast(code.binary("lshr", x, code.like(x, shift)), _INT16)
+                for x in (left, right)
+            ]
+            if native:
+                terms = code.call(native.intrinsic, total, halves)
+            else:
+                terms = code.binary("mul", *(code.cast(x, INT32) for x in halves))
+            total = code.binary("add", total, terms)
         return total
-    if operands == "i8*i8":
-        # Both sides must be signed: u * w == (u - 128) * w - (-128) * w.
-        weights = split(right, _INT8)
-        shift = code.call(name, total, [code.like(total, 0), code.like(weights, -128), weights])
-        shifted = code.call(name, total, [total, by("xor", split(left, _INT8), -128), weights])
-        return code.binary("sub", shifted, shift)
-    for byte in range(4):
-        factor = by("and", by("lshr", left, 8 * byte), 255)._replace(dtype=INT32)
-        weight = by("ashr", by("shl", right, 24 - 8 * byte), 24)
-        total = code.binary("add", total, code.binary("mul", factor, weight))
-    return total
+    if product == "bf16*bf16":
+        kind = f"<{2 * total.lanes} x bfloat>"
+        pairs = [(kind, code.line(f"bitcast {x} to {kind}")) for x in (left, right)]
+        call = code.call_text(total.type, native.intrinsic, [total.argument, *pairs])
+        return code.emit(call, total.dtype, total.lanes)
+    factors = [_viewed(code, x, _INT16 if product == "i16*i16" else _INT8) for x in (left, right)]
+    if product in ("u8*i8", "i8*i8"):
+        return code.call(native.intrinsic, total, [total, *factors])
+    sums = _viewed(code, total, _INT16) if product == "short" else total
+    return _viewed(
+        code, code.binary("add", sums, code.call(native.intrinsic, sums, factors)), INT32
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loopwise.codegen.clock import read_clock
-from loopwise.codegen.dot_products import dot
+from loopwise.codegen.dot_products import WORD_PRIMITIVES, word_primitive
 from loopwise.codegen.instructions import Instructions, Register, literal, literals, type_name
 from loopwise.codegen.memory import Lanes, stored_type
 from loopwise.codegen.nibbles import nibble
@@ -308,8 +308,8 @@ class FunctionWriter:
             return self.value(1 / (1 + apply("exp", -node.args[0])))
         lanes = max([arg.lanes for arg in args])
         args = [self.widen(arg, lanes) for arg in args]
-        if node.op == "dot":
-            return dot(self.code, self.target, *args)
+        if node.op in WORD_PRIMITIVES:
+            return word_primitive(self.code, self.target, node.op, args)
         if node.op == "nibble":
             return nibble(self.code, self.target, *args)
         return self.code.primitive(node.op, node.dtype, args)

@@ -32,7 +32,7 @@ class Runs(NamedTuple):
 
 
 def is_summed_in_runs(fold: Reduce) -> bool:
-    return fold.is_contraction and fold.dtype == FLOAT32
+    return fold.is_contraction and fold.args[-1].dtype == FLOAT32
 
 
 def runs_by_blocks(

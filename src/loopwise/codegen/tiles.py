@@ -457,7 +457,7 @@ class _TileValues:
         last = split_scale(last)[0] if is_scaled else last
         args = [self.value(arg, place) for arg in (*others, last)]
         if fold.is_contraction:
-            result = multiply_add(args[0], args[1], total)
+            result = multiply_add(args[0], args[1], total, fold.product)
         else:
             result = apply(fold.op, total, *args)
         if self.vector in fold.axes and self.real_lanes(place) != self.lanes:

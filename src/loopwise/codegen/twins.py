@@ -65,7 +65,7 @@ class CellKey:
         if isinstance(node, Index):
             return self._dim(node.dim)
         assert isinstance(node, Reduce)
-        return node.op, tuple(map(self._dim, node.axes)), node.running
+        return node.op, tuple(map(self._dim, node.axes)), node.running, node.product
 
     def _dim(self, dim: Dim | None) -> Hashable:
         if not isinstance(dim, Expr):

@@ -9,7 +9,7 @@ from loopwise.api import pickles
 from loopwise.jit.recipe import Recipe
 from loopwise.jit.runner import Runner
 from loopwise.limits import model_in_memory
-from loopwise.options import CacheOption, CycleDetection, Names, Options, Shapes
+from loopwise.options import CacheOption, CycleDetection, Names, Options, Precision, Shapes
 
 if TYPE_CHECKING:
     from loopwise.frontends.sources import ModelSource
@@ -56,6 +56,7 @@ def compile(
     constants: Mapping[str, Any] | None = None,
     skip: Names = None,
     preserve: Names = None,
+    precision: Precision = "float32",
     threads: int | None = None,
     seed: int | None = None,
     cycle_detection: CycleDetection = "incremental",
@@ -67,6 +68,7 @@ def compile(
     `shapes` fixes or names input dimensions, `constants` fixes the values of inputs, `skip` turns
     off passes by name, and `preserve` keeps nodes and values from being rewritten. `threads` is an
     upper limit. `cycle_detection` is how in-place choices are proved safe.
+    `precision="bfloat16"` lets products round their operands to that type.
     `seed` makes the sequence of random draws the same in each model that is compiled with it.
     `cache` says whether compiled code is kept on disk for later processes, or names the folder.
     """
@@ -81,5 +83,6 @@ def compile(
         cache,
         inputs=inputs,
         outputs=outputs,
+        precision=precision,
     )
     return Model(model, options)

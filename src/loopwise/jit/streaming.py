@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from loopwise.jit.recipe import Recipe
 from loopwise.jit.stream_sources import ChunkSource, StepSource
 from loopwise.limits import model_in_memory
-from loopwise.options import CacheOption, CycleDetection, Names, Options, Shapes
+from loopwise.options import CacheOption, CycleDetection, Names, Options, Precision, Shapes
 from loopwise.runtime.chunk_stream import ChunkStream
 from loopwise.runtime.step_stream import StepStream
 from loopwise.runtime.stream import Stream
@@ -33,6 +33,7 @@ def stream(
     constants: Mapping[str, Any] | None = None,
     skip: Names = None,
     preserve: Names = None,
+    precision: Precision = "float32",
     threads: int | None = None,
     seed: int | None = None,
     cycle_detection: CycleDetection = "incremental",
@@ -55,6 +56,7 @@ def stream(
         cache,
         inputs=inputs,
         outputs=outputs,
+        precision=precision,
     )
     recipe = Recipe.of(model, options)
     if state is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -109,6 +109,8 @@ class Methods:
     target: Target
     allows_fft: bool
     tiles: Mapping[Node, Tiles]  # Of the convolutions that use Winograd's method.
+    allows_bfloat16: bool = False  # For the operands of products.
+    allows_integers: bool = True  # In the place of real products, where the model permits it.
 
 
 class Builder:
@@ -116,6 +118,13 @@ class Builder:
         self.methods = methods
         self.items: list[Item] = []
         self.origin = ""
+        self._made: dict[Hashable, Tensor] = {}  # In this block.
+
+    def shared(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        """The result of `make`, which is built once for each `key` in a block."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def compute(self, shape: Shape, formula: Formula) -> Tensor:
         axes = fresh_axes(shape)
@@ -188,12 +197,12 @@ class Builder:
 
     @contextmanager
     def inside(self, block: list[Item]) -> Iterator[None]:
-        outer, origin = self.items, self.origin
-        self.items = block
+        outer = self.items, self.origin, self._made
+        self.items, self._made = block, {}
         try:
             yield
         finally:
-            self.items, self.origin = outer, origin
+            self.items, self.origin, self._made = outer
 
     @contextmanager
     def repeat(self, name: str, count: Dim) -> Iterator[Symbol]:

@@ -23,3 +23,11 @@ def cast(x: Array, dtype: DType) -> Array:
         result = np.where(is_low | is_high | np.isnan(wide), 0, wide).astype(dtype)
         result[is_low], result[is_high] = limits.min, limits.max
         return result
+
+
+def bfloat16_bits(x: Array) -> Array:
+    """The bits of the bfloat16 nearest to each float32. A tie goes to the even one."""
+    bits = np.asarray(x).view(np.uint32)
+    with np.errstate(over="ignore"):
+        nearest = bits + (bits >> 16 & 1) + 0x7FFF >> 16
+    return np.where(np.isnan(x), 0x7FC0, nearest).astype(np.uint16)

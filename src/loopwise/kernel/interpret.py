@@ -9,7 +9,7 @@ import numpy as np
 from loopwise.graph import dims
 from loopwise.graph.dims import Symbol
 from loopwise.graph.types import Array
-from loopwise.kernel.casts import cast
+from loopwise.kernel.casts import bfloat16_bits, cast
 from loopwise.kernel.scalar import Apply, Const, Index, Scalar, walk
 from loopwise.kernel.tensors import Load, dims_of
 
@@ -23,11 +23,32 @@ def _power(base: Array, exponent: Array) -> Any:
     return np.where((base == -np.inf) & (exponent == 0.5), np.inf, np.power(base, exponent))
 
 
-def _dot(left: Array, right: Array, total: Array) -> Any:
-    for shift in range(0, 32, 8):
-        unsigned, signed = (left >> shift).astype(np.uint8), (right >> shift).astype(np.int8)
-        total = total + unsigned.astype(np.int32) * signed
+def _dot(first: type[np.integer], second: type[np.integer]) -> Callable[..., Any]:
+    def step(left: Array, right: Array, total: Array) -> Any:
+        for shift in range(0, 32, np.iinfo(first).bits):
+            total = total + np.int32((left >> shift).astype(first)) * (right >> shift).astype(
+                second
+            )
+        return total
+
+    return step
+
+
+def _short_dot(left: Array, right: Array, total: Array) -> Any:
+    dot = _dot(np.uint8, np.int8)
+    low, high = (dot(left >> shift & 0xFFFF, right >> shift, total >> shift) for shift in (0, 16))
+    return low & 0xFFFF | high << 16
+
+
+def _bfloat16_dot(left: Array, right: Array, total: Array) -> Any:
+    for shift in (0, 16):
+        first, second = (np.int32(x << shift & -1 << 16).view(np.float32) for x in (left, right))
+        total = total + first * second
     return total
+
+
+def _pair(low: Array, high: Array) -> Any:
+    return bfloat16_bits(low) | bfloat16_bits(high).astype(np.int32) << 16
 
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {
@@ -41,7 +62,13 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "min": np.minimum,
     "max": np.maximum,
     "fma": lambda left, right, addend: left * right + addend,
-    "dot": _dot,
+    "u8*i8": _dot(np.uint8, np.int8),
+    "i8*i8": _dot(np.int8, np.int8),
+    "i16*i16": _dot(np.int16, np.int16),
+    "bf16*bf16": _bfloat16_dot,
+    "short": _short_dot,  # Undefined if a half overflows.
+    "pair": _pair,  # Two numbers rounded to bfloat16, in one word.
+    "spread": lambda x: np.int32(x.astype(np.int8)) & 0xFFFF | np.int32(x >> 8) << 16,  # Two bytes.
     "scale": np.multiply,  # In a contraction, the second factor may multiply a sum of terms.
     "nibble": lambda word, _, above: word << above >> 28,  # Given the bits below and above it.
     "lt": np.less,

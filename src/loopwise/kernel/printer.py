@@ -210,7 +210,8 @@ class _Printer:
                 return f"{self.text(node.buffer)}[{place}]"
             case Reduce():
                 kind = "running" if node.running else "reduce"
-                return f"{kind}_{node.op}({' * '.join(args)} for {self._ranges(node.axes)})"
+                term = (" * " if node.product == "fma" else f" <{node.product}> ").join(args)
+                return f"{kind}_{node.op}({term} for {self._ranges(node.axes)})"
             case Apply(op=op) if op in _INFIX:
                 return f"({args[0]} {_INFIX[op]} {args[1]})"
             case Apply(op=op):

@@ -8,8 +8,9 @@ from loopwise.graph import dims
 from loopwise.graph.dims import Dim, Shape, Symbol
 from loopwise.graph.types import FLOAT32, FLOAT64
 from loopwise.kernel.interpret import is_constant, tabulate
-from loopwise.kernel.scalar import Const, Reduce, Scalar, identity, multiply_add
+from loopwise.kernel.scalar import Const, Reduce, Scalar, identity, multiply_add, sum_type
 from loopwise.kernel.tensors import Load, Position, extent, fresh_axes, loop_symbols, substitute
+from loopwise.targets.target import Product
 
 # A float32 sum of more terms than this could drift by 1e-4, so it is kept in float64.
 _SHORT_SUM = 2048
@@ -36,12 +37,15 @@ def running(op: str, axis: Dim, term: Scalar) -> Scalar:
     return Reduce(op, (axis,), (term.to(wide),), running=True).to(term.dtype)
 
 
-def contract(extents: Shape, factors: Callable[[Position], tuple[Scalar, Scalar]]) -> Scalar:
+def contract(
+    extents: Shape, factors: Callable[[Position], tuple[Scalar, Scalar]], product: Product = "fma"
+) -> Scalar:
     """The sum of the products of `factors` over all positions of `extents`."""
     axes = fresh_axes(extents)
     pair = list(factors(axes))
+    zero = Const(0, sum_type(product, pair[1].dtype))
     if 0 in extents or any(isinstance(factor, Const) and not factor.value for factor in pair):
-        return Const(0, pair[1].dtype)
+        return zero
     kept = []
     for axis in loop_symbols(axes):
         first, count = _nonzero_span(pair, axis)
@@ -53,9 +57,9 @@ def contract(extents: Shape, factors: Callable[[Position], tuple[Scalar, Scalar]
             kept.append(axis)
     summed = loop_symbols(tuple(kept))
     if summed:
-        return Reduce("add", summed, tuple(pair))
+        return Reduce("add", summed, tuple(pair), product=product)
     left, right = pair
-    return multiply_add(left, right, Const(0, right.dtype))  # A sum from 0 is never -0.
+    return multiply_add(left, right, zero, product)  # A sum from 0 is never -0.
 
 
 def _nonzero_span(factors: list[Scalar], axis: Symbol) -> tuple[int, Dim]:

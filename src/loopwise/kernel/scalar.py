@@ -9,11 +9,14 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from loopwise.graph.dims import Dim, Symbol
-from loopwise.graph.types import BOOL, INT64, DType
+from loopwise.graph.types import BOOL, FLOAT32, INT64, DType
 from loopwise.kernel.casts import cast
 from loopwise.kernel.printable import Printable
+from loopwise.targets.target import Product
 
 COMPARISONS = frozenset({"lt", "le", "eq"})
+# The terms that one step of a contraction adds.
+TERMS: dict[Product, int] = {"fma": 1, "u8*i8": 4, "i8*i8": 4, "i16*i16": 2, "bf16*bf16": 2}
 
 
 class Scalar(Printable):
@@ -161,23 +164,33 @@ class Apply(Scalar):
 class Reduce(Scalar):
     """A reduction: its argument folded with `op` over every position of `axes`. None nests.
 
-    A contraction has two arguments and sums their products: by "fma", or, of a uint32 and an int32
-    that each hold four bytes, by "dot". A running reduction is the prefix
-    form: its one axis is a loop of the kernel itself, and it gives the result so far.
+    A contraction has two arguments, and sums their products by the primitive `product`. A running
+    reduction is the prefix form: its one axis is a loop of the kernel itself, and it gives the
+    result so far.
     """
 
-    __slots__ = ("axes", "op", "running")
+    __slots__ = ("axes", "op", "product", "running")
 
     def __init__(
-        self, op: str, axes: tuple[Symbol, ...], args: tuple[Scalar, ...], running: bool = False
+        self,
+        op: str,
+        axes: tuple[Symbol, ...],
+        args: tuple[Scalar, ...],
+        running: bool = False,
+        product: Product = "fma",
     ) -> None:
-        super().__init__(args[-1].dtype, args)
+        super().__init__(sum_type(product, args[-1].dtype), args)
         self.op = op
         self.axes = axes
         self.running = running
+        self.product = product
 
     def rebuilt(self, args: tuple[Scalar, ...]) -> Scalar:
-        return Reduce(self.op, self.axes, args, self.running)
+        return Reduce(self.op, self.axes, args, self.running, self.product)
+
+    def over(self, axes: tuple[Symbol, ...]) -> Scalar:
+        """The same reduction along other loops."""
+        return Reduce(self.op, axes, self.args, self.running, self.product)
 
     @property
     def reductions(self) -> tuple[Reduce, ...]:
@@ -188,9 +201,13 @@ class Reduce(Scalar):
         return len(self.args) == 2
 
 
-def multiply_add(left: Scalar, right: Scalar, total: Scalar) -> Scalar:
+def sum_type(product: Product, factor: DType) -> DType:
+    return FLOAT32 if product == "bf16*bf16" else factor
+
+
+def multiply_add(left: Scalar, right: Scalar, total: Scalar, product: Product = "fma") -> Scalar:
     """One step of a contraction."""
-    return Apply("fma" if left.dtype == right.dtype else "dot", total.dtype, (left, right, total))
+    return Apply(product, total.dtype, (left, right, total))
 
 
 def split_scale(operand: Scalar) -> tuple[Scalar, Scalar | None]:

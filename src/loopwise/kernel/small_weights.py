@@ -49,10 +49,11 @@ def narrow_load(formula: Scalar) -> Load | None:
 
 
 def is_small(x: Tensor) -> bool:
-    return isinstance(x, View) and narrow_load(x.body) is not None and _is_known(x)
+    return isinstance(x, View) and narrow_load(x.body) is not None and is_known(x)
 
 
-def _is_known(x: Tensor) -> bool:
+def is_known(x: Tensor) -> bool:
+    """Whether all the elements of `x` can be computed while compiling."""
     axes = fresh_axes(x.shape)
     return dims.static(x.shape) is not None and is_constant(x[axes], loop_symbols(axes))
 
@@ -60,8 +61,14 @@ def _is_known(x: Tensor) -> bool:
 def table_of(x: Tensor) -> Array | None:
     """The elements of a constant, be it a buffer or small weights."""
     if isinstance(x, View) and is_small(x):
-        return _tabulated(x.body, x.axes)
+        return elements_of(x)
     return x.data if isinstance(x, Buffer) else None
+
+
+def elements_of(x: Tensor) -> Array:
+    """The elements of a tensor that `is_known`."""
+    axes = fresh_axes(x.shape)
+    return _tabulated(x[axes], axes)
 
 
 def _tabulated(formula: Scalar, axes: Position) -> Array:
@@ -75,7 +82,7 @@ def from_bfloat16(bits: Scalar) -> Scalar:
 
 def joined(parts: Sequence[Tensor], axis: int) -> Tensor | None:
     """Constants end to end, if some are small weights: codes join codes, and scales scales."""
-    if not any(map(is_small, parts)) or not all(map(_is_known, parts)):
+    if not any(map(is_small, parts)) or not all(map(is_known, parts)):
         return None
     parts = [part for part in parts if part.shape[axis]]
     length = dims.total(part.shape[axis] for part in parts)

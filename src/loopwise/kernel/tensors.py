@@ -203,7 +203,7 @@ def substitute(roots: Sequence[Scalar], values: Mapping[Symbol, Dim]) -> list[Sc
         if isinstance(node, Index):
             return as_scalar(dims.substitute(node.dim, values))
         if isinstance(node, Reduce) and any(axis in values for axis in node.axes):
-            return Reduce(node.op, renamed_loops(node.axes, values), node.args, node.running)
+            return node.over(renamed_loops(node.axes, values))
         return node
 
     return transform(roots, Scalar, change) if values else list(roots)

@@ -7,7 +7,7 @@ from loopwise.graph import Dim, Node, Shape, TensorType, dims
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, filled, view
 from loopwise.kernel.reductions import contract, fold
-from loopwise.kernel.scalar import Const, Scalar
+from loopwise.kernel.scalar import Const, Scalar, sum_type
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import replaced
 from loopwise.ops.base import AxisLabels, Op, Tensors, Types, Undetermined, operator
@@ -15,6 +15,7 @@ from loopwise.ops.fourier_bases import analyse, find_basis, synthesise
 from loopwise.ops.labels import mixing_all_but_batch
 from loopwise.ops.matmul import operand
 from loopwise.ops.operands import agree, require, require_shape, shape_of, unknown_shape
+from loopwise.ops.rounded_products import halved, rounded_factors
 from loopwise.ops.windows import (
     SlidingWindow,
     WindowReader,
@@ -24,6 +25,7 @@ from loopwise.ops.windows import (
     sliding_windows,
 )
 from loopwise.ops.winograd import convolve_by_tiles
+from loopwise.ops.words import Factors
 
 
 def convolution_shapes(node: Node, weights_slot: int = 1) -> tuple[Shape, tuple[int, ...]]:
@@ -47,12 +49,12 @@ def _with_bias(build: Builder, y: Tensor, bias: Tensor | None, like: Tensor) -> 
 
 
 def convolve(
-    build: Builder, x: Tensor, weights: Tensor, windows: Sequence[SlidingWindow], groups: int
+    build: Builder, factors: Factors, windows: Sequence[SlidingWindow], groups: int = 1
 ) -> Tensor:
+    """A convolution by the plain sum."""
+    x, weights, product = factors
     reader = WindowReader(build, x, windows, Const(0, x.dtype))
     filters, depth = weights.shape[:2]
-    if groups == 1 and (y := _convolve_by_fft(build, reader, weights)):
-        return y
 
     def element(at: Position) -> Scalar:
         batch, channel, outputs = at[0], at[1], at[2:]
@@ -63,13 +65,27 @@ def convolve(
                 reader.read(batch, first + k[-1], outputs, k[:-1]),
                 weights[channel, k[-1], *reader.taps(k[:-1])],
             ),
+            product,
         )
 
     return build.compute((x.shape[0], filters, *(w.outputs for w in windows)), element)
 
 
-def _convolve_by_fft(build: Builder, reader: WindowReader, weights: Tensor) -> Tensor | None:
+def _rounded(
+    build: Builder, x: Tensor, weights: Tensor, channels: int, positions: Shape, groups: int
+) -> Factors:
+    """The factors of a convolution, whose weights have the input's channels on axis `channels`."""
+    if groups > 1:
+        return Factors(x, halved(build, weights))
+    uses = dims.product(replaced(weights.shape, channels)), x.shape[0] * dims.product(positions)
+    return rounded_factors(build, (x, weights), (1, channels), uses)
+
+
+def _convolve_by_fft(
+    build: Builder, x: Tensor, weights: Tensor, windows: Sequence[SlidingWindow]
+) -> Tensor | None:
     """The samples of a frame lie along one axis: that of the channels, or one of the taps."""
+    reader = WindowReader(build, x, windows, Const(0, x.dtype))
     sizes = (weights.shape[1], *reader.extents)
     axis = _long_axis(weights.shape[1:])
     if axis is None or sizes != weights.shape[1:]:
@@ -116,7 +132,12 @@ class Conv(Op):
         windows, groups = self.windows(node), node.get("group")
         tiles = build.methods.tiles.get(node)
         y = tiles and convolve_by_tiles(build, source, filters, windows, tiles)
-        return _with_bias(build, y or convolve(build, source, filters, windows, groups), bias, x)
+        if not y and groups == 1:
+            y = _convolve_by_fft(build, source, filters, windows)
+        if not y:
+            factors = _rounded(build, source, filters, 1, tuple(w.outputs for w in windows), groups)
+            y = convolve(build, factors, windows, groups)
+        return _with_bias(build, y, bias, x)
 
 
 class Spread(NamedTuple):
@@ -174,8 +195,9 @@ class ConvTranspose(Op):
             if spread.stride > 1 and spread.dilation > 1:
                 source = _interleave_zeros(build, source, axis + 2, spread.stride)
                 spreads[axis] = spread._replace(stride=1)
-        phases = _Polyphase(build, source, operand(build, weights), spreads, node.get("group"))
-        return _with_bias(build, phases.result(), bias, x)
+        groups = node.get("group")
+        factors = _rounded(build, source, operand(build, weights), 0, source.shape[2:], groups)
+        return _with_bias(build, _Polyphase(build, factors, spreads, groups).result(), bias, x)
 
 
 def _spread_by_fft(
@@ -219,9 +241,10 @@ class _Polyphase:
     """
 
     def __init__(
-        self, build: Builder, x: Tensor, weights: Tensor, spreads: list[Spread], groups: int
+        self, build: Builder, factors: Factors, spreads: list[Spread], groups: int
     ) -> None:
-        self.build, self.x, self.weights = build, x, weights
+        x, self.weights, self.product = factors
+        self.build, self.x = build, x
         self.spreads, self.groups = spreads, groups
         self.windows = []
         for size, (outputs, taps, stride, dilation, before) in zip(
@@ -259,7 +282,7 @@ class _Polyphase:
             missing = window.taps - len(range(phases[0], spread.taps, spread.stride))
             steps.append(range(max(missing - window.live_taps[0], 0), len(window.live_taps)))
         if not all(steps):
-            return filled(shape, 0, self.x.dtype)
+            return filled(shape, 0, sum_type(self.product, self.x.dtype))
 
         def factors(at: Position, k: Position) -> tuple[Scalar, Scalar]:
             group = at[1] // filters if self.groups > 1 else 0
@@ -282,4 +305,6 @@ class _Polyphase:
             )
 
         extents = (*map(len, steps), depth)
-        return self.build.compute(shape, lambda at: contract(extents, lambda k: factors(at, k)))
+        return self.build.compute(
+            shape, lambda at: contract(extents, lambda k: factors(at, k), self.product)
+        )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import combinations
 from typing import NamedTuple, TypeAlias
 
-from loopwise.graph import Dim, Node, TensorType
+from loopwise.graph import Dim, Node, TensorType, dims
 from loopwise.kernel.builder import Builder, view
 from loopwise.kernel.reductions import contract, fold
 from loopwise.kernel.scalar import Scalar
@@ -15,6 +15,8 @@ from loopwise.ops.base import AxisLabels, Op, Tensors, Types, operator
 from loopwise.ops.matmul import operand
 from loopwise.ops.operands import agree, broadcast, require, shape_of
 from loopwise.ops.reduction import converted
+from loopwise.ops.rounded_products import rounded_factors
+from loopwise.targets.target import Product
 
 Label: TypeAlias = str | int  # The axes under an ellipsis are numbered from its end.
 
@@ -87,11 +89,33 @@ class _Chain:
         sizes = (self.sizes[label] for label in labels)
         return math.prod(size if isinstance(size, int) else _TYPICAL_SIZE for size in sizes)
 
+    def spans(self, factor: _Factor, label: Label) -> bool:
+        """Whether `factor` has one axis with this label, and is not broadcast along it."""
+        axes = zip(factor.labels, factor.tensor.shape, strict=True)
+        return [size for own, size in axes if own == label] == [self.sizes[label]]
+
+    def rounded(
+        self, pair: Sequence[_Factor], summed: Label, kept: Sequence[Label]
+    ) -> tuple[list[_Factor], Product]:
+        def uses(factor: _Factor) -> Dim:
+            return dims.product(self.sizes[label] for label in kept if label not in factor.labels)
+
+        a, b = pair
+        axes = a.labels.index(summed), b.labels.index(summed)
+        left, right, product = rounded_factors(
+            self.build, (a.tensor, b.tensor), axes, (uses(a), uses(b))
+        )
+        return [_Factor(left, a.labels), _Factor(right, b.labels)], product
+
     def joined(self, group: Sequence[_Factor], others: Sequence[_Factor]) -> _Factor:
         """The product of one or two factors, summed over the labels that nothing else has."""
         kept = self.kept(group, others)
         summed = [label for label in self.labels(group) if label not in kept]
         extents = tuple(self.sizes[label] for label in summed)
+        product: Product = "fma"
+        if len(group) == 2 and summed and all(self.spans(each, summed[-1]) for each in group):
+            group, product = self.rounded(group, summed[-1], kept)
+            extents = (*extents[:-1], group[0].tensor.shape[group[0].labels.index(summed[-1])])
 
         def element(at: Position) -> Scalar:
             def term(factor: _Factor, k: Position) -> Scalar:
@@ -99,7 +123,7 @@ class _Chain:
 
             if len(group) == 1:
                 return fold("add", extents, lambda k: term(group[0], k))
-            return contract(extents, lambda k: (term(group[0], k), term(group[1], k)))
+            return contract(extents, lambda k: (term(group[0], k), term(group[1], k)), product)
 
         make: Callable[..., Tensor] = self.build.compute if summed or len(group) > 1 else view
         return _Factor(make(tuple(self.sizes[label] for label in kept), element), kept)

@@ -4,15 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from loopwise.graph import Array, Node, TensorType, Value
-from loopwise.graph.types import FLOAT64
+from loopwise.graph import Array, Dim, Node, TensorType, Value, dims
+from loopwise.graph.types import FLOAT64, INT32
 from loopwise.kernel import views
-from loopwise.kernel.builder import Builder
+from loopwise.kernel.builder import Builder, filled
 from loopwise.kernel.reductions import contract
-from loopwise.kernel.scalar import Apply, Scalar
+from loopwise.kernel.scalar import Apply, Scalar, maximum
 from loopwise.kernel.tensors import Computed, Load, Position, Tensor
 from loopwise.kernel.views import broadcast_at
 from loopwise.ops.base import Arrays, AxisLabels, Op, Tensors, Types, operator
+from loopwise.ops.block_products import block_product
 from loopwise.ops.fourier_bases import analyse, find_basis, synthesise
 from loopwise.ops.labels import broadcast_labels
 from loopwise.ops.operands import (
@@ -24,8 +25,11 @@ from loopwise.ops.operands import (
     unknown_shape,
 )
 from loopwise.ops.reduction import converted, if_stable, widened
+from loopwise.ops.rounded_products import rounded_factors
+from loopwise.ops.words import Factors
 
 _GEMM_OF_ANY_RANK = 29
+_TWO_ONES = 0x3F803F80  # In bfloat16.
 
 
 def operand(build: Builder, x: Tensor) -> Tensor:
@@ -35,11 +39,27 @@ def operand(build: Builder, x: Tensor) -> Tensor:
 
 def matrix_product(node: Node, build: Builder, left: Tensor, right: Tensor) -> Tensor:
     """The product of two stacks of matrices, whose leading axes broadcast."""
-    batch = broadcast(node, [left.shape[:-2], right.shape[:-2]])
     if right.rank == 2 and (basis := find_basis(build, views.transpose(build, right, (1, 0)))):
         return analyse(build, left, basis)
     if right.rank == 2 and (basis := find_basis(build, right, is_inverse=True)):
         return synthesise(build, left, basis)
+    return multiply(node, build, _matrix_factors(node, build, left, right))
+
+
+def _matrix_factors(node: Node, build: Builder, left: Tensor, right: Tensor) -> Factors:
+    batch = broadcast(node, [left.shape[:-2], right.shape[:-2]])
+
+    def repeats(x: Tensor) -> Dim:
+        own = (1,) * (len(batch) + 2 - x.rank) + x.shape[:-2]
+        return dims.product(whole for whole, size in zip(batch, own, strict=True) if size == 1)
+
+    uses = repeats(left) * right.shape[-1], repeats(right) * left.shape[-2]
+    return rounded_factors(build, (left, right), (left.rank - 1, right.rank - 2), uses)
+
+
+def multiply(node: Node, build: Builder, factors: Factors) -> Tensor:
+    """A product of stacks of matrices, by the plain sum."""
+    left, right, product = factors
 
     def element(at: Position) -> Scalar:
         *stack, row, column = at
@@ -49,9 +69,23 @@ def matrix_product(node: Node, build: Builder, left: Tensor, right: Tensor) -> T
                 broadcast_at(left, (*stack, row, *k)),
                 broadcast_at(right, (*stack, *k, column)),
             ),
+            product,
         )
 
+    batch = broadcast(node, [left.shape[:-2], right.shape[:-2]])
     return build.compute((*batch, left.shape[-2], right.shape[-1]), element)
+
+
+def _averaged(node: Node, build: Builder, powers: Tensor, scales: Tensor, right: Tensor) -> Tensor:
+    """The product of a Softmax, given as `powers` times `scales`, and `right`."""
+    factors = _matrix_factors(node, build, powers, right)
+    sums = multiply(node, build, factors)
+    if factors.product != "fma":
+        # The rounded powers then add up to 1, and nothing needs the others any more.
+        ones = filled((factors.left.shape[-1], 1), _TWO_ONES, INT32)
+        totals = multiply(node, build, factors._replace(right=ones))
+        scales = build.compute(totals.shape, lambda at: 1 / maximum(totals[at], 1))
+    return build.compute(sums.shape, lambda at: sums[at] * broadcast_at(scales, at))
 
 
 def _unnormalised(node: Node, left: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -98,10 +132,14 @@ class MatMul(Op):
     def lower(self, node: Node, build: Builder, left: Tensor, right: Tensor) -> Tensors:
         rows = views.reshape(build, left, (1, *left.shape)) if left.rank == 1 else left
         columns = views.reshape(build, right, (*right.shape, 1)) if right.rank == 1 else right
+        if product := block_product(build, rows, node.input(1), is_transposed=False):
+            return views.reshape(build, product, shape_of(node.outputs[0]))
         rows, scales = _unnormalised(node, rows)
-        sums = product = matrix_product(node, build, operand(build, rows), operand(build, columns))
+        rows, columns = operand(build, rows), operand(build, columns)
         if scales:
-            product = build.compute(sums.shape, lambda at: sums[at] * broadcast_at(scales, at))
+            product = _averaged(node, build, rows, scales, columns)
+        else:
+            product = matrix_product(node, build, rows, columns)
         return views.reshape(
             build, converted(build, product, left.dtype), shape_of(node.outputs[0])
         )
@@ -152,7 +190,10 @@ class Gemm(Op):
                 build, left, (*range(left.rank - 2), left.rank - 1, left.rank - 2)
             )
         columns = views.transpose(build, right, (1, 0)) if node.get("transB") else right
-        product = matrix_product(node, build, operand(build, rows), operand(build, columns))
+        product = block_product(build, rows, node.input(1), bool(node.get("transB")))
+        product = product or matrix_product(
+            node, build, operand(build, rows), operand(build, columns)
+        )
         product = views.reshape(build, product, shape_of(node.outputs[0]))
         alpha, beta = node.get("alpha"), node.get("beta")
         is_exact = product.dtype.kind == "f" or alpha % 1 == beta % 1 == 0

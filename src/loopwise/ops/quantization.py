@@ -16,8 +16,7 @@ from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import broadcast_at
 from loopwise.ops.base import AxisLabels, Op, Tensors, Types, operator
 from loopwise.ops.byte_products import byte_convolution, byte_matrix_product
-from loopwise.ops.byte_taps import taps_as_channels
-from loopwise.ops.convolution import convolution_shapes, convolve
+from loopwise.ops.convolution import convolution_shapes
 from loopwise.ops.labels import mixing, mixing_all_but_batch
 from loopwise.ops.lowering import require_native_type
 from loopwise.ops.matmul import product_labels
@@ -175,13 +174,6 @@ class IntegerProduct(Op):
         require_single(node, *(node.optional(slot) for slot in slots if slot is not None))
 
     @staticmethod
-    def centred(build: Builder, x: Tensor, zero: Tensor | None) -> Tensor:
-        def element(at: Position) -> Scalar:
-            return x[at].to(INT32) - broadcast_at(zero, at).to(INT32) if zero else x[at].to(INT32)
-
-        return build.compute(x.shape, element)
-
-    @staticmethod
     def requantized(build: Builder, sums: Tensor, scales: list[Tensor], zero: Tensor) -> Tensor:
         """`scales` are those of the two factors and of the result."""
 
@@ -287,16 +279,8 @@ class IntegerConv(IntegerProduct):
         rank = operands[0].rank
         factors = [operands[slot] for slot, _, _ in self.sides(node)]
         zeros = [operands[slot] for _, _, slot in self.sides(node)]
-        if node.get("group") == 1:
-            placed = [zero and _placed(zero, rank - 2) for zero in zeros]
-            filled, windows = taps_as_channels(build, factors, placed, self.windows(node))
-            sums = byte_convolution(build, filled, placed, windows)
-        else:
-            x, w = (
-                self.centred(build, factor, zero and _placed(zero, rank - 1))
-                for factor, zero in zip(factors, zeros, strict=True)
-            )
-            sums = convolve(build, x, w, self.windows(node), node.get("group"))
+        placed = [zero and _placed(zero, rank - 2) for zero in zeros]
+        sums = byte_convolution(build, factors, placed, self.windows(node), node.get("group"))
         if not self.requantizes(node):
             return sums
         bias = operands[8]

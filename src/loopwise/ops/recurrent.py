@@ -17,6 +17,7 @@ from loopwise.ops.base import AxisLabels, Op, Tensors, Types, operator
 from loopwise.ops.matmul import operand
 from loopwise.ops.operands import fixed, require, require_shape, shape_of, unknown_shape
 from loopwise.ops.reduction import converted
+from loopwise.ops.rounded_products import halved, rounded_factors
 
 Activation: TypeAlias = Callable[[Scalar], Scalar]
 
@@ -209,17 +210,21 @@ class Recurrent(Op):
             return both[at] + select(is_early, both[at[0] + rows,], 0)
 
         folded = build.compute((rows,), input_bias)
+        uses = rows, x.shape[0] * x.shape[1]
+        frames, filters, product = rounded_factors(build, (x, weights), (2, 1), uses)
         inputs = build.compute(
             (*x.shape[:2], rows),
             lambda at: (
-                contract(x.shape[2:], lambda k: (x[*at[:2], *k], weights[at[2], *k]))
+                contract(
+                    frames.shape[2:], lambda k: (frames[*at[:2], *k], filters[at[2], *k]), product
+                )
                 + folded[at[2:]]
             ),
         )
         count = len(self.default_activations)
         activations = self.activations(node)[direction * count :][:count]
         late = views.cut(build, both, 0, rows, rows)
-        return Cell(node, build, inputs, recurrence, late, peepholes, activations)
+        return Cell(node, build, inputs, halved(build, recurrence), late, peepholes, activations)
 
     def _run(self, build: Builder, runs: list["_Direction"], lengths: Tensor | None) -> None:
         steps = runs[0].cell.inputs.shape[0]

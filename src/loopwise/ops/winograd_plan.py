@@ -33,9 +33,14 @@ _CHECK = (1500, 10, 1)  # Of finding uneven tiles: once, for each position, and 
 _LEAST_GAIN = 1.15
 
 
-def plan_tiles(graph: Graph, target: Target, typical: Callable[[Dim], int]) -> dict[Node, Tiles]:
-    """The tiles of each convolution that gains. `typical` gives a value to run-time sizes."""
-    layers = dict(_layers(graph, target, typical))
+def plan_tiles(
+    graph: Graph, target: Target, typical: Callable[[Dim], int], plain_speed: int = 1
+) -> dict[Node, Tiles]:
+    """The tiles of each convolution that gains. `typical` gives a value to run-time sizes.
+
+    `plain_speed` is that of the plain sum's products. The method's own are always of float32.
+    """
+    layers = dict(_layers(graph, target, typical, plain_speed))
     largest = _BUDGET * _LARGEST_SHARE
     wishes = {node: tiles for node, layer in layers.items() if (tiles := layer.cheapest(largest))}
     plan, left = {}, _BUDGET
@@ -48,7 +53,7 @@ def plan_tiles(graph: Graph, target: Target, typical: Callable[[Dim], int]) -> d
 
 
 def _layers(
-    graph: Graph, target: Target, typical: Callable[[Dim], int]
+    graph: Graph, target: Target, typical: Callable[[Dim], int], plain_speed: int
 ) -> Iterator[tuple[Node, "_Candidate"]]:
     nodes = (node for each in graph.walk() for node in each.nodes())
     dense = [n for n in nodes if isinstance(definition(n), Conv) and n.get("group") == 1]
@@ -58,7 +63,12 @@ def _layers(
             (batch, *_), (filters, depth, *_) = convolution_shapes(node)
             if node.outputs[0] not in decisive:
                 windows = Conv.windows(node)
-                yield node, _Candidate(typical(batch), filters, depth, windows, target, typical)
+                yield (
+                    node,
+                    _Candidate(
+                        typical(batch), filters, depth, windows, target, typical, plain_speed
+                    ),
+                )
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +79,7 @@ class _Candidate:
     windows: Sequence[SlidingWindow]
     target: Target
     typical: Callable[[Dim], int]
+    plain_speed: int = 1
 
     def cheapest(self, most_bytes: float) -> Tiles:
         """The cheapest way, or no tiles if the plain sum is about as good."""
@@ -112,7 +123,7 @@ class _Candidate:
         fetch = next(price for most, price in _FETCH if count <= most * cached)
         total: float = count * max(places + _FETCH[0][1], places / 2 + fetch)
         if not tiles:
-            return total / _LEAST_GAIN
+            return total / _LEAST_GAIN / self.plain_speed
         # Tiles that hang over the end take a further pass.
         elements = points * places * (depth + filters * (1 if is_whole else 1.5))
         total += elements * next(price for most, price in _TRANSFORM if elements <= most * cached)

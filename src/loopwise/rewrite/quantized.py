@@ -76,7 +76,9 @@ def _multiply_bytes(emit: Emitter, node: Node) -> bool:
     shape = node.input(1).shape
     if shape is None or len(shape) < 2 or is_preserved(node):
         return False
-    if node.get("transA") or any(node.get(name, 1) != 1 for name in ("alpha", "beta", "group")):
+    if node.get("transA") or any(node.get(name, 1) != 1 for name in ("alpha", "beta")):
+        return False
+    if node.get("group", 1) != 1 and shape[1] < 4:  # Such groups are summed in float32 anyway.
         return False
     # Only one matrix can have a vector of zero points.
     channel_axis = 0 if is_conv or is_transposed else 1 if len(shape) == 2 else None

@@ -121,7 +121,6 @@ def reorder_reductions(kernel: Kernel, key: Mapping[Symbol, float]) -> None:
     """Sort the axes of each reduction by `key`, the largest outermost."""
 
     def change(fold: Reduce) -> Scalar:
-        axes = tuple(sorted(fold.axes, key=lambda axis: -key.get(axis, 0)))
-        return Reduce(fold.op, axes, fold.args, fold.running)
+        return fold.over(tuple(sorted(fold.axes, key=lambda axis: -key.get(axis, 0))))
 
     kernel.set_roots(transform(kernel.roots, Reduce, change))

@@ -46,8 +46,10 @@ def lower_model(graph: Graph, options: Options, target: Target) -> Lowered:
 
 
 def fast_methods(graph: Graph, options: Options, target: Target, estimate: Estimate) -> Methods:
-    tiles = plan_tiles(graph, target, estimate) if options.runs("winograd") else {}
-    return Methods(target, options.runs("fft"), tiles)
+    rounds = options.precision == "bfloat16"
+    plain_speed = 2 if rounds and target.dot_product("bf16*bf16") else 1
+    tiles = plan_tiles(graph, target, estimate, plain_speed) if options.runs("winograd") else {}
+    return Methods(target, options.runs("fft"), tiles, rounds, options.runs("integer_products"))
 
 
 def input_buffer(value: Value) -> Buffer:

@@ -21,7 +21,11 @@ _AARCH64 = Architecture(
     # The cycle counter is closed to user code.
     clock=("i64", "llvm.read_volatile_register.i64", [("metadata", '!{!"cntvct_el0"}')]),
     barrier=("void", "llvm.aarch64.isb", [("i32", "15")]),
-    dot_products=[DotProduct("i8*i8", 4, "llvm.aarch64.neon.sdot.v4i32.v16i8", "+dotprod")],
+    dot_products=[
+        DotProduct("i8*i8", 4, "llvm.aarch64.neon.sdot.v4i32.v16i8", "+dotprod"),
+        DotProduct("i16*i16", 4, "llvm.aarch64.neon.smull.v4i32", is_by_halves=True),
+        DotProduct("bf16*bf16", 4, "llvm.aarch64.neon.bfdot.v4f32.v8bf16", "+bf16"),
+    ],
     half_arguments={},
 )
 

@@ -15,13 +15,35 @@ _LINUX_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 # SYSTEM_LOGICAL_PROCESSOR_INFORMATION: the relationship, and a cache's level, size and type.
 _WINDOWS_RECORD = "<8xI4xB3xII4x"
 _RELATION_CACHE, _INSTRUCTION_CACHE = 2, 1
+# For each feature: its entry and bit in Linux's auxiliary vector, and its name in macOS.
+_ARM_PRODUCTS = {"+dotprod": (16, 20, "FEAT_DotProd"), "+bf16": (26, 14, "FEAT_BF16")}
 
 
 @cache
 def host_processor() -> tuple[str, str, str]:
     """The processor's triple, name and features, as LLVM spells them."""
-    features = llvm.get_host_cpu_features().flatten()
-    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features().flatten()
+    if triple.startswith(("aarch64", "arm64")):
+        features = ",".join(filter(None, [features, *_arm_products()]))
+    return triple, llvm.get_host_cpu_name(), features
+
+
+def _arm_products() -> list[str]:
+    """The dot products of an Arm processor, which LLVM leaves out of its features."""
+    if sys.platform == "darwin":
+        return [f for f, (*_, name) in _ARM_PRODUCTS.items() if _sysctl(f"hw.optional.arm.{name}")]
+    if sys.platform != "linux":
+        return []
+    read = ctypes.CDLL(None).getauxval
+    return [f for f, (at, bit, _) in _ARM_PRODUCTS.items() if read(ctypes.c_ulong(at)) >> bit & 1]
+
+
+def _sysctl(name: str) -> int:
+    """An entry of macOS, or zero if there is none."""
+    value, size = ctypes.c_uint64(), ctypes.c_size_t(8)
+    places = ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
+    ctypes.CDLL(None).sysctlbyname(name.encode(), *places)
+    return value.value
 
 
 def available_cores() -> int:
@@ -51,13 +73,8 @@ def _linux_caches() -> dict[int, int]:
 
 def _macos_caches() -> dict[int, int]:
     def read(name: str) -> int:
-        """Zero if there is no such entry. Level 0 is Apple silicon's fast cores."""
-        value, size = ctypes.c_uint64(), ctypes.c_size_t(8)
-        places = ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
-        for group in ("hw.perflevel0", "hw"):
-            if ctypes.CDLL(None).sysctlbyname(f"{group}.{name}".encode(), *places) == 0:
-                break
-        return value.value
+        """Level 0 is Apple silicon's fast cores."""
+        return _sysctl(f"hw.perflevel0.{name}") or _sysctl(f"hw.{name}")
 
     l2 = read("l2cachesize") // max(read("cpusperl2"), 1)
     return {1: read("l1dcachesize"), 2: l2, 3: read("l3cachesize")}

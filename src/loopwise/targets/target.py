@@ -10,6 +10,9 @@ NEAR_STRIDE = 4  # Up to here, a strided access is a wide one and a shuffle.
 PARTS_PER_THREAD = 2  # Shared work is cut finer than the threads, since some of them start late.
 
 ObjectFormat: TypeAlias = Literal["elf", "macho", "coff"]
+# One step of a contraction. All but "fma" take the factors side by side in a 32-bit word, and add
+# up their products. "short" takes bytes as "u8*i8" does, and keeps a sum in each half of the word.
+Product: TypeAlias = Literal["fma", "u8*i8", "i8*i8", "i16*i16", "bf16*bf16", "short"]
 # The result's type, the name, and each argument's type and text, as LLVM writes them.
 Intrinsic: TypeAlias = tuple[str, str, Sequence[tuple[str, str]]]
 
@@ -34,12 +37,13 @@ class FloatMode(NamedTuple):
 
 
 class DotProduct(NamedTuple):
-    """An instruction that adds products of narrow integers to each 32-bit lane."""
+    """An instruction that adds products of narrow numbers to each 32-bit lane."""
 
-    operands: Literal["u8*i8", "i8*i8", "i16*i16"]
+    product: Product
     lanes: int
     intrinsic: str
     feature: str | None = None  # The one that it needs, beyond vectors of that width.
+    is_by_halves: bool = False  # It multiplies one half of each word, and so is used twice.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -50,7 +54,7 @@ class Architecture:
     float_mode: FloatMode
     clock: Intrinsic  # Reads a steady counter that is open to user code.
     barrier: Intrinsic  # Waits until all earlier instructions are done.
-    dot_products: Sequence[DotProduct]  # The best first.
+    dot_products: Sequence[DotProduct]
     # Where LLVM calls a library to convert float16: the type in which it passes one.
     half_arguments: Mapping[ObjectFormat, str]
 
@@ -74,7 +78,15 @@ class Target:
     # any processor of the architecture runs. None if the target cannot be exported.
     processor_check: Callable[[], str] | None = None
 
-    def dot_product(self, lanes: int) -> DotProduct | None:
+    def dot_product(self, product: Product, lanes: int | None = None) -> DotProduct | None:
+        """The instruction for `product`, by default on whole vectors."""
+        wanted = product, lanes or self.vector_bytes // 4
         present = {None, *self.features.split(",")}
-        candidates = self.architecture.dot_products
-        return next((d for d in candidates if d.lanes == lanes and d.feature in present), None)
+        candidates = (each for each in self.architecture.dot_products if each.feature in present)
+        return next((each for each in candidates if (each.product, each.lanes) == wanted), None)
+
+    @property
+    def byte_product(self) -> Product:
+        """The quickest way to multiply any bytes exactly."""
+        quads: tuple[Product, ...] = ("u8*i8", "i8*i8")
+        return next(filter(self.dot_product, quads), "i16*i16")

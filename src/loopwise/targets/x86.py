@@ -35,6 +35,13 @@ _X86_64 = Architecture(
             for feature, widths in (("+avx512vnni", (4, 8, 16)), ("+avxvnni", (4, 8)))
             for lanes in widths
         ),
+        *(
+            DotProduct("bf16*bf16", n, f"llvm.x86.avx512bf16.dpbf16ps.{32 * n}", "+avx512bf16")
+            for n in (4, 8, 16)
+        ),
+        DotProduct("short", 4, "llvm.x86.ssse3.pmadd.ub.sw.128"),
+        DotProduct("short", 8, "llvm.x86.avx2.pmadd.ub.sw"),
+        DotProduct("short", 16, "llvm.x86.avx512.pmaddubs.w.512"),
         DotProduct("i16*i16", 4, "llvm.x86.sse2.pmadd.wd"),
         DotProduct("i16*i16", 8, "llvm.x86.avx2.pmadd.wd"),
         DotProduct("i16*i16", 16, "llvm.x86.avx512.pmaddw.d.512"),

@@ -11,7 +11,7 @@ from loopwise.graph import Graph, Value, dims
 from loopwise.jit.mixed import sections_of
 from loopwise.kernel.program import Program, kernels
 from loopwise.limits import model_in_memory
-from loopwise.options import CycleDetection, Names, Options, Shapes
+from loopwise.options import CycleDetection, Names, Options, Precision, Shapes
 from loopwise.recurrence import end_stage
 from loopwise.recurrence.draws import add_key_input, needs_key
 from loopwise.rewrite.expansion import NeedsReference
@@ -55,12 +55,21 @@ def plan(
     constants: Mapping[str, Any] | None = None,
     skip: Names = None,
     preserve: Names = None,
+    precision: Precision = "float32",
     threads: int | None = None,
     cycle_detection: CycleDetection = "incremental",
 ) -> Plan:
     """Schedule `model` as `compile` would. The model or `shapes` must fix every input's shape."""
     options = Options.of(
-        shapes, constants, skip, preserve, threads, cycle_detection, inputs=inputs, outputs=outputs
+        shapes,
+        constants,
+        skip,
+        preserve,
+        threads,
+        cycle_detection,
+        inputs=inputs,
+        outputs=outputs,
+        precision=precision,
     )
     source, slow = _first_stage(model, options)
     if needs_key(source):

@@ -9,6 +9,7 @@ from onnx import AttributeProto, helper
 from loopwise.frontends.onnx.schemas import as_text, standard_domain
 from loopwise.frontends.onnx.tensors import write_weights
 from loopwise.graph import Dim, Graph, Node, Symbol, Value, Weights
+from loopwise.graph.core import OWN_PREFIX
 
 _DEFAULT_IR_VERSION = 10
 _MODELLED_IN_GRAPH = ("node", "initializer", "sparse_initializer", "input", "output", "value_info")
@@ -223,7 +224,8 @@ class _Writer:
                 self.names[inner] = self.names[outer]
         origins = {a.name: a for a in node.origin.attribute} if node.origin is not None else {}
         for name in node.attributes:
-            self._attribute(node, name, origins.get(name), proto.attribute.add(), taken)
+            if name in origins or not name.startswith(OWN_PREFIX):
+                self._attribute(node, name, origins.get(name), proto.attribute.add(), taken)
 
     def _attribute(
         self, node: Node, name: str, origin: Any, proto: AttributeProto, taken: _NameScope

@@ -87,8 +87,10 @@ class _Blocker:
             ahead = commands[index : index + _LOOK_AHEAD]
             if isinstance(first, Kernel) and (plan := self.best_plan(first, ahead)):
                 loop = _cut(plan, self.inner(plan.chain))
-                others = (each for each in ahead if each not in plan.chain.loops)
-                commands[index : index + len(ahead)] = [loop, *others]
+                moved = [*plan.chain.earlier, *plan.chain.loops]
+                others = (each for each in ahead if each not in moved)
+                commands[index : index + len(ahead)] = [*plan.chain.earlier, loop, *others]
+                index += len(plan.chain.earlier)
                 if plan.rows == 1:  # One head, or one member of a batch, may be cut again.
                     self.visit(loop.body)
             index += 1

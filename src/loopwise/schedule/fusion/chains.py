@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ class KernelChain:
     uses: Counter[Tensor] = field(default_factory=Counter)  # How many of its kernels touch each.
     # The rows that the first kernel makes beyond each block, since the second one reads ahead.
     overlap: int = 0
+    earlier: tuple[Kernel, ...] = ()  # Those from among its own that must run before it.
 
     @property
     def first(self) -> Kernel:
@@ -57,9 +58,10 @@ def chains(
 ) -> Iterator[KernelChain]:
     """The chains that start with the first command and its loop `first`, the shortest first.
 
-    A chain passes over kernels of other branches, which must then run after it.
+    A chain passes over kernels of other branches, which must then run after it. Maps that make
+    an operand for it run before it instead.
     """
-    chain, passed = KernelChain(), Footprint(set(), set())
+    chain, passed, others = KernelChain(), Footprint(set(), set()), list[Kernel]()
     for kernel in commands:
         if not isinstance(kernel, Kernel) or len(chain.loops) == _LONGEST_CHAIN:
             return
@@ -67,9 +69,17 @@ def chains(
         if chain.loops and own.touched.isdisjoint(chain.written):
             passed.touched.update(own.touched)
             passed.written.update(own.written)
+            others.append(kernel)
             continue
-        if kernel.ordered or not own.commutes_with(passed):
+        if kernel.ordered:
             return
+        if not own.commutes_with(passed):
+            if any(reductions(k.values) for k in others) or not passed.written.isdisjoint(
+                chain.uses
+            ):
+                return
+            chain = replace(chain, earlier=(*chain.earlier, *others))
+            passed, others = Footprint(set(), set()), []
         link = _link(chain, kernel) if chain.loops else (first, Fraction(1))
         longer = link and _extended(chain, kernel, *link)
         if not longer:
@@ -147,7 +157,9 @@ def _extended(
                 return None  # Only a map is cheap enough to run twice for some rows.
             overlap = max(overlap, math.ceil(along.beyond / (along.step * share)))
     uses = chain.uses + Counter({access.tensor for access in touched})
-    longer = KernelChain(chain.loops | {kernel: (loop, share)}, written, uses, overlap)
+    longer = KernelChain(
+        chain.loops | {kernel: (loop, share)}, written, uses, overlap, chain.earlier
+    )
     # A kernel may end early, as when it drops the end of the last tile.
     is_covered = dims.at_most(extent(loop) * share.denominator, longer.length * share.numerator)
     return longer if is_covered else None

@@ -25,6 +25,7 @@ class AccessPattern(NamedTuple):
     is_packed: bool = False  # A constant, which is laid out to suit. Its strides are 0 or 1.
     bits: int = 32  # Of an element, if it is widened to float32.
     widening: int = 0  # The instructions that do so for one vector.
+    registers: int = 1  # Those that one vector fills once it is widened.
 
 
 class Group(NamedTuple):
@@ -33,6 +34,9 @@ class Group(NamedTuple):
     axes: tuple[int, ...]
     accumulators: int
     operations: float  # In one step.
+    spare: int = (
+        1  # The registers that a step needs beside its sums and the operands that it keeps.
+    )
 
 
 class Profile(NamedTuple):

@@ -1,4 +1,4 @@
-"""The forms in which float32 weights lie in fewer bits, and the instructions that widen each."""
+"""The forms in which 32-bit weights lie in fewer bits, and the instructions that widen each."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ import numpy as np
 
 from loopwise.graph import Array, Dim, DType
 from loopwise.graph.types import FLOAT32, INT32
+from loopwise.kernel.interpret import PRIMITIVES
 from loopwise.kernel.scalar import Apply, Scalar, as_scalar
 from loopwise.kernel.tensors import Buffer, Role
 
@@ -20,6 +21,7 @@ class Format:
     decode: Callable[[Array], Array]  # Of the codes' bits.
     widen: Callable[[Scalar, Dim], Scalar]  # Given a word, and the number of a code in it.
     most_fields: int = 1  # Codes in a word. They belong to the same lane of several vectors.
+    wide: DType = FLOAT32
 
     def is_exact(self, weights: Array) -> bool:
         return bool((self.decode(self.encode(weights)) == weights).all())
@@ -54,6 +56,20 @@ def _from_halves(codes: Array) -> Array:
     return codes.view(np.float16).astype(FLOAT32)
 
 
+def _low_bytes(words: Array) -> Array:
+    return (words & 0xFF | words >> 8 & 0xFF00).astype(np.int16)
+
+
+def _from_low_bytes(codes: Array) -> Array:
+    result: Array = PRIMITIVES["spread"](codes)
+    return result
+
+
+def _spread(word: Scalar, _: Dim) -> Scalar:
+    return Apply("spread", INT32, (word,))
+
+
+BYTE_PAIRS = Format(16, np.dtype(np.int16), 1, _low_bytes, _from_low_bytes, _spread, wide=INT32)
 FLOAT16 = Format(16, np.dtype(np.float16), 1, _as(np.float16), _from_halves, _converted)
 BFLOAT16 = Format(16, np.dtype(np.uint16), 1, _upper_halves, _from_upper_halves, _upper_half, 2)
 INT8 = Format(8, np.dtype(np.int8), 2, _as(np.int8), _as(np.float32), _converted)
@@ -61,12 +77,12 @@ INT4 = Format(4, np.dtype(np.int8), 2, _as(np.int8), _as(np.float32), _nibble, 8
 
 
 class Narrow(Buffer):
-    """A float32 constant that packing stores in `format`. `encode` makes codes of its `data`."""
+    """A constant that packing stores in `format`. `encode` makes codes of its `data`."""
 
     __slots__ = ("encode", "format")
 
     def __init__(self, data: Array, form: Format, encode: Callable[[Array], Array]) -> None:
-        super().__init__(FLOAT32, data.shape, Role.CONSTANT, data=data)
+        super().__init__(form.wide, data.shape, Role.CONSTANT, data=data)
         self.format, self.encode = form, encode
 
 

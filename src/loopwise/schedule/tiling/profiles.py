@@ -1,6 +1,7 @@
 """Describes a kernel to the cost model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from loopwise.graph import Dim, Symbol, dims
 from loopwise.kernel.program import Kernel
@@ -16,7 +17,8 @@ from loopwise.targets.target import NEAR_STRIDE, Target
 # Instructions for each primitive that needs more than one.
 _INSTRUCTIONS = {"div": 10, "rem": 40, "sqrt": 12, "exp": 18, "log": 24, "erf": 36, "pow": 80}
 _INSTRUCTIONS |= {"tanh": 26, "sigmoid": 22, "select": 1, "bitcast": 0}
-_INSTRUCTIONS |= {"sin": 24, "cos": 24, "atan": 26, "decay": 14}
+_INSTRUCTIONS |= {"sin": 24, "cos": 24, "atan": 26, "decay": 14, "pair": 3, "short": 2}
+_QUAD_PRODUCTS = frozenset({"u8*i8", "i8*i8", "short"})
 _FAR = 1 << 10  # The least estimate for a stride that depends on a run-time size.
 
 
@@ -25,21 +27,34 @@ def instruction_count(roots: Sequence[Scalar]) -> int:
     return sum(_INSTRUCTIONS.get(node.op, 1) for node in nodes if isinstance(node, Apply))
 
 
-def _widening(operand: Scalar) -> tuple[Load, tuple[int, int]] | None:
-    """The load of narrow weights in `operand`, their bits, and the instructions that follow it."""
-    core = split_scale(operand)[0]
-    for load in walk([core]):
+class _Widening(NamedTuple):
+    """What follows a load of weights, and serves all the rows of a tile. See `AccessPattern`."""
+
+    bits: int = 32
+    widening: int = 0
+    registers: int = 1
+
+
+def _widenings(operand: Scalar) -> Iterator[tuple[Load, _Widening]]:
+    nodes = list(walk([split_scale(operand)[0]]))
+    quads = [n.args[0] for n in nodes if isinstance(n, Apply) and n.op in _QUAD_PRODUCTS]
+    for load in nodes:
         if isinstance(load, Load) and isinstance(load.tensor, Narrow):
-            further = sum(load in walk(node.args) for node in walk([core]))
-            return load, (load.tensor.format.bits, load.tensor.format.instructions + further)
-    return None
+            further = sum(load in walk(node.args) for node in nodes)
+            yield (
+                load,
+                _Widening(load.tensor.format.bits, load.tensor.format.instructions + further),
+            )
+            return
+        if isinstance(load, Load) and (own := [each for each in quads if load in walk([each])]):
+            yield load, _Widening(widening=instruction_count(own), registers=len(own))
 
 
 class Profiler:
     """Holds what does not depend on layouts, so that trying another layout is quick."""
 
     def __init__(self, kernel: Kernel, estimate: Estimate, target: Target) -> None:
-        self.estimate = estimate
+        self.estimate, self._target = estimate, target
         groups = summed_axes(kernel)
         self.axes = all_axes(kernel)
         self.choices = choice_axes(kernel)
@@ -47,7 +62,9 @@ class Profiler:
         self.accesses: list[tuple[Load, int, bool]] = [(each, -1, True) for each in kernel.targets]
         folds = reductions(kernel.values)
         operands = [arg for fold in folds if fold.is_contraction for arg in fold.args]
-        self._widening = dict(filter(None, map(_widening, operands)))
+        self._widening: dict[Scalar, _Widening] = {
+            load: how for each in operands for load, how in _widenings(each)
+        }
         # The scale of a block is read once for all its terms.
         scales = set(walk(scale for _, scale in map(split_scale, operands) if scale))
         inside = {
@@ -83,17 +100,27 @@ class Profiler:
 
     def _group(self, axes: tuple[Symbol, ...], folds: list[Reduce]) -> Group:
         args = [arg for fold in folds for arg in fold.args]
-        if self._widening:  # That is counted with the loads.
-            args = [arg for arg in args if self._widening.keys().isdisjoint(walk([arg]))]
-        work = len(folds) + instruction_count(args)
-        return Group(tuple(map(self.axes.index, axes)), len(folds), work)
+        # Widening is counted with the loads.
+        widened = {n: self._widening[n] for n in walk(args) if n in self._widening}
+        narrow = {
+            load for load in widened if isinstance(load, Load) and isinstance(load.tensor, Narrow)
+        }
+        args = [arg for arg in args if narrow.isdisjoint(walk([arg]))] if narrow else args
+        unpacking = sum(how.widening for load, how in widened.items() if load not in narrow)
+        work = len(folds) + instruction_count(args) - unpacking
+        spare = min(len(folds), 2) if work == len(folds) else 3 if unpacking else 6
+        if any(fold.product == "i16*i16" for fold in folds):
+            # A second instruction adds the product, or each operand is split first.
+            native = self._target.dot_product("i16*i16")
+            spare += 1 if native and not native.is_by_halves else 10
+        return Group(tuple(map(self.axes.index, axes)), len(folds), work, spare)
 
     def pattern(self, index: int, address_of: Callable[[Load], Dim]) -> AccessPattern:
         load, group, is_store = self.accesses[index]
         if is_packable(load, self.axes):
             moves = tuple(int(axis in self._needs[load]) for axis in self.axes)
-            bits, widening = self._widening.get(load, (32, 0))
-            return AccessPattern(moves, group, is_packed=True, bits=bits, widening=widening)
+            how = self._widening.get(load, _Widening())
+            return AccessPattern(moves, group, False, True, *how)
         address = address_of(load)
         irregular = frozenset[Symbol]().union(*(self._needs[arg] for arg in load.args))
         strides = (None if axis in irregular else self._stride(address, axis) for axis in self.axes)

@@ -27,7 +27,7 @@ def plan_reuse(commands: Sequence[Command], turn: Symbol, caches: Caches) -> dic
             loop.is_parallel or dims.at_most(extent(loop.counter), 1)
         ):
             steps |= dict.fromkeys(kernels(loop.body), loop.counter)
-    total = _weight_bytes(kernel for kernel in kernels(commands) if kernel.guard is None)
+    total = weight_bytes(kernel for kernel in kernels(commands) if kernel.guard is None)
 
     def reuse(kernel: Kernel) -> Reuse:
         if kernel.guard is not None:
@@ -35,12 +35,12 @@ def plan_reuse(commands: Sequence[Command], turn: Symbol, caches: Caches) -> dic
         if kernel in steps:
             return Reuse(steps[kernel], is_cold=False)
         # Walked in one direction, weights that overflow a cache leave nothing of use in it.
-        is_near = total > _NEAR_SHARE * caches.l2 > total - _weight_bytes([kernel])
+        is_near = total > _NEAR_SHARE * caches.l2 > total - weight_bytes([kernel])
         return Reuse(turn if is_near else None, total > _CACHED_SHARE * caches.l3)
 
     return {kernel: reuse(kernel) for kernel in kernels(commands)}
 
 
-def _weight_bytes(readers: Iterable[Kernel]) -> int:
+def weight_bytes(readers: Iterable[Kernel]) -> int:
     tables = {id(load.data): load for kernel in readers for load, _ in loads(kernel.values)}
     return sum(stored_bytes(load.buffer) for load in tables.values() if load.data is not None)

@@ -221,13 +221,15 @@ class _TileSearch:
         size = math.prod(tile.values())
         if size == 1:
             return True
-        rows = [axis for axis in tile if axis != self.vector]
+        rows, across = [axis for axis in tile if axis != self.vector], self.vector or 0
         for group, operands in zip(self.profile.groups, self.operands, strict=True):
             shared = (each for each in operands if any(each.strides[axis] == 0 for axis in rows))
-            kept = sum(_registers_loaded(each, tile) for each in shared)
-            spare = min(group.accumulators, 2) if group.operations == group.accumulators else 6
-            spare += any(each.bits == 4 for each in operands)  # The word that holds the nibbles.
-            if size * group.accumulators + kept + spare > self.registers:
+            kept = sum(_registers_loaded(each, tile) * each.registers for each in shared)
+            kept += any(each.bits == 4 for each in operands)  # The word that holds the nibbles.
+            if rows and tile.get(across, 1) > 1 and any(each.registers > 1 for each in operands):
+                # Each place takes its whole step at once, so a row's broadcasts are all held.
+                kept += sum(each.strides[across] == 0 for each in operands)
+            if size * group.accumulators + kept + group.spare > self.registers:
                 return False
         return True
 

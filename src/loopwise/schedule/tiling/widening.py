@@ -13,7 +13,7 @@ import numpy as np
 from loopwise.graph import Array, Symbol, dims
 from loopwise.graph.types import FLOAT32, INT32
 from loopwise.kernel.interpret import interpret, is_constant, tabulate
-from loopwise.kernel.program import Command, Kernel, blocks
+from loopwise.kernel.program import Command, Kernel, blocks, kernels
 from loopwise.kernel.scalar import Apply, Const, Reduce, Scalar, apply, as_scalar, transform, walk
 from loopwise.kernel.small_weights import from_bfloat16, narrow_load
 from loopwise.kernel.tensors import (
@@ -28,12 +28,22 @@ from loopwise.runtime.mapping import release_sources
 from loopwise.runtime.weights import LEAST_SHARED
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.loop_nest import split_quotients
-from loopwise.schedule.tiling.formats import BFLOAT16, FLOAT16, INT4, INT8, Format, Narrow
+from loopwise.schedule.tiling.formats import (
+    BFLOAT16,
+    BYTE_PAIRS,
+    FLOAT16,
+    INT4,
+    INT8,
+    Format,
+    Narrow,
+)
 from loopwise.schedule.tiling.packing import is_packable
+from loopwise.schedule.tiling.reuse import weight_bytes
 from loopwise.targets.target import Target
 
 _LEAST_HALVED = 2 / 3  # Of the L1 cache. Smaller weights stay in it.
 _FEW_USES = 4  # Of each weight. Up to here, a product waits for its weights.
+_SOME_USES = 64  # The same for weights beyond the caches, and for bytes, which should stay bytes.
 _MANY_USES = 256  # From here, it pays to widen them once in each run, ahead of the product.
 _STAGED_SHARE = 1 / 2  # Of the L2 cache, for weights that are widened so.
 _ROUND_STEPS = 256  # Weights that are whole multiples of one over this were chosen, not trained.
@@ -42,12 +52,13 @@ _SLAB = 1 << 18
 
 
 def choose_widening(commands: list[Command], estimate: Estimate, target: Target) -> None:
-    _Widener(estimate, target).visit(commands)
+    is_far = weight_bytes(kernels(commands)) > target.caches.l3
+    _Widener(estimate, target, is_far).visit(commands)
 
 
 class _Widener:
-    def __init__(self, estimate: Estimate, target: Target) -> None:
-        self.estimate, self.target = estimate, target
+    def __init__(self, estimate: Estimate, target: Target, is_far: bool) -> None:
+        self.estimate, self.target, self.is_far = estimate, target, is_far
         self.halved: dict[Buffer, Narrow | None] = {}
         self.rows: dict[Buffer, Callable[[Load], Scalar] | None] = {}
 
@@ -66,7 +77,9 @@ class _Widener:
 
     def narrow_products(self, kernel: Kernel, stages: list[Command]) -> None:
         def change(fold: Reduce) -> Scalar:
-            if not fold.is_contraction or fold.args[0].dtype != FLOAT32:
+            if not fold.is_contraction or (
+                fold.args[0].dtype != FLOAT32 and fold.product != "i16*i16"
+            ):
                 return fold
             pair = [self.operand(kernel, fold, each, stages) for each in fold.args]
             (left, first), (right, second) = pair
@@ -94,7 +107,9 @@ class _Widener:
         used = [axis for axis in axes if axis in needs[weights]]
         uses = dims.product(extent(axis) for axis in kernel.loops if axis not in used)
         if main is weights:
-            narrow = dims.at_most(uses, _FEW_USES) and self.halve(main.buffer)
+            is_roomy = self.is_far or fold.product == "i16*i16"
+            waits = self.estimate(uses) < _SOME_USES if is_roomy else dims.at_most(uses, _FEW_USES)
+            narrow = waits and self.halve(main.buffer)
             return Load(narrow, main.index) if narrow else weights, None
         if not is_constant(weights, used):
             return weights, None
@@ -109,13 +124,15 @@ class _Widener:
         return apply("scale", core, scale), None
 
     def halve(self, buffer: Buffer) -> Narrow | None:
-        """Half the bytes, for float32 weights that lose nothing by it."""
+        """Half the bytes, for weights that lose nothing by it."""
         if buffer not in self.halved:
             self.halved[buffer], data = None, buffer.data
             assert data is not None
-            if data.dtype == FLOAT32 and data.nbytes >= _LEAST_HALVED * self.target.caches.l1:
-                formats = (FLOAT16, BFLOAT16) if self.target.converts_halves else (BFLOAT16,)
-                if form := next((each for each in formats if _fits(data, each)), None):
+            usable = [BFLOAT16, BYTE_PAIRS]
+            usable = [FLOAT16, *usable] if self.target.converts_halves else usable
+            if data.nbytes >= _LEAST_HALVED * self.target.caches.l1:
+                forms = (each for each in usable if each.wide == data.dtype and _fits(data, each))
+                if form := next(forms, None):
                     self.halved[buffer] = Narrow(data, form, form.encode)
         return self.halved[buffer]
 
@@ -136,7 +153,7 @@ class _Widener:
                 split_quotients(kernel)
 
     def narrow_reader(self, buffer: Buffer, data: Array) -> Callable[[Load], Scalar] | None:
-        if narrow := self.halve(buffer):
+        if data.dtype == FLOAT32 and (narrow := self.halve(buffer)):
             halves = Buffer.constant(narrow.encode(data))
             release_sources()
             widen = from_bfloat16 if narrow.format is BFLOAT16 else lambda x: x.to(FLOAT32)

@@ -18,7 +18,7 @@ from loopwise.jit.mixed import ReferenceWarning, sections_of
 from loopwise.jit.model import compile
 from loopwise.jit.streaming import stream
 from loopwise.limits import model_in_memory
-from loopwise.options import Names, Options, Shapes
+from loopwise.options import Names, Options, Precision, Shapes
 from loopwise.pass_runner import observed
 from loopwise.runtime.feeds import Input, checked_feeds
 from loopwise.runtime.stream import Stream
@@ -51,6 +51,7 @@ def explain(
     constants: Mapping[str, Any] | None = None,
     skip: Names = None,
     preserve: Names = None,
+    precision: Precision = "float32",
     seconds: float = 1.0,
 ) -> Explanation:
     """What the passes do to `model`, and where the time of a run on one thread goes.
@@ -61,7 +62,9 @@ def explain(
     if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
         raise OptionError(f"`seconds` must be a number from 0 up; it is {seconds!r}.")
     request = Request(time, chunk, hop, state)
-    options = Options.of(shapes, constants, skip, preserve, inputs=inputs, outputs=outputs)
+    options = Options.of(
+        shapes, constants, skip, preserve, inputs=inputs, outputs=outputs, precision=precision
+    )
     given = {} if feeds is None else feeds
     chunks, refusal = _analyse_stream(model, request, options)
     streaming = streaming_of(chunks) if chunks else None
@@ -73,6 +76,7 @@ def explain(
         "constants": options.constants,
         "skip": options.skip,
         "preserve": options.preserve,
+        "precision": options.precision,
         "threads": 1,
         "seed": 0,
         "cache": False,  # The passes must run, and no other process should get code with probes.

@@ -27,7 +27,7 @@ def findings(
     machine = Machine(
         target.name,
         target.cpu,
-        limits.multiply_adds_per_second(target, FLOAT32, FLOAT32),
+        limits.multiply_adds_per_second(target, FLOAT32, "fma"),
         working_set,
         limits.bytes_per_second(target, working_set),
         float(min(empty, default=0)) * tick,
@@ -128,7 +128,7 @@ class _SteadyCommands:
 
 def _peak(site: CallSite, target: Target) -> float:
     folds = (fold for kernel in site.kernels for fold in work.contractions(kernel))
-    types = {tuple(factor.dtype for factor in fold.args) for fold in folds}
+    types = {(fold.args[-1].dtype, fold.product) for fold in folds}
     return max((limits.multiply_adds_per_second(target, *each) for each in types), default=math.inf)
 
 

@@ -12,12 +12,11 @@ from loopwise.codegen.module import Module
 from loopwise.graph import Array, DType, Symbol
 from loopwise.graph.types import INT64
 from loopwise.kernel.loops import Assign, For, Function, Local, Memory, ReadClock, Statement, Store
-from loopwise.kernel.scalar import Const, multiply_add
+from loopwise.kernel.scalar import TERMS, Const, multiply_add, sum_type
 from loopwise.kernel.tensors import Buffer, Role
 from loopwise.runtime.machine import Library, assemble
 from loopwise.runtime.memory import aligned_bytes
-from loopwise.targets.target import Target
-from loopwise.tools.explain.work import products_per_step
+from loopwise.targets.target import Product, Target
 
 _TRIALS = 20  # The best counts, since nothing makes a trial too fast.
 _DEPTH = 16  # Steps of the product, few enough for its operands to stay in L1.
@@ -68,20 +67,21 @@ def _summing(sums: list[Local], work: For, out: Buffer) -> list[Statement]:
 
 
 @cache
-def multiply_adds_per_second(target: Target, left: DType, right: DType) -> float:
+def multiply_adds_per_second(target: Target, dtype: DType, step: Product) -> float:
     """The peak rate, in a tile of a matrix product that fills the registers."""
     rows, columns = (6, 4) if target.registers >= 32 else (4, 3)
-    lanes, repeats = target.vector_bytes // right.itemsize, 4000
-    a, b = (Buffer(dtype, (_DEPTH * columns * lanes,), Role.SCRATCH) for dtype in (left, right))
+    lanes, repeats = target.vector_bytes // dtype.itemsize, 4000
+    a, b = (Buffer(dtype, (_DEPTH * columns * lanes,), Role.SCRATCH) for _ in range(2))
     k = Symbol("k", _DEPTH)
     scalars = [Memory(a, k * rows + row) for row in range(rows)]
     vectors = [Memory(b, (k * columns + at) * lanes, lanes=lanes) for at in range(columns)]
-    sums = [Local(right, lanes) for _ in range(rows * columns)]
+    sums = [Local(sum_type(step, dtype), lanes) for _ in range(rows * columns)]
     tile = zip(sums, product(scalars, vectors), strict=True)
-    step = For(k, [Assign(total, multiply_add(x, y, total)) for total, (x, y) in tile])
-    body = _summing(sums, For(Symbol("repeat", repeats), [step]), b)
-    call, block = _compiled(Function([a, b], [], body), target), aligned_bytes(_SMALLEST_SET)
-    count = repeats * _DEPTH * len(sums) * lanes * products_per_step(left, right)
+    steps = For(k, [Assign(total, multiply_add(x, y, total, step)) for total, (x, y) in tile])
+    out = Buffer(sums[0].dtype, b.shape, Role.SCRATCH)
+    body = _summing(sums, For(Symbol("repeat", repeats), [steps]), out)
+    call, block = _compiled(Function([a, b, out], [], body), target), aligned_bytes(_SMALLEST_SET)
+    count = repeats * _DEPTH * len(sums) * lanes * TERMS[step]
     return count / min(call(block) for _ in range(_TRIALS))
 
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from loopwise.codegen.probes import CallSite
-from loopwise.graph import Dim, DType, Symbol, dims
+from loopwise.graph import Dim, Symbol, dims
 from loopwise.kernel.program import Kernel
-from loopwise.kernel.scalar import Reduce
+from loopwise.kernel.scalar import TERMS, Reduce
 from loopwise.kernel.tensors import Access, Buffer, dependencies, extent, reductions
 from loopwise.tools.explain.records import NestAxis
 
@@ -43,15 +43,9 @@ def _volume(axes: Iterable[Symbol]) -> Dim:
 def _multiply_adds(kernel: Kernel) -> Dim:
     needs = dependencies(kernel.values)
     return dims.total(
-        _volume({*fold.axes, *needs[fold].intersection(kernel.loops)})
-        * products_per_step(fold.args[0].dtype, fold.args[1].dtype)
+        _volume({*fold.axes, *needs[fold].intersection(kernel.loops)}) * TERMS[fold.product]
         for fold in contractions(kernel)
     )
-
-
-def products_per_step(left: DType, right: DType) -> int:
-    """A word of a byte product holds four factors."""
-    return 4 if left != right else 1
 
 
 def _bytes(kernel: Kernel) -> Dim:

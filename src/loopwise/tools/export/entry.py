@@ -17,7 +17,7 @@ from loopwise.graph import Array, Graph, dims
 from loopwise.jit.step_compiler import scan
 from loopwise.kernel.program import Program
 from loopwise.limits import model_in_memory
-from loopwise.options import CycleDetection, Names, Options, Shapes
+from loopwise.options import CycleDetection, Names, Options, Precision, Shapes
 from loopwise.recurrence import end_stage
 from loopwise.recurrence.draws import add_key_input, add_key_state, needs_key
 from loopwise.recurrence.stages import is_sized_throughout
@@ -68,6 +68,7 @@ def export(
     constants: Mapping[str, Any] | None = None,
     skip: Names = None,
     preserve: Names = None,
+    precision: Precision = "float32",
     seed: int | None = None,
     cycle_detection: CycleDetection = "incremental",
 ) -> Export:
@@ -79,7 +80,16 @@ def export(
     """
     request = Request(time, chunk, hop, state)
     options = Options.of(
-        shapes, constants, skip, preserve, 1, cycle_detection, seed, inputs=inputs, outputs=outputs
+        shapes,
+        constants,
+        skip,
+        preserve,
+        1,
+        cycle_detection,
+        seed,
+        inputs=inputs,
+        outputs=outputs,
+        precision=precision,
     )
     options = replace(options, seed=options.seed or 0)
     processor = export_target(target)

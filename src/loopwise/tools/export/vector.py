@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ Feeds = Mapping[str, Array]
 # Quantizers turn a difference in the last bit, as between two targets, into a whole step.
 _QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"}
 _NUDGE = 2.0**-19  # More than a change in the order of a long sum does.
+_BFLOAT16_STEP = 2.0**-7
 _FEWEST_WEIGHTS = 8  # Smaller constants may decide shapes.
 
 
@@ -31,7 +33,7 @@ def make_vector(graph: Graph, request: Request, options: Options, interface: Int
     rounds = _test_length(interface.chunks) if interface.chunks else 1
     shapes = {x.name: _file_shape(x, rounds) for x in interface.inputs}
 
-    def run(patterns: Feeds) -> Feeds:
+    def run(patterns: Feeds, options: Options = options) -> Feeds:
         feeds = {name: np.resize(patterns[name], shape) for name, shape in shapes.items()}
         return _run(graph, request, options, interface, feeds)
 
@@ -41,10 +43,13 @@ def make_vector(graph: Graph, request: Request, options: Options, interface: Int
         except FeedError as error:
             refusal = str(error).rpartition("\n")[0]
             continue
+        least = 0.0
+        if options.precision != "float32":  # Each target rounds other operands.
+            nearby, least = run(patterns, replace(options, precision="float32")), _BFLOAT16_STEP
         if any(node.op_type in _QUANTIZERS for each in graph.walk() for node in each.members):
             _nudge_weights(graph)
             nearby = run({name: _nudged(pattern) for name, pattern in patterns.items()})
-        tolerances = {name: _tolerance(y, nearby[name]) for name, y in outputs.items()}
+        tolerances = {name: _tolerance(y, nearby[name], least) for name, y in outputs.items()}
         return Vector(rounds, patterns, outputs, tolerances)
     raise UnsupportedError(
         f"Cannot make a test vector: the model refuses noise, ones and zeros. {refusal}\n  "
@@ -81,6 +86,7 @@ def _run(
 ) -> Feeds:
     """The outputs for `feeds`. Both have time first."""
     keywords: dict[str, Any] = {"skip": options.skip, "threads": 1, "seed": options.seed}
+    keywords["precision"] = options.precision
     if (chunks := interface.chunks) is None:
         return compile(graph, cache=False, **keywords).run(feeds)
     keywords.update(time=request.time, chunk=request.chunk, hop=request.hop, state=request.state)
@@ -111,11 +117,11 @@ def _nudged(array: Array) -> Array:
     return np.where(array == np.trunc(array), array, array * factors).astype(array.dtype)
 
 
-def _tolerance(y: Array, nearby: Array) -> Tolerance:
+def _tolerance(y: Array, nearby: Array, least: float) -> Tolerance:
     """The promised bound, or twice the effect of the nudge if that is more."""
     is_finite, bound = np.isfinite(y) & np.isfinite(nearby), 0.0
     if y.dtype.kind == "f":
-        bound = promised_bound(y.dtype) * float(np.abs(y[is_finite]).max(initial=1))
+        bound = max(promised_bound(y.dtype), least) * float(np.abs(y[is_finite]).max(initial=1))
     spread = np.abs(y[is_finite].astype(float) - nearby[is_finite])
     largest, mean = float(spread.max(initial=0)), float(spread.sum()) / max(spread.size, 1)
     # A few whole steps may fall among the elements that are compared.
