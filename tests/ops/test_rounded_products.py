@@ -15,7 +15,8 @@ from tests.programs import (
     hottest_loop,
     program_of,
 )
-from tests.support import assert_close, needs, noise, parse, reference
+from tests.support import assert_close, noise, parse, reference
+from tests.tools.export.tools import needs
 
 BFLOAT16 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
 LOW = {"precision": "bfloat16"}

@@ -78,7 +78,7 @@ def _multiply_bytes(emit: Emitter, node: Node) -> bool:
         return False
     if node.get("transA") or any(node.get(name, 1) != 1 for name in ("alpha", "beta")):
         return False
-    if node.get("group", 1) != 1 and shape[1] < 4:  # Such groups are summed in float32 anyway.
+    if node.get("group", 1) != 1 and dims.at_most(shape[1], 3):  # Summed in float32 anyway.
         return False
     # Only one matrix can have a vector of zero points.
     channel_axis = 0 if is_conv or is_transposed else 1 if len(shape) == 2 else None

@@ -54,7 +54,7 @@ class Profiler:
     """Holds what does not depend on layouts, so that trying another layout is quick."""
 
     def __init__(self, kernel: Kernel, estimate: Estimate, target: Target) -> None:
-        self.estimate, self._target = estimate, target
+        self.estimate = estimate
         groups = summed_axes(kernel)
         self.axes = all_axes(kernel)
         self.choices = choice_axes(kernel)
@@ -65,6 +65,9 @@ class Profiler:
         self._widening: dict[Scalar, _Widening] = {
             load: how for each in operands for load, how in _widenings(each)
         }
+        native = target.dot_product("i16*i16")
+        paired = (arg for fold in folds if fold.product == "i16*i16" for arg in fold.args)
+        self._split = set() if native and not native.is_by_halves else set(paired)
         # The scale of a block is read once for all its terms.
         scales = set(walk(scale for _, scale in map(split_scale, operands) if scale))
         inside = {
@@ -109,22 +112,20 @@ class Profiler:
         unpacking = sum(how.widening for load, how in widened.items() if load not in narrow)
         work = len(folds) + instruction_count(args) - unpacking
         spare = min(len(folds), 2) if work == len(folds) else 3 if unpacking else 6
-        if any(fold.product == "i16*i16" for fold in folds):
-            # A second instruction adds the product, or each operand is split first.
-            native = self._target.dot_product("i16*i16")
-            spare += 1 if native and not native.is_by_halves else 10
+        spare += any(fold.product == "i16*i16" for fold in folds)  # The product, until it is added.
         return Group(tuple(map(self.axes.index, axes)), len(folds), work, spare)
 
     def pattern(self, index: int, address_of: Callable[[Load], Dim]) -> AccessPattern:
         load, group, is_store = self.accesses[index]
+        how = self._widening.get(load, _Widening())
+        how = how._replace(registers=2) if load in self._split else how
         if is_packable(load, self.axes):
             moves = tuple(int(axis in self._needs[load]) for axis in self.axes)
-            how = self._widening.get(load, _Widening())
             return AccessPattern(moves, group, False, True, *how)
         address = address_of(load)
         irregular = frozenset[Symbol]().union(*(self._needs[arg] for arg in load.args))
         strides = (None if axis in irregular else self._stride(address, axis) for axis in self.axes)
-        return AccessPattern(tuple(strides), group, is_store)
+        return AccessPattern(tuple(strides), group, is_store, registers=how.registers)
 
     def _stride(self, address: Dim, axis: Symbol) -> int | None:
         stride = dims.stride(address, axis)
