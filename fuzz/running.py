@@ -11,7 +11,7 @@ import loopwise as lw
 from loopwise.codegen import long_sums
 from loopwise.ops import winograd_plan
 from loopwise.schedule.fusion import blocking, inlining
-from loopwise.schedule.tiling import packing, reuse, sharing
+from loopwise.schedule.tiling import reuse, sharing, widening
 from loopwise.targets import catalog
 from loopwise.targets.target import TYPICAL_CACHES
 from tests.streaming.driver import Streamed
@@ -31,7 +31,7 @@ _EAGER = {
     (winograd_plan, "_CHECK"): (0, 0, 0),
     (winograd_plan, "_FETCH"): ((np.inf, 0),),
     (reuse, "_NEAR_SHARE"): 40_000 / TYPICAL_CACHES.l2,
-    (packing, "_LEAST_HALVED"): 1 / TYPICAL_CACHES.l1,
+    (widening, "_LEAST_HALVED"): 1 / TYPICAL_CACHES.l1,
 }
 
 

@@ -74,7 +74,7 @@ def test_both_factors_may_be_fed_at_any_depth(target):
     [
         (TARGETS["avx2"], "vpmaddwd", 3),
         (TARGETS["avx512"], "vpmaddwd", 2.8),
-        (TARGETS["neon"], "smlal", 2),
+        (TARGETS["neon"], "smlal", 2.1),
         (ARM_WITH_PRODUCTS, "sdot", 1.7),
     ],
 )

@@ -118,7 +118,7 @@ class Profiler:
     def pattern(self, index: int, address_of: Callable[[Load], Dim]) -> AccessPattern:
         load, group, is_store = self.accesses[index]
         how = self._widening.get(load, _Widening())
-        how = how._replace(registers=2) if load in self._split else how
+        how = how._replace(registers=3) if load in self._split else how  # A word and its halves.
         if is_packable(load, self.axes):
             moves = tuple(int(axis in self._needs[load]) for axis in self.axes)
             return AccessPattern(moves, group, False, True, *how)

@@ -228,7 +228,7 @@ class _TileSearch:
             kept += any(each.bits == 4 for each in operands)  # The word that holds the nibbles.
             if rows and tile.get(across, 1) > 1 and any(each.registers > 1 for each in operands):
                 # Each place takes its whole step at once, so a row's broadcasts are all held.
-                kept += sum(each.strides[across] == 0 for each in operands)
+                kept += sum(each.registers for each in operands if each.strides[across] == 0)
             if size * group.accumulators + kept + group.spare > self.registers:
                 return False
         return True
