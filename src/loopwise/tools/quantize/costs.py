@@ -17,7 +17,7 @@ _WIDENING = {HALF: stored.FLOAT16, INT8: stored.INT8, INT4: stored.INT4}
 _TILE_ROWS = 6  # That share one widened vector of weights.
 _STAGED_ROWS = 256  # From here, weights are widened only once.
 # For a vector of byte products, by the kind of instruction that the machine has.
-_DOT_INSTRUCTIONS = {"u8*i8": 1, "i8*i8": 2, "i16*i16": 4, None: 16}
+_DOT_INSTRUCTIONS = {"u8*i8": 1, "i8*i8": 1, "i16*i16": 3}
 # Instructions for a vector of an integer product's inputs and of its results, and cycles for a row.
 _ROUNDING, _RESCALING, _RANGING = 14, 3, 40
 _WINOGRAD_ROWS = 64  # From here, a convolution in floats needs about half of its multiply-adds.
@@ -53,8 +53,7 @@ class Costs:
         groups, outputs, inputs = map(int, layer.matrices.shape)
         vectors = layer.size / lanes
         if form.is_product:
-            dot = self.target.dot_product(lanes)
-            products = vectors / 4 * _DOT_INSTRUCTIONS[dot.operands if dot else None]
+            products = vectors / 4 * _DOT_INSTRUCTIONS[self.target.byte_product]
             around = groups * ((_ROUNDING + layer.taps) * inputs + _RESCALING * outputs) / lanes
             return rows * (ISSUE * (products + around) + _RANGING / min(max(rows, 1), lanes))
         is_winograd = layer.taps > 1 and groups == 1 and rows >= _WINOGRAD_ROWS
