@@ -10,11 +10,17 @@ from loopwise.rewrite.cse import Merger, merge_captures
 from loopwise.rewrite.dead_code import drop_unread_captures, remove_dead_code, remove_unread
 from loopwise.rewrite.folding import FILE_GROWTH, fold_constants, fold_node, infer
 from loopwise.rewrite.rule import Rewriter, Rule, RuleIndex
-from loopwise.rewrite.rules import BUILT_IN
+from loopwise.rewrite.rules import BUILT_IN, NATIVE_ONLY
 from loopwise.rewrite.shape_arithmetic import rebuild_shape_arithmetic
 
 # What `skip` accepts.
-PASS_NAMES = ("fold", "cse", "dce", "shape_arithmetic", *(each.name for each in BUILT_IN))
+PASS_NAMES = (
+    "fold",
+    "cse",
+    "dce",
+    "shape_arithmetic",
+    *(each.name for each in BUILT_IN + NATIVE_ONLY),
+)
 
 
 def simplify(
@@ -28,8 +34,9 @@ def simplify(
 ) -> Counter[str]:
     """Infer and simplify `graph` in place. Returns how often each rule applied.
 
-    `native` leaves out what only makes a file smaller or its nodes fewer. `growth` is how many
-    bytes one fold may add. `rules` run together with the built-in ones.
+    `native` leaves out what only makes a file smaller or its nodes fewer, and adds what helps
+    only native code. `growth` is how many bytes one fold may add. `rules` run together with the
+    built-in ones.
     """
     progress("Folding constants")
     if options.runs("dce"):
@@ -44,6 +51,7 @@ def simplify(
 
     progress("Merging and rewriting")
     chosen = [*rules, *(each for each in BUILT_IN if each.native or not native)]
+    chosen += NATIVE_ONLY if native else ()
     index = RuleIndex(each for each in chosen if options.runs(each.name))
     applied = _rewrite(graph, options, index, native, growth)
     if options.runs("dce"):

@@ -1,11 +1,22 @@
 """The built-in rules, in files by subject. For one root, they are tried in this order."""
 
-from loopwise.rewrite.rule import Rule
-from loopwise.rewrite.rules import arithmetic, layout, linear, no_ops, recognition, slicing
+from types import ModuleType
 
-BUILT_IN = tuple(
-    each
-    for module in (no_ops, layout, slicing, recognition, arithmetic, linear)
-    for each in vars(module).values()
-    if isinstance(each, Rule)
+from loopwise.rewrite.rule import Rule
+from loopwise.rewrite.rules import (
+    arithmetic,
+    attention,
+    layout,
+    linear,
+    no_ops,
+    recognition,
+    slicing,
 )
+
+
+def _rules_of(*modules: ModuleType) -> tuple[Rule, ...]:
+    return tuple(x for module in modules for x in vars(module).values() if isinstance(x, Rule))
+
+
+BUILT_IN = _rules_of(no_ops, layout, slicing, recognition, arithmetic, linear)
+NATIVE_ONLY = _rules_of(attention)  # They would make a file worse.

@@ -100,6 +100,26 @@ def reshaped(x: Replacement, before: Shape | None, after: Shape | None, opset: i
     return None if target is None else op.Reshape(x, integers(target))
 
 
+def regrouped(x: Replacement, before: Shape, after: Shape, opset: int) -> Any:
+    """As `reshaped`, but open sizes may move to other axes. For native code only.
+
+    A 0 copies a size only from the same axis, so axes of 1 first make the ranks equal.
+    """
+    if direct := reshaped(x, before, after, opset):
+        return direct
+    rank, shorter = max(len(before), len(after)), min(len(before), len(after))
+    at = next((axis for axis in range(shorter) if before[axis] != after[axis]), shorter)
+    old, new = ((*s[:at], *[1] * (rank - len(s)), *s[at:]) for s in (before, after))
+    target = [
+        0 if a == b else b if isinstance(b, int) else -1 for a, b in zip(old, new, strict=True)
+    ]
+    if target.count(-1) > 1 or 0 in after:
+        return None
+    return reshaped(
+        op.Reshape(reshaped(x, before, old, opset), integers(target)), new, after, opset
+    )
+
+
 def _added_ones(shorter: Shape, longer: Shape) -> tuple[int, ...] | None:
     axes: list[int] = []
     for axis, size in enumerate(longer):
