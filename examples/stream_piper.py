@@ -51,6 +51,7 @@ def main():
     cut = {"inputs": [FRAMES], "outputs": [AUDIO]}
     vocoder = lw.stream(arguments.voice, **cut, time={FRAMES: 2}, chunk=CHUNK)
     front.warm(feeds)
+    next(speak(vocoder, front.run(feeds)[FRAMES]))  # A stream compiles when it sees its sizes.
 
     start, blocks, times = time.perf_counter(), [], []
     frames = front.run(feeds)[FRAMES]
