@@ -81,6 +81,21 @@ def test_no_length_is_baked_behind_a_recurrence():
     assert_streams(converted(module, 10, [1, 77]), module, signal(37), "y")
 
 
+def test_layers_that_the_exporters_refuse():
+    def forward(self, x):
+        mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1])
+        y, (h, c) = self.lstm(x)
+        longer = functional.interpolate(x.mT, scale_factor=3, mode="linear")
+        return {"attended": self.encoder(x, mask), "y": y, "h": h, "c": c, "longer": longer}
+
+    module = module_of(
+        forward,
+        encoder=nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1),
+        lstm=nn.LSTM(4, 5, proj_size=3, bidirectional=True, batch_first=True),
+    )
+    assert "Resize" in operators(converted(module, 6, [2, 33]))
+
+
 def test_spectra_and_complex_numbers():
     def forward(self, x):
         window = torch.hann_window(16)
@@ -234,6 +249,7 @@ def test_a_decoder_of_transformers():
     ("change", "message"),
     [
         ({"module": len}, "Pass a torch.nn.Module"),
+        ({"module": torch.jit.ScriptModule()}, "already TorchScript"),
         ({"example": [1]}, "by name"),
         ({"example": {"x": 1}}, "no tensor"),
         ({"example": {"x": np.ones((2, 3), "f"), "gian": 2}}, 'Did you mean "gain"'),

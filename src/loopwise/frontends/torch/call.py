@@ -24,6 +24,11 @@ class ModuleCall:
                 f"Cannot convert a {type(module).__name__}.\n  "
                 "Pass a torch.nn.Module, or a method of one."
             )
+        if isinstance(self.module, torch.jit.ScriptModule):
+            raise ModelError(
+                "Cannot convert a module that is already TorchScript.\n  Pass the Python module "
+                "that it was made from, or write a file with torch.onnx.export(..., dynamo=False)."
+            )
         if not isinstance(arguments, Mapping) or not all(isinstance(k, str) for k in arguments):
             raise OptionError(
                 'The example must hold the arguments of forward by name, like {"x": tensor}; '

@@ -181,8 +181,12 @@ def _exporting(call: ModuleCall) -> Iterator[Path]:
         warnings.simplefilter("ignore")
         logging.disable(logging.CRITICAL)
         try:
-            # TorchScript prints its whole graph from C++ when it fails.
-            with redirect_stdout(sink), redirect_stderr(sink), patch("torch._C._jit_onnx_log"):
+            with (
+                redirect_stdout(sink),
+                redirect_stderr(sink),
+                patch("torch._C._jit_onnx_log"),  # It prints a whole graph from C++.
+                patch("torch.nn.modules.transformer._detect_is_causal_mask", _is_said_causal),
+            ):
                 yield Path(folder, "model.onnx")
         except MemoryError:
             raise
@@ -190,6 +194,11 @@ def _exporting(call: ModuleCall) -> Iterator[Path]:
             raise UnsupportedError(summary(error)) from error
         finally:
             logging.disable(level)
+
+
+def _is_said_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """PyTorch would read the mask to see whether it can do without. Applying it gives the same."""
+    return is_causal is True
 
 
 def summary(error: BaseException) -> str:

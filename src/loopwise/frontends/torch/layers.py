@@ -35,8 +35,11 @@ def recurrence(
     """The exporter's own rule unrolls the steps, which fixes the length for all that follows."""
     op_type, order, attributes = RECURRENCES[kind]
     directions, count = 1 + bidirectional, 4 if has_biases else 2
-    if not isinstance(has_biases, bool) or len(params) != num_layers * directions * count:
-        return NotImplemented  # A packed sequence, or a projection.
+    if not isinstance(has_biases, bool):
+        return NotImplemented  # A packed sequence.
+    if len(params) > num_layers * directions * count:
+        y, h, c = _projected(input.transpose(0, int(batch_first)), hx, params, directions)
+        return y.transpose(0, int(batch_first)), h, c
     starts, hidden = hx if kind == "lstm" else [hx], params[1].shape[1]
     attributes = {k: v * directions if isinstance(v, list) else v for k, v in attributes.items()}
     attributes |= {"hidden_size": hidden, "direction": ("forward", "bidirectional")[bidirectional]}
@@ -57,6 +60,25 @@ def recurrence(
         x = torch.cat(y.unbind(1), 2) if bidirectional else y.squeeze(1)
         ends.append(last)
     return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*ends, strict=True))
+
+
+def _projected(x: torch.Tensor, hx: Any, params: Any, directions: int) -> Any:
+    """ONNX's LSTM has no projection, so this is a loop over time, which becomes a Scan."""
+    count, hs, cs = len(params) // len(hx[0]), [], []
+    for first in range(0, len(hx[0]), directions):
+        ways = []
+        for at in range(first, first + directions):
+            w, r, *biases, projection = params[at * count : (at + 1) * count]
+            h, c, steps = hx[0][at], hx[1][at], []
+            for given in (x.flip(0) if at > first else x).unbind(0):
+                i, f, g, o = (given @ w.T + sum(biases) + h @ r.T).chunk(4, 1)
+                c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+                steps.append(h := (o.sigmoid() * c.tanh()) @ projection.T)
+            ways.append(torch.stack(steps).flip(0) if at > first else torch.stack(steps))
+            hs.append(h)
+            cs.append(c)
+        x = torch.cat(ways, 2)
+    return x, torch.stack(hs), torch.stack(cs)
 
 
 def interpolate(

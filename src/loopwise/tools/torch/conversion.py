@@ -23,7 +23,7 @@ _NEAR = 1 << 12  # Conditions are searched at every length within this distance 
 _FARTHEST = 1 << 24  # and by bisection up to this one.
 _ADVICE = (
     "Python must not branch on data, and a loop over time may only pick frames and carry state.\n  "
-    "Write such a part with tensor operations, or convert one step and stream it with `state`."
+    "Write that part with plain tensor operations, or stream one step of it with `state`."
 )
 
 
