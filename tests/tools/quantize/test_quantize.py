@@ -57,6 +57,25 @@ def test_errors_that_pile_up_in_the_state_are_counted():
     assert error(*(lw.stream(m, **way).push(other)["y"] for m in (small, model))) < 0.03
 
 
+def test_the_error_holds_in_pauses_that_no_sample_had():
+    """Only silence opens the gate to a second layer, whose large weights cancel there."""
+    large = noise(64, 64) * 30
+    model = parse(
+        "g (float[T,64] x) => (float[T,64] y) {"
+        "a = MatMul(x, w)  p = ReduceL1(x, last)  n = Neg(p)  g = Exp(n)"
+        "e = Mul(g, ones)  b = MatMul(e, v)  y = Add(a, b) }",
+        w=weights(64, 64),
+        v=large - large.mean(0),
+        last=np.array([1]),
+        ones=np.ones(64, np.float32),
+    )
+    small = lw.quantize(model, [{"x": noise(100, 64)}], time={"x": 0})
+    feeds = {"x": np.concatenate([noise(20, 64), np.zeros((20, 64), np.float32)])}
+    assert not is_float(small, "w")
+    assert error(reference(small, feeds)["y"], reference(model, feeds)["y"]) < 0.05
+    assert any(each.name in ("v", "v.float16") for each in small.graph.initializer)
+
+
 @pytest.mark.parametrize("declared", [None, 64])
 def test_one_signal_along_time(declared):
     model, other = models.filters(), {"x": signal(1, 1, 2000, seed=1, axis=2)}

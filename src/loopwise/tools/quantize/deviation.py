@@ -12,9 +12,10 @@ _QUIET = 0.1  # A sample's RMS counts as at least this share of that of all samp
 
 
 class ExpectedOutputs:
-    """The original's outputs on some samples."""
+    """The original's outputs on some samples. The last `made_up` ones count only each alone."""
 
-    def __init__(self, outputs: Sequence[Feeds]) -> None:
+    def __init__(self, outputs: Sequence[Feeds], made_up: int) -> None:
+        self._real = slice(len(outputs) - made_up)
         self.names, self._outputs = list(outputs[0]), outputs
         for name, y in outputs[0].items():
             if not isinstance(y, np.ndarray) or y.dtype.kind not in "biuf":
@@ -26,7 +27,7 @@ class ExpectedOutputs:
         self._energies = np.array([[_energy(y) for y in each.values()] for each in outputs])
 
     def require_signal(self) -> None:
-        if not self._energies.any():
+        if not self._energies[self._real].any():
             raise FeedError(
                 "On the samples that judge the error, no output has anything but zeros or NaN.\n"
                 "  Give samples on which the model has something to say, to their very end."
@@ -36,10 +37,10 @@ class ExpectedOutputs:
         """For each output, the error over all samples, and that on the worst one."""
         pairs = zip(outputs, self._outputs, strict=True)
         misses = np.array([[_miss(got[n], wanted[n]) for n in self.names] for got, wanted in pairs])
-        total = self._energies.sum(0)
-        floors = _QUIET**2 * total * self._sizes / np.maximum(self._sizes.sum(0), 1)
+        total = self._energies[self._real].sum(0)
+        floors = _QUIET**2 * total * self._sizes / np.maximum(self._sizes[self._real].sum(0), 1)
         worst = _relative(misses, np.maximum(self._energies, floors)).max(0)
-        return _relative(misses.sum(0), total), worst
+        return _relative(misses[self._real].sum(0), total), worst
 
 
 def _energy(y: Array) -> float:

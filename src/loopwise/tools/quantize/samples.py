@@ -23,6 +23,7 @@ class SampleSplit(NamedTuple):
     fitting: list[Feeds]  # Empty if there is nothing to spare.
     judging: list[Feeds]
     probing: list[Feeds]  # A few pieces of the judging ones, to try each layer on.
+    made_up: int  # How many at the end of both are not the user's, but copies with pauses.
 
 
 def listed_samples(samples: object) -> list[Any]:
@@ -101,7 +102,18 @@ def split_samples(samples: list[Feeds], usage: WayOfUse) -> SampleSplit:
             (judging, _PROBED_PIECES),
         )
     ]
-    return SampleSplit(pieces[0], judging, pieces[1])
+    paused = _with_pauses(pieces[1][0], usage)
+    return SampleSplit(pieces[0], judging + paused, pieces[1] + paused, len(paused))
+
+
+def _with_pauses(sample: Feeds, usage: WayOfUse) -> list[Feeds]:
+    """Any signal may fall silent, which samples seldom do, and which can upset a model most."""
+    paused = {}
+    for name, axis in usage.axes(sample).items():
+        if (x := sample[name]).dtype.kind == "f" and (length := x.shape[axis]) >= _FEWEST_FRAMES:
+            paused[name] = x.copy()
+            np.moveaxis(paused[name], axis, 0)[np.arange(length) * 10 // length % 3 == 2] = 0
+    return [sample | paused] if paused else []
 
 
 def _spread(items: list[Feeds], most: int) -> list[Feeds]:

@@ -1,17 +1,19 @@
 """Finds the fastest quantized model that is close enough: the steps of `quantize`, in order."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from loopwise.errors import FeedError
+from loopwise.errors import FeedError, OptionError
 from loopwise.frontends.onnx.saving import stored_bytes
 from loopwise.graph import Array, Graph
 from loopwise.progress import report_progress
 from loopwise.runtime.feeds import Feeds
+from loopwise.streaming.request import time_axes
 from loopwise.targets.catalog import native_target
 from loopwise.tools.faster import THRESHOLD, median_times
 from loopwise.tools.quantize.calibration import calibrate
@@ -59,10 +61,10 @@ class FormatSearch:
     options: list[Option] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        graph, (fitting, judging, probing) = self.graph, self.samples
+        graph, (fitting, judging, probing, made_up) = self.graph, self.samples
         report_progress("running the original")
         run = self.usage.runner(graph, judging)
-        self._reference = ExpectedOutputs([run(sample) for sample in judging])
+        self._reference = ExpectedOutputs([run(sample) for sample in judging], made_up)
         self._reference.require_signal()
         self.original = Contender(graph, {}, dict.fromkeys(self._reference.names, 0.0), run)
         if self._excess(self._reference, [run(sample) for sample in judging]) > 1 / 2:
@@ -80,7 +82,7 @@ class FormatSearch:
             products = {layer: each for layer, each in encodings if each.format.is_product}
             layers = list(dict.fromkeys(layer for layer, _ in encodings))
             self._probe = Probe(graph, layers, products, probing, self.usage)
-            self._probed = ExpectedOutputs(self._probe.outputs({}))
+            self._probed = ExpectedOutputs(self._probe.outputs({}), made_up)
             self._try_each(encodings)
 
     def _encodings(self) -> Iterator[tuple[WeightLayer, Encoded]]:
@@ -97,7 +99,7 @@ class FormatSearch:
     def _try_each(self, encodings: Sequence[tuple[WeightLayer, Encoded]]) -> None:
         for number, (layer, encoded) in enumerate(encodings, 1):
             report_progress(f"trying format {number} of {len(encodings)}")
-            errors, _ = self._probed.errors(self._probe.outputs({layer: encoded}))
+            errors = _weighed_errors(self._probed, self._probe.outputs({layer: encoded}))
             self.options.append(Option(layer, encoded, errors))
             if errors.any():
                 self._reached.add(layer)
@@ -106,8 +108,7 @@ class FormatSearch:
 
     def _excess(self, reference: ExpectedOutputs, outputs: Sequence[Feeds]) -> float:
         """The error as a multiple of what is allowed."""
-        overall, worst = reference.errors(outputs)
-        return float(max(overall.max() / MARGIN, worst.max() / _MARGIN_OF_EACH)) / self.tolerance
+        return float(_weighed_errors(reference, outputs).max()) / (MARGIN * self.tolerance)
 
     def candidates(self) -> list[Contender]:
         """The best with integer products, and the best without, which only a clock can rank."""
@@ -153,6 +154,9 @@ class FormatSearch:
         """The time axes along which the original streams. With `state`, any model does."""
         if self.usage.state or self.usage.time:
             return [self.usage.time] if self.usage.chunks else []
+        with suppress(OptionError):  # Where the declarations do not tell, any axis may be time.
+            time = time_axes(self.graph, None)
+            return [time] if chunks_of(self.graph, time) else []
         ways = [
             {value.name: axis}
             for value in self.graph.inputs[:1]
@@ -168,6 +172,12 @@ class FormatSearch:
         before, *times = seconds_per_call(timed, self.samples.judging[0], self.usage)
         after = min(times)
         return candidates[times.index(after)] if before > THRESHOLD * after else None, before, after
+
+
+def _weighed_errors(reference: ExpectedOutputs, outputs: Sequence[Feeds]) -> Array:
+    """For each output, the error of all samples or of the worst, whichever is nearer its limit."""
+    overall, worst = reference.errors(outputs)
+    return np.asarray(np.maximum(overall, worst * (MARGIN / _MARGIN_OF_EACH)))
 
 
 def _anything(_: Option) -> bool:
