@@ -1,21 +1,27 @@
 """Small models and real-looking signals for the tests of `quantize`."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnxruntime
 
 from loopwise.frontends.onnx.saving import stored_bytes
+from loopwise.targets.x86 import AVX512
 from loopwise.tools.quantize import search
 from tests.support import noise, parse
 
+VNNI = replace(AVX512, features="+avx512vnni")
+
 
 def time_by_size(monkeypatch, sign=1):
-    """Replaces the clock: a model takes as long as its weights are large."""
+    """Replaces the clock: a model takes as long as its weights are large, on any machine."""
 
     def seconds(candidates, sample, usage):
         for each in candidates:
             usage.workload(each.graph, sample, each.run)[0]()
         return [float(stored_bytes(each.graph)) ** sign for each in candidates]
 
+    monkeypatch.setattr(search, "native_target", lambda: VNNI)
     monkeypatch.setattr(search, "seconds_per_call", seconds)
 
 

@@ -1,16 +1,13 @@
-from dataclasses import replace
-
 import numpy as np
 
 from loopwise.graph import Weights
-from loopwise.targets.x86 import AVX512
 from loopwise.tools.quantize.calibration import Calibration
 from loopwise.tools.quantize.costs import Costs
 from loopwise.tools.quantize.formats import HALF, INT4, INT8, PRODUCT, Encoded
 from loopwise.tools.quantize.layers import WeightLayer
 from loopwise.tools.quantize.planning import Option, choose
+from tests.tools.quantize.models import VNNI
 
-VNNI = replace(AVX512, features="+avx512vnni")
 ERRORS = {HALF: 1e-4, INT8: 0.005, PRODUCT: 0.008, INT4: 0.08}
 
 

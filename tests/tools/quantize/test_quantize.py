@@ -4,6 +4,7 @@ import pytest
 
 import loopwise as lw
 from loopwise.tools.quantize import search
+from loopwise.tools.quantize.search import seconds_per_call
 from tests.support import noise, parse, reference
 from tests.tools.quantize import models
 from tests.tools.quantize.models import STATE, dense, error, in_onnxruntime, signal, weights
@@ -162,7 +163,7 @@ def test_a_fourier_basis_is_left_to_the_fft():
 
 
 def test_the_real_clock_times_each_candidate(monkeypatch):
-    monkeypatch.undo()
+    monkeypatch.setattr(search, "seconds_per_call", seconds_per_call)
     monkeypatch.setattr(search, "median_times", lambda calls, *_: [2, *[1] * (len(calls) - 1)])
     assert not is_float(lw.quantize(dense(), ROWS), "w")
 

@@ -11,7 +11,9 @@ from loopwise.tools.quantize.calibration import Calibration
 from loopwise.tools.quantize.formats import FULL, HALF, INT4, INT8, LayerFormat
 from loopwise.tools.quantize.layers import WeightLayer
 
-BANDWIDTHS = (64.0, 28.0, 8.0)  # Bytes in a cycle, from the second cache, the third, and memory.
+_NARROWEST_PATH = 32  # Bytes in a cycle from the second cache, where vectors are no wider.
+_THIRD_SHARE = 0.45  # Of that, from the third.
+_FROM_MEMORY = 8.0
 _USABLE = 0.8  # Of a cache.
 _WIDENING = {HALF: stored.FLOAT16, INT8: stored.INT8, INT4: stored.INT4}
 _TILE_ROWS = 6  # That share one widened vector of weights.
@@ -29,10 +31,16 @@ class Costs:
     target: Target
     calibration: Calibration
 
+    @property
+    def bandwidths(self) -> tuple[float, float, float]:
+        """Bytes in a cycle, from the second cache, from the third, and from memory."""
+        second = max(self.target.vector_bytes, _NARROWEST_PATH)
+        return second, _THIRD_SHARE * second, _FROM_MEMORY
+
     def bandwidth(self, size: float) -> float:
         """At which that many bytes are read over and over."""
         _, second, third = self.target.caches
-        return BANDWIDTHS[(size > _USABLE * second) + (size > _USABLE * third)]
+        return self.bandwidths[(size > _USABLE * second) + (size > _USABLE * third)]
 
     def cycles(self, layer: WeightLayer, form: LayerFormat, bandwidth: float) -> float:
         """In one call. `bandwidth` is that of the place where the model's weights lie."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loopwise.graph import Array
-from loopwise.tools.quantize.costs import BANDWIDTHS, Costs
+from loopwise.tools.quantize.costs import Costs
 from loopwise.tools.quantize.formats import FULL, Encoded
 from loopwise.tools.quantize.layers import WeightLayer
 
@@ -36,7 +36,7 @@ def choose(options: Sequence[Option], budget: float, costs: Costs) -> Choice:
         speed = costs.bandwidth(sum(layer.size * form.bits / 8 for layer, form in forms.items()))
         return sum(costs.cycles(layer, form, speed) for layer, form in forms.items())
 
-    return min((_greedy(options, budget, costs, speed) for speed in BANDWIDTHS), key=cycles)
+    return min((_greedy(options, budget, costs, speed) for speed in costs.bandwidths), key=cycles)
 
 
 def _greedy(options: Sequence[Option], budget: float, costs: Costs, bandwidth: float) -> Choice:

@@ -112,7 +112,7 @@ def _with_pauses(sample: Feeds, usage: WayOfUse) -> list[Feeds]:
     for name, axis in usage.axes(sample).items():
         if (x := sample[name]).dtype.kind == "f" and (length := x.shape[axis]) >= _FEWEST_FRAMES:
             paused[name] = x.copy()
-            np.moveaxis(paused[name], axis, 0)[np.arange(length) * 10 // length % 3 == 2] = 0
+            np.moveaxis(paused[name], axis, 0)[np.arange(length) * 10 // length % 2 == 1] = 0
     return [sample | paused] if paused else []
 
 
