@@ -19,7 +19,7 @@ _CLIPPINGS = {8: (1.0, 0.96, 0.92), 4: (1.0, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7)}
 # Other signals differ from the samples. Each input is credited with this much more power of its
 # own, and with this share of the mean power, so that none is trusted to stay predictable or quiet.
 _OWN_DAMPING = 0.05
-_MEAN_DAMPING = 0.02
+_MEAN_DAMPING = 0.1
 _PANEL = 32  # Columns that take in the errors of all earlier ones by one product.
 _TINY = 1e-30
 

@@ -30,7 +30,7 @@ from loopwise.tools.quantize.spelling import Plan, quantized
 from loopwise.tools.quantize.usage import WayOfUse, chunks_of
 
 # The share of the tolerance that the samples may use together, and that any one of them may.
-# Speech of other voices and noises showed up to 1.8 times the error of a recording's own end.
+# Speech of other voices and noises showed about twice the error of a recording's own end.
 MARGIN, _MARGIN_OF_EACH = 0.5, 0.75
 _ATTEMPTS = 12
 _WARM_UP, _RUNS = 2, 9
