@@ -1,3 +1,5 @@
+import subprocess
+
 import numpy as np
 import onnx
 import pytest
@@ -6,6 +8,7 @@ import loopwise as lw
 from loopwise.targets.catalog import TARGETS
 from tests.programs import ARM_WITH_PRODUCTS, X86_WITH_PRODUCTS, assembly_of, hottest_loop
 from tests.support import assert_close, noise, reference
+from tests.tools.export.tools import needs
 
 
 def layer(rows, depth=256, columns=72, size=32, has_zeros=False, level=4):
@@ -66,11 +69,21 @@ def test_what_is_not_finite_spoils_only_its_row(value):
     assert np.isfinite(y[::2]).all() and not np.isfinite(y[1]).any()
 
 
-def test_a_stream_agrees_and_its_file_is_standard():
+def test_streams_batches_and_streaming_files_agree():
     model, feeds = layer("T"), {"x": signal(6)}
-    stream = lw.stream(model, time={"x": 0}, chunk=2)
-    assert_close(stream.push(feeds), lw.compile(model).run(feeds))
-    onnx.checker.check_model(lw.to_streaming(model, time={"x": 0}, chunk=2))
+    stream, expected = lw.stream(model, time={"x": 0}, chunk=2), lw.compile(model).run(feeds)
+    assert_close(stream.batch().push(dict.fromkeys(range(8), feeds))[5], expected)
+    assert_close(stream.push(feeds), expected)
+    written = lw.to_streaming(model, time={"x": 0}, chunk=6)
+    onnx.checker.check_model(written)
+    assert_close({"y": lw.compile(written, outputs=["y"]).run(feeds)["y"]}, expected)
+
+
+@needs("cc")
+def test_an_export_passes_its_own_check(tmp_path):
+    lw.export(layer(4), tmp_path)
+    subprocess.run(["cc", "example.c", "model.o", "-lm", "-o", "example"], cwd=tmp_path, check=True)
+    subprocess.run([tmp_path / "example"], check=True)
 
 
 @pytest.mark.parametrize(("rows", "most"), [(1, 5.2), (48, 4.8)])

@@ -86,6 +86,16 @@ def test_attention_uses_pairs_twice_and_keeps_no_full_matrix():
     assert program.arena_bytes < 1024 * 1024 * 2
 
 
+def test_scores_are_scaled_without_a_division():
+    model = parse(
+        """g (float[16, 32] q, float[32, 16] k) => (float[16, 16] y) <float root = {5.657}> {
+            s = MatMul(q, k)  y = Div(s, root) }"""
+    )
+    feeds = {"q": rounded(noise(16, 32)), "k": rounded(noise(32, 16))}
+    assert_close(lw.compile(model, **LOW).run(feeds), reference(model, feeds))
+    assert "vdivps" not in assembly_of(model, X86_WITH_PRODUCTS, **LOW)
+
+
 def test_a_bad_element_stays_in_its_row():
     x, w = noise(9, 67), noise(67, 80)
     x[2, 33], x[4, 0], x[6] = np.nan, np.inf, 0

@@ -16,7 +16,8 @@ CONTENT_LIMIT = 128  # The most elements that inference tracks in one value.
 # The schema of Delay, whose first operand may come from a node that is ordered after it.
 DELAY = Schema(1, {"steps": 1, "direction": "past"}, lambda _: None)
 
-OWN_PREFIX = "loopwise."  # Of attributes that are hints to the compiler, which no file gets.
+# Starts the name of an attribute that is a flag for the compiler. Files hold it as metadata.
+OWN_PREFIX = "loopwise."
 
 
 class Value:

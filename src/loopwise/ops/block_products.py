@@ -82,13 +82,17 @@ def _weights_of(value: Value, is_transposed: bool) -> _BlockCodes | None:
     node = value.producer
     while node and node.op_type == "Transpose" and node.get("perm", (1, 0)) == (1, 0):
         node, is_transposed = node.input(0).producer, not is_transposed
-    if not node or not node.get(ALLOWS_BYTES) or not is_transposed:
+    if not node or node.op_type != "DequantizeLinear" or not node.get(ALLOWS_BYTES):
         return None
-    codes, scales, zeros = (each.array if each else None for each in node.operands)
-    if codes is None or scales is None or zeros is None or scales.dtype != FLOAT32:
+    operands = [node.optional(slot) for slot in range(3)]
+    codes, scales, zeros = (each.array if each else None for each in operands)
+    if codes is None or scales is None or zeros is None or not is_transposed:
         return None
-    is_whole = codes.shape[1] == scales.shape[1] * node.get("block_size")
-    return _BlockCodes(codes, scales, zeros) if is_whole else None
+    if codes.dtype != np.uint8 or scales.dtype != FLOAT32 or scales.ndim != 2:
+        return None
+    is_whole = codes.shape == (len(scales), scales.shape[1] * node.get("block_size", 0))
+    is_narrow = is_whole and codes.size and codes.max() < 16 and zeros.shape == scales.shape
+    return _BlockCodes(codes, scales, zeros) if is_narrow else None
 
 
 def _units(build: Builder, x: Tensor, size: int) -> Tensor:

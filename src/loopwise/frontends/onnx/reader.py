@@ -21,7 +21,7 @@ from loopwise.frontends.onnx.schemas import (
 from loopwise.frontends.onnx.tensors import Outside, dtype_of, read_sparse_weights, read_weights
 from loopwise.frontends.onnx.upgrades_to_7 import TO_OPSET_7
 from loopwise.graph import Context, Dim, Graph, Node, Port, Symbol, Value
-from loopwise.graph.core import RANK_GAP
+from loopwise.graph.core import OWN_PREFIX, RANK_GAP
 
 # Exporters write these for "any size". Other names share a symbol, as a hint of which axes go
 # together. Whatever computes with sizes first puts symbols of its own in their place.
@@ -152,6 +152,9 @@ class Reader:
         node.inputs = [scope.require(name, node) if name else None for name in names]
         if proto.attribute:
             self._read_attributes(node, proto.attribute, scope)
+        for entry in proto.metadata_props:
+            if (key := as_text(entry.key)).startswith(OWN_PREFIX):
+                node.attributes = {**node.attributes, key: 1}
         return node
 
     def _read_attributes(

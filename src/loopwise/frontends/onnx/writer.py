@@ -226,6 +226,8 @@ class _Writer:
         for name in node.attributes:
             if name in origins or not name.startswith(OWN_PREFIX):
                 self._attribute(node, name, origins.get(name), proto.attribute.add(), taken)
+            elif all(entry.key != name for entry in proto.metadata_props):
+                proto.metadata_props.add(key=name, value="1")
 
     def _attribute(
         self, node: Node, name: str, origin: Any, proto: AttributeProto, taken: _NameScope

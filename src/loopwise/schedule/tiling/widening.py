@@ -22,6 +22,7 @@ from loopwise.kernel.tensors import (
     Role,
     dependencies,
     extent,
+    reductions,
     substitute,
 )
 from loopwise.runtime.mapping import release_sources
@@ -94,6 +95,8 @@ class _Widener:
 
         if any(root.reductions for root in kernel.values):
             kernel.values = transform(kernel.values, Reduce, change)
+        if any(fold.product == "bf16*bf16" for fold in reductions(kernel.values)):
+            kernel.values = transform(kernel.values, Apply, _by_reciprocal)
 
     def operand(
         self, kernel: Kernel, fold: Reduce, weights: Scalar, stages: list[Command]
@@ -172,6 +175,14 @@ class _Widener:
             return ((pair >> as_scalar(at // length * 4, INT32) & 15) + least).to(load.dtype)
 
         return read
+
+
+def _by_reciprocal(node: Apply) -> Scalar:
+    """A division costs half as much as a short sum of bfloat16, whose last bit means nothing."""
+    match node.op, node.args:
+        case "div", (Reduce(product="bf16*bf16") as total, Const(value=divisor)):
+            return total * (1 / divisor) if 2.0**-64 < abs(divisor) < 2.0**64 else node
+    return node
 
 
 def _fits(data: Array, form: Format) -> bool:

@@ -11,6 +11,7 @@ from loopwise.errors import FeedError, UnsupportedError
 from loopwise.graph import Array, Graph, Weights
 from loopwise.jit.model import compile
 from loopwise.jit.streaming import stream
+from loopwise.ops.block_products import ALLOWS_BYTES
 from loopwise.options import Options
 from loopwise.runtime.feeds import Input
 from loopwise.streaming import ChunkModel, Request
@@ -24,7 +25,7 @@ Feeds = Mapping[str, Array]
 # Quantizers turn a difference in the last bit, as between two targets, into a whole step.
 _QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"}
 _NUDGE = 2.0**-19  # More than a change in the order of a long sum does.
-_BFLOAT16_STEP = 2.0**-7
+_ROUNDED_STEP = 2.0**-7  # Of bfloat16, and of a block of bytes.
 _FEWEST_WEIGHTS = 8  # Smaller constants may decide shapes.
 
 
@@ -32,6 +33,12 @@ def make_vector(graph: Graph, request: Request, options: Options, interface: Int
     """`graph` has had the options' shapes and constants applied, and is used up."""
     rounds = _test_length(interface.chunks) if interface.chunks else 1
     shapes = {x.name: _file_shape(x, rounds) for x in interface.inputs}
+
+    nodes = [node for each in graph.walk() for node in each.members]
+    # Where products may round their operands, each target rounds others.
+    may_round = options.precision != "float32" or any(node.get(ALLOWS_BYTES) for node in nodes)
+    exact = replace(options, precision="float32", skip=options.skip | {"integer_products"})
+    exact = exact if may_round else options
 
     def run(patterns: Feeds, options: Options = options) -> Feeds:
         feeds = {name: np.resize(patterns[name], shape) for name, shape in shapes.items()}
@@ -43,12 +50,12 @@ def make_vector(graph: Graph, request: Request, options: Options, interface: Int
         except FeedError as error:
             refusal = str(error).rpartition("\n")[0]
             continue
-        least = 0.0
-        if options.precision != "float32":  # Each target rounds other operands.
-            nearby, least = run(patterns, replace(options, precision="float32")), _BFLOAT16_STEP
-        if any(node.op_type in _QUANTIZERS for each in graph.walk() for node in each.members):
+        if any(node.op_type in _QUANTIZERS for node in nodes):
             _nudge_weights(graph)
-            nearby = run({name: _nudged(pattern) for name, pattern in patterns.items()})
+            nearby = run({name: _nudged(pattern) for name, pattern in patterns.items()}, exact)
+        elif may_round:
+            nearby = run(patterns, exact)
+        least = _ROUNDED_STEP * may_round
         tolerances = {name: _tolerance(y, nearby[name], least) for name, y in outputs.items()}
         return Vector(rounds, patterns, outputs, tolerances)
     raise UnsupportedError(
