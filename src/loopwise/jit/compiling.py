@@ -18,7 +18,7 @@ from loopwise.recurrence import end_stage
 from loopwise.recurrence.draws import KEY, add_key_input, needs_key
 from loopwise.recurrence.ranges import can_count
 from loopwise.recurrence.stages import MOST_SIZES
-from loopwise.rewrite.deciding import deciding_inputs
+from loopwise.rewrite.deciding import deciding_inputs, model_switches
 from loopwise.rewrite.expansion import NeedsReference
 from loopwise.runtime.fingerprint import digest
 
@@ -57,6 +57,7 @@ class OrderCompiler:
         for value in graph.inputs:
             if value.name in elements or (value.name in integers and not dims.static(value.shape)):
                 deciding.pop(value.name, None)
+        deciding |= model_switches(graph)
         return ModelOutline(
             tuple(each for each in declared_inputs(graph) if each.name != key),
             tuple(port.name for port in graph.ports),

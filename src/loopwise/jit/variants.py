@@ -100,7 +100,8 @@ class Variants:
         variant = None if has_changed else self._kept(self.supplier.cached(exact), exact)
         variant = variant or self._stored(exact)
         if not variant and (has_changed or self.recipe.is_later_stage):
-            generals = sum(bool(order.example) for _, order in self.compiled)
+            rivals = (order for _, order in self.compiled if not order.changed_values(exact))
+            generals = sum(bool(order.example) for order in rivals)
             first = Fixing(0 if self.recipe.is_later_stage else max(Fixing.LATEST - generals, 0))
             levels = (level for level in Fixing if level >= first)
             orders = (general_order(examples, self.outline, level) for level in levels)

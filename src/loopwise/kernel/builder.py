@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from loopwise.graph import dims
-from loopwise.graph.core import Node
+from loopwise.graph.core import Node, Value
 from loopwise.graph.dims import Dim, Shape, Symbol
 from loopwise.graph.types import BOOL, Array, DType
 from loopwise.kernel.interpret import is_constant, tabulate
@@ -118,6 +118,8 @@ class Builder:
         self.methods = methods
         self.items: list[Item] = []
         self.origin = ""
+        # Values that go straight to an output, or to a view of one. Their readers find them there.
+        self.homes: Mapping[Value, Tensor] = {}
         self._made: dict[Hashable, Tensor] = {}  # In this block.
 
     def shared(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
@@ -180,6 +182,20 @@ class Builder:
     def write(self, buffer: Buffer, source: Tensor, *leading: Dim, final: bool = True) -> None:
         """Copy `source` to `buffer[*leading]`."""
         self.items += copies(source, lambda at: Load(buffer, (*leading, *at)), self.origin, final)
+
+    def store(self, home: Tensor, source: Tensor) -> None:
+        """Copy to `home`, a buffer or a view of one, the parts of `source` that are not there."""
+
+        def place(at: Position) -> Load:
+            load = home[at]
+            assert isinstance(load, Load)
+            return load
+
+        for write in copies(source, place, self.origin):
+            target, value = write.target, write.value
+            origin = (value.tensor, value.index) if isinstance(value, Load) else None
+            if origin != (target.tensor, target.index):
+                self.items.append(write)
 
     def scatter(self, shape: Shape, update: Callable[[Position], tuple[Load, Scalar]]) -> None:
         """Make one store for each position of `shape`, in order. It may read its own target."""

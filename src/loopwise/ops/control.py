@@ -44,7 +44,11 @@ class Conditional(Op):
         fixed = node.input(0).array
         if fixed is not None:
             return lower_graph(self.branches(node)[0 if fixed.all() else 1], build, captures)
-        results = [build.scratch(v.dtype, shape_of(v)) for v in node.outputs if v.dtype is not None]
+        results = [
+            build.homes.get(value) or build.scratch(value.dtype, shape_of(value))
+            for value in node.outputs
+            if value.dtype is not None
+        ]
         command = build.branch(condition)
         for branch, block in zip(
             self.branches(node), (command.if_true, command.if_false), strict=True
@@ -56,7 +60,7 @@ class Conditional(Op):
                 for result, tensor in zip(
                     results, lower_graph(branch, build, captures), strict=True
                 ):
-                    build.write(result, tensor)
+                    build.store(result, tensor)
         return results
 
 

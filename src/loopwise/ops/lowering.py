@@ -39,6 +39,9 @@ def lower_graph(graph: Graph, build: Builder, arguments: Sequence[Tensor | None]
         for value, tensor in zip(
             node.outputs, [results] if isinstance(results, Tensor) else results, strict=False
         ):
+            if home := build.homes.get(value):
+                build.store(home, tensor)
+                tensor = home
             # Later nodes were checked against the inferred spelling of this shape.
             assert value.shape is not None
             same = tensor.shape == value.shape

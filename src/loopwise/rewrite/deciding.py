@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 
-from loopwise.graph import Graph, Node, Value
+from loopwise.graph import Graph, Node, Value, dims
+from loopwise.graph.types import BOOL
 from loopwise.ops import definition
 from loopwise.ops.elementwise import Elementwise
 
@@ -29,3 +30,19 @@ def deciding_inputs(graph: Graph, aside: Collection[Node] = ()) -> dict[str, Nod
                 needed_by[source] = needed_by[value]
                 pending.append(source)
     return {value.name: needed_by[value] for value in graph.inputs if value in needed_by}
+
+
+def model_switches(graph: Graph) -> dict[str, Node]:
+    """The input that chooses between two whole models of open size, if any, with their If.
+
+    Such are a decoder's first step and its later ones. Each side is best compiled on its own: one
+    would else wait for a stage that only reads the switch, and be compiled for the other's sizes.
+    """
+    choices = {value.producer for value in graph.outputs}
+    node = choices.pop() if len(choices) == 1 else None
+    if node is None or node.op_type != "If":
+        return {}
+    switch = node.input(0)
+    is_switch = switch in graph.inputs and switch.dtype == BOOL and switch not in graph.defaults
+    is_open = any(dims.static(value.shape) is None for value in graph.inputs)
+    return {switch.name: node} if is_switch and is_open else {}

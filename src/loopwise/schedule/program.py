@@ -12,6 +12,7 @@ from loopwise.ops.lowering import lower_graph, require_native_type
 from loopwise.ops.winograd_plan import plan_tiles
 from loopwise.options import Options
 from loopwise.schedule.estimates import Estimate
+from loopwise.schedule.fusion.caches import AttendedCaches
 from loopwise.schedule.memory.arena import plan_state, plan_weights
 from loopwise.schedule.memory.planning import MemoryPlan
 from loopwise.schedule.tiling.layout import strides_of
@@ -37,11 +38,15 @@ def lower_model(graph: Graph, options: Options, target: Target) -> Lowered:
     example = assumptions.example if assumptions else {}
     estimate = Estimate(example)
     build = Builder(fast_methods(graph, options, target, estimate))
+    caches = AttendedCaches(graph, build)
+    build.homes = caches.homes
+    estimate.expect_long(caches.lengths)
     inputs, outputs = list(map(input_buffer, graph.inputs)), []
     for port, tensor in zip(graph.ports, lower_graph(graph, build, inputs), strict=True):
         build.origin = f'output "{port.name}"'
-        outputs.append(Buffer(tensor.dtype, tensor.shape, Role.OUTPUT, port.name))
-        build.write(outputs[-1], tensor)
+        output = caches.outputs.get(port.name)
+        outputs.append(output or Buffer(tensor.dtype, tensor.shape, Role.OUTPUT, port.name))
+        build.store(outputs[-1], tensor)
     return Lowered([graph], build.items, inputs, outputs, estimate, example)
 
 

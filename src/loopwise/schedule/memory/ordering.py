@@ -91,7 +91,8 @@ def _freeing_first(
         if not waiting[at] and at not in done:
             taken = sum(sizes[b] for b in touched[at] if left[b] == len(users[b]))
             freed = sum(sizes[b] for b in touched[at] if left[b] == 1)
-            heapq.heappush(ready, (taken > freed, place[at]))
+            # The copy of a cache takes no scratch, and is best made just before it is read.
+            heapq.heappush(ready, (taken > freed or not touched[at], place[at]))
 
     for at in base:
         offer(at)
