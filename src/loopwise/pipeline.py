@@ -16,6 +16,7 @@ from loopwise import recurrence, streaming
 from loopwise.codegen.program import generate
 from loopwise.frontends.sources import ModelSource, load_graph
 from loopwise.graph import Array, Assumptions, Dim, Graph, Symbol, dims
+from loopwise.graph.context import Proofs
 from loopwise.kernel.program import Kernel, Program, kernels
 from loopwise.options import Options
 from loopwise.pass_runner import compiling, observer, passed, run
@@ -48,6 +49,7 @@ from loopwise.schedule.tiling.widening import choose_widening
 from loopwise.streaming import ChunkModel
 from loopwise.streaming.packing import pack_state
 from loopwise.streaming.preparation import in_recent_opset
+from loopwise.streaming.timeless import split_prelude
 from loopwise.targets.catalog import native_target
 from loopwise.targets.target import Target
 
@@ -170,11 +172,14 @@ def schedule_chunks(model: ChunkModel, options: Options, target: Target) -> Prog
     """The program of a stream. The graphs of `model` are simplified in place."""
     observer.get().began(model.steady)
     for graph in model.graphs:
-        graph.context.assumptions = Assumptions({})
+        graph.context.assumptions = Proofs(model.symbols)
         _simplify(graph, options)
         _hoist(graph, options, target)
         _use_integers(graph, options)
-    return schedule_items(lower_stream(model, options, target), options, target)
+    # After loops have given up what no step changes.
+    prelude = split_prelude(model)
+    simplify(prelude.graph, options, native=True, growth=_FOLDING_GROWTH)
+    return schedule_items(lower_stream(model, prelude, options, target), options, target)
 
 
 def schedule_items(

@@ -42,5 +42,5 @@ def test_state_is_that_of_streaming_onnx_and_moves_between_targets(seed, monkeyp
         reference = run(expected.general, feeds | {"stream.frames": np.array(chunks.chunk)})
         wanted = [reference[f"stream.next.{i}"] for i in range(len(wanted))]
         if index >= chunks.warmup:  # Before that, frames that are not real may hold anything.
-            assert_close(results, {"y": reference["y"]})
+            assert_close(results, {"y": reference["y"][..., slice(*reference["y.valid"])]})
             assert_close(dict(enumerate(states)), dict(enumerate(wanted)))

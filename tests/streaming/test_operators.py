@@ -288,6 +288,15 @@ CASES = {
         table=noise(4),
         gains=noise(2, 1, 1),
     ),
+    "attention up to an end that is clipped to the length, under a fed mask": model(
+        f"{SCORES} {GAP}  ahead = Add(q, two)  stop = Min(ahead, n)  a = Less(p, stop)"
+        " b = Less(gap, three)  band = And(a, b)  lots = Mul(length, hundred)"
+        " real = Less(p, lots)  seen = And(band, real)"
+        " i = Cast<to=7>(seen)  out = Equal(i, zero)  masked = Where(out, low, scores)"
+        " w = Softmax(masked)  y = MatMul(w, x)",
+        "float[1,T,2] x, int64[1] length",
+        hundred=100,
+    ),
     "attention without a softmax": model(
         f"{SCORES} {GAP}  far = Abs(gap)  near = Less(far, three)  f = Cast<to=1>(near)"
         " w = Mul(scores, f)  y = MatMul(w, x)"

@@ -238,6 +238,9 @@ REFUSED = {
         '<ir_version: 10, opset_import: ["": 18, "my": 1]>'
         "g (float[T] x) => (float[T] y) { z = my.Mystery(x)  y = Relu(z) }"
     ),
+    'output "y" .* has no one axis': model(
+        "a = Slice(x, third, stop, second)  y = Slice(a, first, second, third)", stop=[16]
+    ),
     'output "y" .* no one axis': model("y = Shape(x)", outputs="int64[3] y"),
     "does not take a long input": model("y = Reshape(x, shape)", shape=[1, 7, 2]),
 }

@@ -53,6 +53,9 @@ PrecisionFlag = Annotated[
 TimeFlag = Annotated[
     list[str] | None, typer.Option("--time", metavar="NAME:AXIS", help="An input's time axis.")
 ]
+CapacityFlag = Annotated[
+    int | None, typer.Option("--capacity", help="The most frames that a growing cache may hold.")
+]
 StateFlag = Annotated[
     list[str] | None,
     typer.Option("--state", metavar="INPUT=OUTPUT", help="A state of a one-step model."),
@@ -132,11 +135,18 @@ def stream_keywords(
         int | None, typer.Option(help="Slide a fixed-window model by this many frames.")
     ] = None,
     state: StateFlag = None,
+    capacity: CapacityFlag = None,
 ) -> Keywords:
     """The flags that make a stream of a model."""
     axes = dict(map(_time_axis, time or ()))
     pairs = dict(split_pair(text, "--state", "h=h_out") for text in state or ())
-    return {"time": axes or None, "chunk": chunk, "hop": hop, "state": pairs or None}
+    return {
+        "time": axes or None,
+        "chunk": chunk,
+        "hop": hop,
+        "state": pairs or None,
+        "capacity": capacity,
+    }
 
 
 def _time_axis(text: str) -> tuple[str, int]:

@@ -5,20 +5,21 @@ program's path, and hands on the frames that are real. Python drives a stream wi
 which take any number of frames, and C with `chunk_entries`, which need no memory of open size.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import TypeAlias
 
-from loopwise.graph import Dim, Symbol, dims
-from loopwise.graph.types import INT64
+from loopwise.graph import Dim, Shape, Symbol, dims
+from loopwise.graph.types import BOOL, INT64
 from loopwise.kernel.loops import (
     Call,
+    Compare,
     Copy,
     For,
     Function,
     If,
     Let,
+    Local,
     Memory,
     Return,
     Statement,
@@ -28,7 +29,7 @@ from loopwise.kernel.program import Program
 from loopwise.kernel.scalar import Scalar, as_scalar
 from loopwise.kernel.tensors import Buffer, Role
 from loopwise.runtime.executable import FLUSH, MEASURE, MEASURE_FLUSH, RUN
-from loopwise.runtime.state import CHUNKS, LENGTH, WAITING, WRONG_LENGTH, StreamFacts
+from loopwise.runtime.state import CHUNKS, FRESH, LENGTH, WAITING, WRONG_LENGTH, StreamFacts
 from loopwise.targets.target import ALIGNMENT
 
 Code: TypeAlias = list[Statement]
@@ -39,8 +40,9 @@ Place: TypeAlias = tuple[Pointer | None, Dim, Dim]  # An array, its length, and 
 class Driver:
     """Its functions take the arena, weights and state, a workspace, and then the stream's arrays.
 
-    The chunk being filled lies behind the program's state. The workspace holds a table of numbers
-    for the caller, and then the outputs of a chunk that go to the caller only in part.
+    The chunk being filled lies in the block of state. The workspace holds a table of numbers for
+    the caller, the outputs of a run that go to the caller only in part, and the inputs of a run of
+    many chunks.
     """
 
     def __init__(self, program: Program, blocks: Sequence[Buffer], compute: str) -> None:
@@ -51,10 +53,18 @@ class Driver:
         self.workspace = Buffer(INT64, (), Role.OUTPUT)
         self.blocks = [*blocks, self.workspace]
         self.table_bytes = 8 * sum(max(y.rank, 2) for y in program.outputs)
-        *staged, state_bytes = _offsets(program.state_bytes, program.inputs)
-        *spilled, workspace_bytes = _offsets(self.table_bytes, program.outputs)
+        *staged, saved_bytes = program.staged
+        self.most_at_once = self.protocol.most_at_once
+        timed = [x for x in program.inputs if x.origin in self.protocol.input_axes]
+        spare = [*program.outputs, *(timed if self.most_at_once > 1 else ())]
+        sizes = (self.table_bytes, *(program.most(buffer.nbytes) for buffer in spare))
+        *starts, workspace_bytes = accumulate(size + -size % ALIGNMENT for size in sizes)
+        places: dict[Buffer, Pointer] = {
+            buffer: (self.workspace, start) for buffer, start in zip(spare, starts, strict=True)
+        }
         self.staged: list[Pointer] = [(self.state, offset) for offset in staged]
-        self.spilled: list[Pointer] = [(self.workspace, offset) for offset in spilled]
+        self.spilled = [places[y] for y in program.outputs]
+        self.gathered = list(map(places.get, program.inputs, self.staged))
         self.facts = StreamFacts(
             self.chunk,
             self.protocol.lead,
@@ -70,10 +80,17 @@ class Driver:
             },
             self.protocol.states,
             tuple(staged),
-            int(dims.evaluate(program.arena_bytes, {})),
-            state_bytes,
+            program.most(program.arena_bytes),
+            program.state_bytes,
+            saved_bytes,
             workspace_bytes,
+            self.protocol.capacity,
+            self.protocol.prelude_bytes,
         )
+
+    def for_one_chunk(self, port: Buffer) -> Shape:
+        """The shape of an input or an output."""
+        return tuple(dims.substitute(size, {self.protocol.controls.more: 0}) for size in port.shape)
 
     def push_entries(self) -> dict[str, Function]:
         """Before a push or a flush, its measure writes the outputs' shapes to the table."""
@@ -92,13 +109,26 @@ class Driver:
             first, place = dims.maximum(start, 0), dims.maximum(-start, 0)
             return self._take(inputs, frames, first, place, stop - place)
 
-        turn, left = Symbol("turn", full), (waiting + frames) % self.chunk
+        singles: Dim = full
+        if self.most_at_once > 1:  # Frames that wait are staged for a run of their own.
+            singles = dims.maximum(dims.minimum(waiting, 1), self.protocol.settled - chunks)
+            singles = dims.minimum(singles, full)
+        run = Symbol("run", dims.ceil_div(full - singles, self.most_at_once))
+        done = singles + run * self.most_at_once
+        count = dims.minimum(full - done, self.most_at_once)
+        first, size = done * self.chunk - waiting, count * self.chunk
+        many = [
+            *self._take(inputs, frames, first, 0, size, count),
+            *self._step_and_give(chunks, done, pushed, count=count),
+        ]
+        turn, left = Symbol("turn", singles), (waiting + frames) % self.chunk
         is_steady = _is(waiting, 0) & _is(frames, self.chunk) & self._is_warm(chunks)
         direct = If(is_steady, [*self._step(inputs, outputs, chunks), Return(0)], [])
         push = [
             *self._take_timeless(inputs),
             *([] if any(y.backlog for y in self.protocol.outputs) else [direct]),
             For(turn, [*take(turn, self.chunk), *self._step_and_give(chunks, turn, pushed)]),
+            *([For(run, many)] if self.most_at_once > 1 else []),
             *take(full, left),
             Store(Memory(self.state, WAITING), as_scalar(left)),
         ]
@@ -196,12 +226,13 @@ class Driver:
             for y in self.protocol.outputs
         ]
 
-    def _real_frames(self, chunk: Dim, end: Dim | None) -> list[tuple[Dim, Dim]]:
-        """For each output: the first real frame in that chunk, and how many there are."""
+    def _real_frames(self, chunk: Dim, end: Dim | None, count: Dim = 1) -> list[tuple[Dim, Dim]]:
+        """For each output: the first real frame in `count` chunks, and how many there are."""
         ranges = []
         for at, y in enumerate(self.protocol.outputs):
             backlog = y.backlog * dims.is_equal(chunk, y.first)
-            size = y.frames * dims.is_less(y.first, chunk + 1) + backlog if y.backlog else y.frames
+            size = y.frames * count
+            size = size * dims.is_less(y.first, chunk + 1) + backlog if y.backlog else size
             early = y.delay - chunk * y.frames + backlog
             first = dims.minimum(dims.maximum(early, 0), size)
             stop = size if end is None else self._totals(end)[at] + early
@@ -217,55 +248,71 @@ class Driver:
         return [If(_is(length, 0), [], list(map(_refuse_if_negative, conditions)))]
 
     def _step(
-        self, inputs: list[Pointer], outputs: list[Pointer], chunk: Dim, end: Dim | None = None
+        self,
+        inputs: list[Pointer],
+        outputs: list[Pointer],
+        chunk: Dim,
+        end: Dim | None = None,
+        count: Dim = 1,
     ) -> Code:
-        """Runs chunk number `chunk`. `end` is the length of an input that has ended."""
-        if end is None:
-            is_steady = dims.is_less(self.facts.warmup, chunk + 1)
-            controls = [chunk, is_steady, self.chunk]
-        else:
+        """Runs `count` chunks from number `chunk` on. `end` is the length of an ended input."""
+        is_steady = dims.is_less(self.facts.warmup, chunk + 1) * dims.is_less(count, 2)
+        real = self.chunk * count
+        if end is not None:
             left = end + self.protocol.lead - chunk * self.chunk
-            real = dims.minimum(dims.maximum(left, 0), self.chunk)
-            controls = [chunk, 0, real]
+            is_steady, real = 0, dims.minimum(dims.maximum(left, 0), self.chunk)
+        is_fresh = Symbol("fresh", 2)
+        controls = [chunk, is_steady, real, count - 1, 1 - is_fresh]
         pointers = [*_starts(self.blocks[:-1]), *inputs, *outputs]
         return [
+            self._load(is_fresh, FRESH),
             Call(self.compute, pointers, controls, may_fail=True),
-            Store(Memory(self.state, CHUNKS), as_scalar(chunk + 1)),
+            Store(Memory(self.state, CHUNKS), as_scalar(chunk + count)),
+            Store(Memory(self.state, FRESH), as_scalar(1)),
         ]
 
     def _step_and_give(
-        self, first: Dim, turn: Dim, counts: Sequence[Dim], end: Dim | None = None
+        self, first: Dim, turn: Dim, counts: Sequence[Dim], end: Dim | None = None, count: Dim = 1
     ) -> Code:
-        """Runs the staged chunk, and adds its real frames to outputs that are `counts` long."""
-        chunk = first + turn
-        code = self._step(self.staged, self.spilled, chunk, end)
+        """Runs the chunks that were taken, and adds their real frames to outputs `counts` long."""
+        chunk, inputs = first + turn, self.staged if count == 1 else self.gathered
+        code = self._step(inputs, self.spilled, chunk, end, count)
         places = [a - b for a, b in zip(self._given(chunk), self._given(first), strict=True)]
-        for at, (start, count) in enumerate(self._real_frames(chunk, end)):
+        for at, (start, real) in enumerate(self._real_frames(chunk, end, count)):
             y, timing = self.program.outputs[at], self.protocol.outputs[at]
-            source: Place = self.spilled[at], timing.room, start
-            code += _copy_frames(y, timing.axis, ((y, 0), counts[at], places[at]), source, count)
+            source: Place = self.spilled[at], timing.frames * count + timing.backlog, start
+            code += _copy_frames(y, timing.axis, ((y, 0), counts[at], places[at]), source, real)
         return code
 
     def _take(
-        self, inputs: Sequence[Pointer | None], length: Dim, first: Dim, place: Dim, count: Dim
+        self,
+        inputs: Sequence[Pointer | None],
+        length: Dim,
+        first: Dim,
+        place: Dim,
+        frames: Dim,
+        chunks: Dim = 1,
     ) -> Code:
-        """Stages `count` frames at `place`, from inputs of `length` frames."""
+        """Puts `frames` frames at `place` in a run of `chunks`, from inputs of `length` frames."""
+        targets = self.staged if chunks == 1 else self.gathered
         return [
             statement
-            for x, given, staged in zip(self.program.inputs, inputs, self.staged, strict=True)
+            for x, given, target in zip(self.program.inputs, inputs, targets, strict=True)
             if (axis := self.protocol.input_axes.get(x.origin)) is not None
             for statement in _copy_frames(
-                x, axis, (staged, self.chunk, place), (given, length, first), count
+                x, axis, (target, self.chunk * chunks, place), (given, length, first), frames
             )
         ]
 
     def _take_timeless(self, inputs: list[Pointer]) -> Code:
-        """The end of the input needs their latest values."""
-        return [
-            Copy(staged, given, x.nbytes)
-            for x, given, staged in zip(self.program.inputs, inputs, self.staged, strict=True)
-            if x.origin not in self.protocol.input_axes
-        ]
+        """The end of the input needs their latest values, and the prelude whether they are new."""
+        code: Code = []
+        differs, stale = Local(BOOL), Store(Memory(self.state, FRESH), as_scalar(0))
+        for x, given, staged in zip(self.program.inputs, inputs, self.staged, strict=True):
+            if x.origin not in self.protocol.input_axes:
+                code.append(Compare(differs, staged, given, x.nbytes))
+                code.append(If(differs, [Copy(staged, given, x.nbytes), stale], []))
+        return code
 
     def _silence_from(self, frame: Dim) -> Code:
         return self._take([None] * len(self.staged), self.chunk, frame, frame, self.chunk - frame)
@@ -273,12 +320,6 @@ class Driver:
 
 def _starts(buffers: Iterable[Buffer]) -> list[Pointer]:
     return [(buffer, 0) for buffer in buffers]
-
-
-def _offsets(start: int, buffers: Sequence[Buffer]) -> list[int]:
-    """Where each lies if they follow `start`, and then where they end."""
-    sizes = (start, *(math.prod(dims.static(b.shape) or ()) * b.dtype.itemsize for b in buffers))
-    return list(accumulate(size + -size % ALIGNMENT for size in sizes))
 
 
 def _is(dim: Dim, number: int) -> Scalar:

@@ -111,6 +111,8 @@ class FunctionWriter:
                     self.call(statement)
                 case loops.Copy(target, source, size):
                     self.copy(target, source, size)
+                case loops.Compare():
+                    self.compare(statement)
                 case loops.Return(status):
                     code.lines += [f"ret i32 {status}", f"{code.name('unreached')}:"]
 
@@ -143,6 +145,15 @@ class FunctionWriter:
         content = ("ptr", self.pointer(*source, "i8")) if source else ("i8", "0")
         args = [("ptr", self.pointer(*target, "i8")), content, ("i64", self.index(size))]
         self.code.call_void(name, [*args, ("i1", "false")])
+
+    def compare(self, statement: loops.Compare) -> None:
+        code = self.code
+        first, second = (self.pointer(*at, "i8") for at in (statement.first, statement.second))
+        is_same = code.line(f"icmp eq ptr {first}, {second}")
+        size = code.line(f"select i1 {is_same}, i64 0, i64 {self.index(statement.size)}")
+        args = [("ptr", first), ("ptr", second), ("i64", size)]
+        differs = code.line(f"icmp ne i32 {code.line(code.call_text('i32', 'memcmp', args))}, 0")
+        code.lines.append(f"store i1 {differs}, ptr {self.slot(statement.differs)}")
 
     def loop(self, counter: Symbol, body: Sequence[Statement]) -> None:
         code, limit = self.code, self.index(extent(counter))

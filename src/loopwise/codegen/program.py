@@ -9,7 +9,7 @@ from loopwise.codegen.module import Module
 from loopwise.codegen.tiles import pointer_origins, share_of, tile_function
 from loopwise.codegen.twins import CellKey
 from loopwise.codegen.weights import WeightLayout
-from loopwise.graph import Dim, Symbol, dims
+from loopwise.graph import Dim, Shape, Symbol, dims
 from loopwise.graph.types import BOOL, INT64
 from loopwise.kernel.loops import Call, For, Function, If, Let, Memory, Return, Statement, Store
 from loopwise.kernel.program import Branch, Command, Kernel, Loop, Program, uses_threads
@@ -41,15 +41,19 @@ def executable_of(generator: "ModuleGenerator", assembler: Assembler) -> Executa
     sizes: list[Dim] = list(program.sizes)
 
     def slot(buffer: Buffer) -> Slot:
-        shape = (n if isinstance(n, int) else ~sizes.index(n) for n in buffer.shape)
+        shape = (n if isinstance(n, int) else ~sizes.index(n) for n in declared(buffer))
         return Slot(buffer.origin, buffer.dtype, tuple(shape))
+
+    def declared(buffer: Buffer) -> Shape:
+        return generator.driver.for_one_chunk(buffer) if generator.driver else buffer.shape
 
     return Executable(
         weights=generator.weights.take(),  # First, since other threads are still assembling.
         code=assembler.finish(),
         inputs=tuple(map(slot, program.inputs)),
         outputs=tuple(
-            Slot(b.origin, b.dtype, dims.static(b.shape) or (0,) * b.rank) for b in program.outputs
+            Slot(b.origin, b.dtype, dims.static(declared(b)) or (0,) * b.rank)
+            for b in program.outputs
         ),
         messages=tuple(generator.messages),
         work=program.work,

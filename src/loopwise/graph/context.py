@@ -1,6 +1,6 @@
 """What a graph shares with its subgraphs: operator versions, and what is known of dimensions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,6 +43,16 @@ class Assumptions:
     def window(self, size: Dim, start: Dim, end: Dim) -> tuple[Dim, Dim] | None:
         """The first element and the end of a slice, if it is to be taken without clamping."""
         return None
+
+
+class Proofs(Assumptions):
+    """For sizes that are given at run time, where no run checks a condition."""
+
+    def __init__(self, sizes: Iterable[Symbol]) -> None:
+        super().__init__(dict.fromkeys(sizes, 0))
+
+    def add(self, *dims: Dim) -> bool:
+        return all(at_most(0, dim) for dim in dims)
 
 
 class Broadcasts:

@@ -43,14 +43,14 @@ class ChunkCompiler:
         inputs = (each.with_time(axes.get(each.name)) for each in declared_inputs(self.graph))
         return tuple(inputs), tuple(port.name for port in self.graph.ports), axes
 
-    def _chunks(self, signature: Signature) -> ChunkModel:
+    def _chunks(self, signature: Signature, *, is_native: bool = False) -> ChunkModel:
         graph = pipeline.without_defaults(self.graph, dict(signature))
         options = replace(self.options, shapes=dict(signature))
-        return to_chunks(graph, self.request, options, is_driven=True)
+        return to_chunks(graph, self.request, options, is_driven=True, is_native=is_native)
 
     @compiling()
     def compiled(self, signature: Signature) -> Executable:
-        return pipeline.compile_stream(self._chunks(signature), self.options)
+        return pipeline.compile_stream(self._chunks(signature, is_native=True), self.options)
 
     def batched(self, signature: Signature) -> Executable | None:
         model = self._chunks(signature)

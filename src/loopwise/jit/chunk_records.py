@@ -35,6 +35,8 @@ def record_of(model: ChunkModel, source: bytes) -> Record:
         },
         "lead": model.lead,
         "states": len(model.states),
+        "caches": {at: each.axis for at, each in enumerate(model.states) if each.growth},
+        "capacity": lengths.capacity,
         "lengths": (list(map(_written, lengths.conditions)), lengths.example, lengths.period),
         "flushes_denormals": model.flushes_denormals,
     }
@@ -63,9 +65,9 @@ def model_of(record: Record, source: bytes) -> ChunkModel:
         record["inputs"],
         outputs,
         [State.of(value) for value in graph.inputs[-record["states"] :]],
-        Lengths(length, tuple(map(read, conditions)), example, period),
+        Lengths(length, tuple(map(read, conditions)), example, period, record.get("capacity")),
         record["flushes_denormals"],
-        lead=record.get("lead", 0),  # Version 2 has neither this nor backlogs.
+        lead=record.get("lead", 0),  # Version 2 has no lead, backlogs or capacity.
     )
 
 

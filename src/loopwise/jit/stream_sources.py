@@ -98,13 +98,22 @@ class ChunkSource(_Source):
         else:
             compiled = lambda: source._compiler.compiled_from(analysis)  # noqa: E731
             executable = recipe.recall(("resumed", analysis), compiled)
-        native = _resumed(executable, running["states"], running["staged"])
+        native = _resumed(executable, running["states"], running["staged"], analysis.get("caches"))
         return ChunkStream(source, Started(native, signature, lambda: analysis))
 
 
-def _resumed(executable: Executable, states: list[Any], staged: Feeds) -> NativeStream:
+def _resumed(
+    executable: Executable,
+    states: list[Any],
+    staged: Feeds,
+    caches: Mapping[int, int] | None = None,
+) -> NativeStream:
+    """`caches` gives the axis of each state that may lack the frames that are not held yet."""
     native = NativeStream(executable)
-    pickles.require_alike(dict(enumerate(states)), dict(enumerate(native.states())), "the state")
+    stored, wanted = dict(enumerate(states)), dict(enumerate(native.states()))
+    for at, axis in (caches or {}).items():
+        stored[at], wanted[at] = (each[at].take([], axis) for each in (stored, wanted))
+    pickles.require_alike(stored, wanted, "the state")
     native.resume(chunks := max(int(states[0]), 0), states)
     if not isinstance(native.call(staged), dict) or not native.chunks == chunks == states[0]:
         raise pickles.misfit("its count of chunks, or the frames that wait for one, are impossible")

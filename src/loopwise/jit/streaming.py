@@ -27,6 +27,7 @@ def stream(
     chunk: int | None = None,
     hop: int | None = None,
     state: Mapping[str, str] | None = None,
+    capacity: int | None = None,
     inputs: Names = None,
     outputs: Names = None,
     shapes: Shapes | None = None,
@@ -44,6 +45,7 @@ def stream(
     The keywords are those of `to_streaming`. A model that cannot stream is refused at once.
     """
     request: dict[str, Any] = {"time": time, "chunk": chunk, "hop": hop, "state": state}
+    request |= {} if capacity is None else {"capacity": capacity}
     request |= {key: dict(pairs) for key, pairs in request.items() if isinstance(pairs, Mapping)}
     options = Options.of(
         shapes,
@@ -72,6 +74,7 @@ def to_streaming(
     chunk: int | None = None,
     hop: int | None = None,
     state: Mapping[str, str] | None = None,
+    capacity: int | None = None,
     inputs: Names = None,
     outputs: Names = None,
     shapes: Shapes | None = None,
@@ -83,12 +86,13 @@ def to_streaming(
 
     `time` gives the time axis of each input that has one, and `chunk` the frames in each call.
     Instead of `chunk`, `hop` slides a fixed-window model along by that many frames. Instead of
-    `time`, `state` says which output feeds each state input of a one-step model.
+    `time`, `state` says which output feeds each state input of a one-step model. `capacity` is the
+    most frames that unlimited attention, or a state that grows, may hold.
     """
     from loopwise.frontends.onnx.writer import write_model
     from loopwise.frontends.sources import load_graph
     from loopwise.streaming import Request, streaming_graph, to_chunks
 
-    request = Request(time, chunk, hop, state)
+    request = Request(time, chunk, hop, state, capacity)
     options = Options.of(shapes, constants, skip, preserve, inputs=inputs, outputs=outputs)
     return write_model(streaming_graph(to_chunks(load_graph(model), request, options), options))

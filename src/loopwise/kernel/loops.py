@@ -143,11 +143,23 @@ class Copy:
 
 
 @dataclass(slots=True)
+class Compare:
+    """Sets a boolean to whether the bytes at two places differ."""
+
+    differs: Local
+    first: tuple[Buffer, Dim]
+    second: tuple[Buffer, Dim]
+    size: Dim
+
+
+@dataclass(slots=True)
 class Return:
     status: int
 
 
-Statement: TypeAlias = Assign | Let | Prefetch | ReadClock | Store | For | If | Call | Copy | Return
+Statement: TypeAlias = (
+    Assign | Let | Prefetch | ReadClock | Store | For | If | Call | Copy | Compare | Return
+)
 
 
 @dataclass(slots=True)

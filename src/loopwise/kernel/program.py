@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
-from loopwise.graph.dims import Dim, Shape, Symbol
+from loopwise.graph.dims import Dim, Shape, Symbol, evaluate
 from loopwise.kernel.printable import Printable
 from loopwise.kernel.protocol import StreamProtocol
 from loopwise.kernel.scalar import Apply, Scalar, transform, walk
@@ -176,8 +176,7 @@ class Program(Printable):
     state_bytes: int
     work: int  # Estimated processor cycles of one run.
     sizes: list[Symbol] = field(default_factory=list)  # Given with each run.
-    # Of a stream: the chunk's number, 1 on the steady path, and how many frames are real.
-    controls: list[Symbol] = field(default_factory=list)
+    controls: list[Symbol] = field(default_factory=list)  # The `Controls` of a stream.
     live_bytes: int = 0  # The most that is live in the arena at once, at typical sizes.
     # The accesses to an output that stand for a scratch buffer, which lies there until then.
     scratch_in_outputs: dict[Load, Buffer] = field(default_factory=dict)
@@ -187,4 +186,15 @@ class Program(Printable):
     own: Collection[Buffer] = ()
     own_bytes: Dim = 0
     state_strides: dict[Buffer, Shape] = field(default_factory=dict)  # In elements.
+    # Where in the state the next chunk of each input is collected, and where those end. What lies
+    # beyond is only added to, or can be computed again, so a push can be undone without saving it.
+    staged: list[int] = field(default_factory=list)
     protocol: StreamProtocol | None = None
+
+    def most(self, size: Dim) -> int:
+        """The largest value of a size that is static, or depends on the controls of a stream."""
+        if isinstance(size, int):
+            return size
+        assert self.protocol is not None
+        protocol, (chunks, _, _, more, _) = self.protocol, self.protocol.controls
+        return int(evaluate(size, {chunks: protocol.most_chunks, more: protocol.most_at_once - 1}))

@@ -19,13 +19,18 @@ class Output(NamedTuple):
     backlog: int = 0
 
     @property
-    def room(self) -> int:
-        """The length of the array that a chunk fills from the front."""
-        return self.frames + self.backlog
-
-    @property
     def first(self) -> int:
         return (self.backlog + self.delay) // self.frames if self.backlog else 0
+
+
+class Controls(NamedTuple):
+    """What the driver tells each run of a stream's program."""
+
+    chunks: Symbol  # Those that have run.
+    is_steady: Symbol
+    frames: Symbol  # How many are real.
+    more: Symbol  # The further chunks in this run. Its inputs and outputs are that much longer.
+    is_stale: Symbol  # An input without time has changed since the last run.
 
 
 class StreamProtocol(NamedTuple):
@@ -40,3 +45,9 @@ class StreamProtocol(NamedTuple):
     conditions: tuple[Dim, ...]  # None of these is negative at a length that is exact.
     longest: int | None
     lengths: str  # The exact lengths, in words.
+    controls: Controls
+    capacity: int | None
+    most_chunks: int  # That ever run, if scratch memory grows with them.
+    most_at_once: int
+    settled: int  # From this chunk on, a run may take more than one.
+    prelude_bytes: int  # Of what is derived from the inputs without time.

@@ -9,7 +9,7 @@ from loopwise.graph.types import DType
 from loopwise.kernel.builder import Builder, Item, copies, view
 from loopwise.kernel.program import Loop
 from loopwise.kernel.tensors import Buffer, Load, Role, Tensor
-from loopwise.kernel.views import replaced
+from loopwise.kernel.views import concatenate, replaced
 
 
 class Carry:
@@ -17,11 +17,32 @@ class Carry:
 
     def __init__(self, dtype: DType, shape: tuple[int, ...], chunks: Symbol, origin: str) -> None:
         self.slots = Buffer(dtype, (2, *shape), Role.STATE, origin)
-        self.slot = chunks % 2
+        self.chunks, self.slot = chunks, chunks % 2
         self.now = view(shape, lambda at: self.slots[self.slot, *at])
 
-    def replace(self, build: Builder, value: Tensor) -> None:
-        build.write(self.slots, value, 1 - self.slot)
+    def replace(self, build: Builder, value: Tensor, chunks: Dim = 1) -> None:
+        """Give the value that the run after so many chunks will read."""
+        slot = 1 - self.slot if chunks == 1 else (self.chunks + chunks) % 2
+        build.write(self.slots, value, slot, final=chunks == 1)
+
+
+class GrowingPast(Tensor):
+    """All frames of a value so far. A chunk only adds to them, so none is ever copied."""
+
+    __slots__ = ("axis", "buffer")
+
+    def __init__(self, dtype: DType, shape: tuple[int, ...], axis: int, origin: str) -> None:
+        super().__init__(dtype, shape, origin)
+        self.axis, self.buffer = axis, Buffer(dtype, shape, Role.STATE, origin)
+
+    def append(self, build: Builder, new: Tensor, position: Dim) -> Tensor:
+        """The whole buffer, once `new` lies in it from `position` on."""
+
+        def place(at: tuple[Dim, ...]) -> Load:
+            return Load(self.buffer, replaced(at, self.axis, at[self.axis] + position))
+
+        build.items += copies(new, place, build.origin)
+        return self.buffer
 
 
 class Past(Tensor):
@@ -43,8 +64,11 @@ class Past(Tensor):
 
     def append(self, build: Builder, new: Tensor) -> Tensor:
         """The past, and then `new`."""
-        step = new.shape[self.axis]
-        assert isinstance(step, int)
+        step, start = new.shape[self.axis], self.chunks % self.period
+        if not isinstance(step, int):  # The buffer has no room for so many chunks.
+            return concatenate(
+                build, [self._window(start * self.step, self.frames), new], self.axis
+            )
         if self.buffer is None:
             self.step, self.period = step, max(-(-self.frames // step), 1)
             shape = replaced(self.shape, self.axis, self.frames + self.period * step)
@@ -53,9 +77,9 @@ class Past(Tensor):
         build.items += copies(new, lambda at: self._at(at, start + self.frames), build.origin)
         return self._window(start, self.frames + step)
 
-    def replace(self, build: Builder, past: Tensor) -> None:
-        """Give the next chunk another past altogether, on a path that reads none of this one."""
-        start = (self.chunks % self.period + 1) * self.step
+    def replace(self, build: Builder, past: Tensor, chunks: Dim = 1) -> None:
+        """Give the run after so many chunks another past altogether. Nothing slides after that."""
+        start = (self.chunks + chunks) % self.period * self.step
         build.items += copies(past, lambda at: self._at(at, start), build.origin, final=False)
 
     def slide(self, build: Builder) -> None:

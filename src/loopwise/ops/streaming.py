@@ -8,17 +8,18 @@ from loopwise.graph import Context, Node, Schema, TensorType
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder
 from loopwise.kernel.scalar import Scalar, as_scalar, maximum, minimum, select
-from loopwise.kernel.state import Past
+from loopwise.kernel.state import GrowingPast, Past
 from loopwise.kernel.tensors import Load, Position, Tensor
-from loopwise.ops.base import Op, Tensors, Types, operator
-from loopwise.ops.operands import shape_of
+from loopwise.ops.base import Arrays, Op, Tensors, Types, operator
+from loopwise.ops.operands import dim_array, shape_of
 
 
 def _no_objection(_: object) -> None:
     return None
 
 
-_DEFAULTS = {"History": {}, "Edge": {"mode": "constant"}, "Steady": {}, "Skew": {}}
+_DEFAULTS = {name: dict[str, str]() for name in ("History", "Append", "Known", "Steady", "Skew")}
+_DEFAULTS["Edge"] = {"mode": "constant"}
 _SCHEMAS = {name: Schema(1, defaults, _no_objection) for name, defaults in _DEFAULTS.items()}
 
 
@@ -54,6 +55,37 @@ class History(Op):
         else:
             window = views.concatenate(build, [past, new], axis)
         return [window, views.cut(build, window, axis, new.shape[axis], node.get("frames"))]
+
+
+@operator()
+class Append(Op):
+    """`window, next = Append(cache, new, position, axis, frames)`
+
+    `next` is `cache` with `new` written from `position` on, and `window` is its first `frames`
+    frames. As with a History, `cache` is an input and `next` an output, and they share one buffer.
+    """
+
+    def infer(self, node: Node) -> Types:
+        cache, new, axis = node.optional(0), node.input(1), node.get("axis")
+        window = TensorType(new.dtype, views.replaced(shape_of(new), axis, node.get("frames")))
+        return [window, cache.type if cache else window]
+
+    def lower(self, node: Node, build: Builder, cache: Tensor, new: Tensor, _: Tensor) -> Tensors:
+        position = node.input(2).content
+        assert isinstance(cache, GrowingPast) and position is not None
+        whole = cache.append(build, new, position.item())
+        return [views.cut(build, whole, cache.axis, 0, node.get("frames")), whole]
+
+
+@operator()
+class Known(Op):
+    """`Known(x, size)` is the int64 scalar `x`, which is known to equal the dimension `size`."""
+
+    def infer(self, node: Node) -> Types:
+        return node.input(0).type
+
+    def propagate(self, node: Node) -> Arrays:
+        return dim_array([node.get("size")])
 
 
 @operator()

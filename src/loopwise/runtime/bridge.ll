@@ -8,8 +8,8 @@
 ; takes, the word for their count, the entry that measures the outputs, and the journal.
 %Table = type { i64, ptr, ptr, i64, i64, ptr, ptr, ptr, i64, i64, ptr, ptr, ptr, [0 x %Argument] }
 ; Name, descr, rank, dims; a value that it must have, and its bytes; its word; the axis of time or
-; -1, and the bytes of one frame or else of the whole.
-%Argument = type { ptr, ptr, i64, ptr, ptr, i64, i64, i64, i64 }
+; -1, and the logged bytes of one frame or else of the whole; a stream's copy of it, and its bytes.
+%Argument = type { ptr, ptr, i64, ptr, ptr, i64, i64, i64, i64, ptr, i64 }
 %Journal = type { ptr, ptr, i64, ptr, i64, i64, i64, i64 }  ; See journal.py.
 
 @_Py_NoneStruct = external global i8
@@ -163,6 +163,37 @@ done:
   ret i64 %offset
 }
 
+; Whether a feed differs from the stream's copy of it. The copy stands in for each that does not.
+define internal i1 @has_news(ptr %table, i64 %inputs, ptr %words) {
+first:
+  br label %next
+next:
+  %i = phi i64 [0, %first], [%after, %look], [%after, %compare]
+  %found = phi i1 [false, %first], [%found, %look], [%now_found, %compare]
+  %has_feed = icmp ult i64 %i, %inputs
+  br i1 %has_feed, label %look, label %done
+look:
+  %after = add i64 %i, 1
+  %record = getelementptr %Table, ptr %table, i64 0, i32 13, i64 %i
+  %feed = load %Argument, ptr %record
+  %latest = extractvalue %Argument %feed, 9
+  %has_copy = icmp ne ptr %latest, null
+  br i1 %has_copy, label %compare, label %next
+compare:
+  %word_index = extractvalue %Argument %feed, 6
+  %word = getelementptr ptr, ptr %words, i64 %word_index
+  %data = load ptr, ptr %word
+  %bytes = extractvalue %Argument %feed, 10
+  %order = call i32 @memcmp(ptr %data, ptr %latest, i64 %bytes)
+  %differs = icmp ne i32 %order, 0
+  %passed = select i1 %differs, ptr %data, ptr %latest
+  store ptr %passed, ptr %word
+  %now_found = or i1 %found, %differs
+  br label %next
+done:
+  ret i1 %found
+}
+
 ; Keeps what it takes to undo the run that follows: its count of frames, and then its feeds.
 define internal void @record(ptr %journal, ptr %table, i64 %inputs, ptr %words, i64 %frames) {
 start:
@@ -174,7 +205,9 @@ start:
   %end = call i64 @log(ptr %table, i64 %inputs, ptr %words, i64 %frames, ptr %log, i64 8, i64 0)
   %needed = add i64 %used, %end
   %is_full = icmp ugt i64 %needed, %room
-  br i1 %is_full, label %save, label %append
+  %has_news = call i1 @has_news(ptr %table, i64 %inputs, ptr %words)
+  %must_save = or i1 %is_full, %has_news
+  br i1 %must_save, label %save, label %append
 save:
   %state = extractvalue %Journal %fields, 0
   %checkpoint = extractvalue %Journal %fields, 1
@@ -188,7 +221,8 @@ append:
   %entry = getelementptr i8, ptr %log, i64 %offset
   store i64 %frames, ptr %entry, align 1
   %feeds = add i64 %offset, 8
-  %now_used = call i64 @log(ptr %table, i64 %inputs, ptr %words, i64 %frames, ptr %log, i64 %feeds, i64 %room)
+  %logged = call i64 @log(ptr %table, i64 %inputs, ptr %words, i64 %frames, ptr %log, i64 %feeds, i64 %room)
+  %now_used = select i1 %has_news, i64 %room, i64 %logged
   %used_place = getelementptr %Journal, ptr %journal, i64 0, i32 5
   store i64 %now_used, ptr %used_place
   %one_more = add i64 %calls, 1

@@ -28,12 +28,14 @@ class Argument(NamedTuple):
     value: Array | None = None  # A feed with a value must equal it, and is not passed on.
     block: Array | None = None  # Memory that is passed in place of a feed.
     axis: int = -1  # Along it, a feed may have any number of frames, if all have the same.
+    latest: Array | None = None  # The stream's copy of it, which stands in for it while equal.
 
     @property
     def unit_bytes(self) -> int:
-        """Of one frame, or of a whole feed without time, as far as it is passed on."""
+        """Of one frame, or of a whole feed without time, as far as it is logged."""
         sizes = (size for at, size in enumerate(self.shape) if at != self.axis)
-        return math.prod(sizes) * self.dtype.itemsize if self.value is None else 0
+        is_logged = self.value is None and self.latest is None
+        return math.prod(sizes) * self.dtype.itemsize * is_logged
 
 
 class StreamCall(NamedTuple):
@@ -109,9 +111,12 @@ def native_call(
         value, place = each.value, next(places) if each.value is None else len(words) - 1
         if each.block is None:
             fields += [id(each.name), id(each.dtype), len(dims), dims.ctypes.data]
-            fields += [0, 0] if value is None else [value.ctypes.data, value.nbytes]
-            fields += [place, each.axis, each.unit_bytes]
+            fields += [*_extent(value), place, each.axis, each.unit_bytes, *_extent(each.latest)]
     table = np.array(fields, np.int64)
     alive = (table, words, shapes, blocks, arguments, owner, stream)
     call = bridge.new_builtin(ctypes.addressof(bridge.method), (table.ctypes.data, alive), None)
     return NativeCall(call, words)
+
+
+def _extent(array: Array | None) -> tuple[int, int]:
+    return (0, 0) if array is None else (array.ctypes.data, array.nbytes)

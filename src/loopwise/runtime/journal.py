@@ -2,6 +2,8 @@
 
 A push changes the state in place. So the native call first adds its feeds to a log, and copies the
 state to a checkpoint whenever that log is full. To go back is to push the logged feeds again.
+A large input without time is not logged: a call that changes it makes a checkpoint, and so does
+the next.
 """
 
 import math
@@ -11,6 +13,7 @@ import numpy as np
 
 from loopwise.runtime.bridge import Argument
 from loopwise.runtime.memory import Array
+from loopwise.runtime.state import FRESH, control_words
 
 _MOST_CHUNKS = 256
 _CYCLES_PER_FREE_BYTE = 512  # Beside so much work, copying one byte is not noticed.
@@ -42,6 +45,7 @@ class Journal:
             first = int(self.fields[_CALLS_AT_CHECKPOINT])
             logged = list(self._entries(calls - first))
             self._state[:] = self._checkpoint
+            control_words(self._state)[FRESH] = 0
             self.fields[_USED:_CALLS_AT_CHECKPOINT] = 0, first
             for feeds in logged:
                 push(feeds)
@@ -58,5 +62,6 @@ class Journal:
             frames, feeds = int(read(np.dtype(np.int64), ())), {}
             for x in self._inputs:
                 shape = [frames if at == x.axis else n for at, n in enumerate(x.shape)]
-                feeds[x.name] = read(x.dtype, shape) if x.value is None else x.value
+                kept = x.value if x.latest is None else x.latest
+                feeds[x.name] = read(x.dtype, shape) if kept is None else kept
             yield feeds

@@ -75,7 +75,12 @@ class Lockstep:
 
     @staticmethod
     def may_pay(states: StateTypes, alone: Executable) -> bool:
-        """A block copies its states at each chunk, where a stream on its own lets them slide."""
+        """A block copies its states at each chunk, where a stream on its own lets them slide.
+
+        It also has no caches that grow, and computes its prelude each time.
+        """
+        if alone.stream and (alone.stream.capacity or alone.stream.prelude_bytes > _SMALL_STATE):
+            return False
         nbytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape in states)
         return nbytes <= max(_SMALL_STATE, alone.weights.nbytes // _WEIGHTS_PER_STATE)
 

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +20,18 @@ def aligned_bytes(size: int) -> Array:
     block = np.zeros(size + 2 * SLACK + _ALIGNMENT, np.uint8)
     start = SLACK + -block.ctypes.data % _ALIGNMENT
     return block[start : start + size]
+
+
+def sparse_bytes(size: int) -> Array:
+    """As `aligned_bytes`, but only the small pages that are touched take memory."""
+    try:
+        pages = mmap.mmap(-1, size + 2 * SLACK, mmap.MAP_PRIVATE)
+    except OSError:
+        raise MemoryError from None
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        with suppress(OSError):  # The system has no huge pages.
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(pages, np.uint8, size, SLACK)
 
 
 def bytes_of(array: Array) -> Array:

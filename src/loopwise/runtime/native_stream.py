@@ -15,8 +15,10 @@ from loopwise.runtime.bridge import Argument, StreamCall, native_call
 from loopwise.runtime.executable import FLUSH, LONG_RUN, MEASURE, MEASURE_FLUSH, RUN, Executable
 from loopwise.runtime.feeds import Feeds, frames_of, run_failure
 from loopwise.runtime.journal import Journal
-from loopwise.runtime.memory import Array, aligned_bytes
-from loopwise.runtime.state import CHUNKS, WAITING, WRONG_LENGTH, control_words, state_views
+from loopwise.runtime.memory import Array, aligned_bytes, sparse_bytes
+from loopwise.runtime.state import CHUNKS, FRESH, WAITING, WRONG_LENGTH, control_words, state_views
+
+_LOGGED = 1 << 12  # In bytes. A larger input without time is taken to change rarely.
 
 
 class NativeStream:
@@ -29,18 +31,25 @@ class NativeStream:
         assert executable.stream is not None
         self.executable, self.facts = executable, executable.stream
         self._settings, self._most_frames = settings or {}, most_frames
-        self._state = aligned_bytes(self.facts.state_bytes)
+        allocate = aligned_bytes if self.facts.capacity is None else sparse_bytes
+        self._state = allocate(self.facts.state_bytes)
         self._controls = control_words(self._state)
         self._controls[WAITING] = self.facts.lead
         self._untouched: dict[int, Array] = {}  # States that `resume` gave, and the block lacks.
-        self._workspace = aligned_bytes(self.facts.workspace_bytes)
-        self._arena = aligned_bytes(self.facts.arena_bytes)
-        axes = self.facts.input_axes
+        self._workspace = allocate(self.facts.workspace_bytes)
+        self._arena = allocate(self.facts.arena_bytes)
+        axes, staged = self.facts.input_axes, self._staged_views()
         inputs = [
             Argument(x.name, x.dtype, x.shape, axis=axes.get(x.name, -1)) for x in executable.inputs
         ]
+        inputs = [
+            x._replace(latest=staged[x.name]) if x.axis < 0 and x.unit_bytes > _LOGGED else x
+            for x in inputs
+        ]
         inputs += [Argument(name, x.dtype, x.shape, x) for name, x in self._settings.items()]
-        self._journal = Journal(self._state, inputs, self.facts.chunk, executable.work)
+        self._journal = Journal(
+            self._state[: self.facts.saved_bytes], inputs, self.facts.chunk, executable.work
+        )
         self.calls = self._journal.calls
         long_frames = self.facts.chunk * (LONG_RUN // max(executable.work, 1))
         # Gives the outputs; a status on failure; None for feeds that are not the expected arrays.
@@ -91,10 +100,14 @@ class NativeStream:
         if outcome != WRONG_LENGTH:
             raise run_failure(self.executable.messages, outcome)
         name, axis = next(iter(self.facts.input_axes.items()))
-        raise FeedError(
-            f"This push would make the input {self.length + feeds[name].shape[axis]} frames long, "
-            f"and the model takes at most {self.facts.longest}.\n  Call `flush` before that."
-        )
+        limit = f"the model takes at most {self.facts.longest}.\n  Call `flush` before that."
+        if self.facts.longest == self.facts.capacity:
+            limit = (
+                f"the stream's capacity is {self.facts.capacity}.\n  "
+                "Call `flush` or `reset` before that, or make a stream with a larger `capacity`."
+            )
+        length = self.length + feeds[name].shape[axis]
+        raise FeedError(f"This push would make the input {length} frames long, and {limit}")
 
     def flush(self) -> Feeds:
         """The frames that the end of the input brings out. No push may follow."""
@@ -112,7 +125,11 @@ class NativeStream:
     def fork(self) -> NativeStream:
         twin = NativeStream(self.executable, self._settings, self._most_frames)
         twin._journal.expire()
-        twin._state[:], twin._untouched = self._state, self._untouched
+        saved, caches = self.facts.saved_bytes, [each for each in self.facts.states if each.growth]
+        twin._state[:saved], twin._untouched = self._state[:saved], self._untouched
+        twin._controls[FRESH] = 0
+        for own, held in zip(*(state_views(caches, s._state) for s in (twin, self)), strict=True):
+            own[...] = held
         return twin
 
     def states(self) -> list[Array]:
@@ -131,7 +148,9 @@ class NativeStream:
         self._controls[CHUNKS], self._controls[WAITING] = chunks, 0
         views = state_views(places := self.facts.states, self._state)
         for view, state in zip(views, states, strict=True):
-            view[...] = state
+            # A cache may come with its empty room, or without.
+            common: Any = (*map(slice, map(min, view.shape, state.shape)), ...)
+            view[common] = state[common]
         self._untouched = {at: views[at] for at, place in enumerate(places) if place.offset is None}
 
     def _staged_views(self) -> Feeds:

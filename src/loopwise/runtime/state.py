@@ -8,8 +8,8 @@ import numpy as np
 from loopwise.runtime.memory import Array
 
 # The words at the front of the block: the chunks that have run, the frames that wait for the next,
-# and, in C, the length of the input so far.
-CHUNKS, WAITING, LENGTH = range(3)
+# the length of the input so far (in C), and 1 while what the prelude derived is up to date.
+CHUNKS, WAITING, LENGTH, FRESH = range(4)
 WRONG_LENGTH = -4  # The status for an input that is too long, or that ends where it may not.
 
 
@@ -23,6 +23,7 @@ class StatePlace(NamedTuple):
     # Each chunk moves it on by `advance`, and after `period` chunks it is back at `offset`.
     advance: int = 0
     period: int = 1
+    growth: tuple[int, int] | None = None  # Of a cache: its axis, and the frames from each chunk.
 
 
 class StreamFacts(NamedTuple):
@@ -40,22 +41,29 @@ class StreamFacts(NamedTuple):
     staged: tuple[int, ...]  # Where in the block the next chunk of each input is collected.
     arena_bytes: int
     state_bytes: int
+    saved_bytes: int  # The front of the block. Caches and the prelude's results follow.
     workspace_bytes: int
+    capacity: int | None
+    prelude_bytes: int
 
 
 def control_words(block: Array) -> Array:
-    return block[:24].view(np.int64)
+    return block[:32].view(np.int64)
 
 
 def state_views(places: Sequence[StatePlace], block: Array) -> list[Array]:
-    """What the next chunk will read. They are valid until it runs."""
-    chunks = int(control_words(block)[CHUNKS])
-    return [
-        np.zeros(shape, dtype)
-        if offset is None
-        else np.ndarray(shape, dtype, block.data, offset + chunks % period * advance, strides)
-        for dtype, shape, offset, strides, advance, period in places
-    ]
+    """What the next chunk will read; of a cache, the part that is held. Valid until it runs."""
+    chunks, views = int(control_words(block)[CHUNKS]), []
+    for dtype, shape, offset, strides, advance, period, growth in places:
+        if growth:
+            axis, frames = growth
+            shape = (*shape[:axis], min(chunks * frames, shape[axis]), *shape[axis + 1 :])
+        if offset is None:
+            views.append(np.zeros(shape, dtype))
+        else:
+            start = offset + chunks % period * advance
+            views.append(np.ndarray(shape, dtype, block.data, start, strides))
+    return views
 
 
 def packed_names(dtype: np.dtype[Any]) -> tuple[str, str]:

@@ -56,15 +56,26 @@ class _Place(NamedTuple):
 
 def check_program(program: Program, sizes: Mapping[Symbol, int] | None = None) -> None:
     """Raise `ProgramError` if a run at the run-time `sizes` could go wrong in memory."""
-    checker = _Checker(program, sizes or {})
-    for chunk in range(2 if program.controls else 1):
-        checker.run(dict.fromkeys(program.controls, chunk))
+    runs = _runs(program)
+    checker = _Checker(program, {**(sizes or {}), **runs[-1]})
+    for controls in runs:
+        checker.run(controls)
 
 
 def check_if_small(program: Program, sizes: Mapping[Symbol, int]) -> None:
     needs = [program.arena_bytes, program.state_bytes, *(each.nbytes for each in program.outputs)]
-    if dims.evaluate(dims.total(needs), sizes) <= _MOST_BYTES:
+    if dims.evaluate(dims.total(needs), {**sizes, **_runs(program)[-1]}) <= _MOST_BYTES:
         check_program(program, sizes)
+
+
+def _runs(program: Program) -> list[dict[Symbol, int]]:
+    """The controls of a few runs in a row. The last needs the most memory."""
+    if program.protocol is None:
+        return [{}]
+    protocol, runs = program.protocol, [(0, 0, 0, 0, 1), (1, 1, 1, 0, 0)]
+    if protocol.most_at_once > 1 and (chunk := max(protocol.settled, 2)) + 1 < protocol.most_chunks:
+        runs.append((chunk, 0, 2, 1, 0))
+    return [dict(zip(protocol.controls, run, strict=True)) for run in runs]
 
 
 class _Checker:
@@ -115,6 +126,7 @@ class _Checker:
 
     def run(self, controls: dict[Symbol, int]) -> None:
         self.values |= controls
+        self.cells = {b: cells for b, cells in self.cells.items() if b.role is Role.STATE}
         self.run_start, self.needed, self.spoiler = self.time, {}, None
         for cells in (self.memories[Role.SCRATCH], *map(self.cells_of, self.program.outputs)):
             cells[...] = 0

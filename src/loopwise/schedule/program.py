@@ -1,6 +1,6 @@
 """The two ends of scheduling: a graph lowered to tensors, and the `Program` that results."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from loopwise.graph import Graph, Symbol, Value
@@ -31,6 +31,7 @@ class Lowered:
     example: Mapping[Symbol, int]  # The run-time sizes of the run that it is compiled for.
     controls: list[Symbol] = field(default_factory=list)  # As in `Program`.
     protocol_of: Callable[[Program], StreamProtocol | None] = lambda _: None
+    unsaved: Collection[str] = ()  # The origins of the states that lie behind the staged inputs.
 
 
 def lower_model(graph: Graph, options: Options, target: Target) -> Lowered:
@@ -72,7 +73,8 @@ def build_program(
     """Place the weights and the state, and join them with what the other passes decided."""
     has_turns = any(kernel.tiling.reverses_on is turn for kernel in cycles)
     weights, weight_bytes = plan_weights(commands)
-    state, state_bytes = plan_state(commands)
+    staged = lowered.inputs if lowered.controls else []
+    state, staging, state_bytes = plan_state(commands, staged, lowered.unsaved)
     program = Program(
         lowered.inputs,
         lowered.outputs,
@@ -90,6 +92,7 @@ def build_program(
         state_strides={buffer: strides_of(buffer.shape, layouts.get(buffer)) for buffer in state},
         sizes=list(lowered.example),
         controls=lowered.controls,
+        staged=staging,
     )
     program.protocol = lowered.protocol_of(program)
     return program

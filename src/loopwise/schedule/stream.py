@@ -1,76 +1,145 @@
 """Lowers the graphs of a chunk model as one program, whose state stays in native memory."""
 
 import math
+from functools import partial
+from typing import TypeAlias
 
-from loopwise.graph import Graph, Symbol, dims
+from loopwise.graph import Graph, Symbol, Value, dims
 from loopwise.kernel.builder import Builder, view
 from loopwise.kernel.program import Program
-from loopwise.kernel.protocol import StreamProtocol
+from loopwise.kernel.protocol import Controls, StreamProtocol
 from loopwise.kernel.scalar import as_scalar
-from loopwise.kernel.state import Carry, Past
+from loopwise.kernel.state import Carry, GrowingPast, Past
 from loopwise.kernel.tensors import Buffer, Role, Tensor
-from loopwise.ops.lowering import lower_graph
+from loopwise.ops.lowering import lower_graph, require_native_type
+from loopwise.ops.operands import shape_of
 from loopwise.options import Options
 from loopwise.runtime.state import StatePlace
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.program import Lowered, fast_methods, input_buffer
 from loopwise.streaming import ChunkModel
 from loopwise.streaming.chunks import State
+from loopwise.streaming.timeless import Prelude
 from loopwise.targets.target import Target
 
+_STEADY_RUNS = (
+    64  # For each run of many chunks. Layouts are shared, and should suit the usual path.
+)
 
-def lower_stream(model: ChunkModel, options: Options, target: Target) -> Lowered:
-    controls = [Symbol("chunks"), Symbol("steady", 2), Symbol("frames")]
-    chunks, is_steady, real_frames = controls
-    # Passes replace buffers but keep their origins, so each state is found again by its name.
-    names = [f"{each.source} (state {index})" for index, each in enumerate(model.states)]
-    states = [
-        Carry(each.dtype, each.shape, chunks, name)
-        if each.axis is None
-        else Past(each.dtype, each.shape, each.axis, chunks, name)
-        for each, name in zip(model.states, names, strict=True)
-    ]
-    inputs = list(map(input_buffer, model.general.inputs[: -1 - len(states)]))
-    given: list[Tensor] = [*inputs, view((), lambda _: as_scalar(real_frames))]
-    given += [state.now if isinstance(state, Carry) else state for state in states]
+_Stored: TypeAlias = Carry | Past | GrowingPast
 
-    # Layouts are shared, and should suit the path that runs nearly always.
-    estimate = Estimate({is_steady: 1})
-    # The general path is too rare for transformed copies of the weights.
-    build = Builder(fast_methods(model.steady, options, target, estimate))
-    outputs: dict[str, Buffer] = {}
 
-    def lower(graph: Graph) -> None:
-        results = lower_graph(graph, build, given)
-        for name, tensor in zip(model.outputs, results, strict=False):
-            build.origin = f'output "{name}"'
-            outputs.setdefault(name, Buffer(tensor.dtype, tensor.shape, Role.OUTPUT, name))
-            build.write(outputs[name], tensor)
-        nexts = results[len(results) - len(states) :]
-        pasts = graph.inputs[len(graph.inputs) - len(states) :]
-        for state, each, past, tensor in zip(states, model.states, pasts, nexts, strict=True):
-            if isinstance(state, Carry) or (graph is model.opening and not past.uses):
-                build.origin = f'state of "{each.source}"'
-                state.replace(build, tensor)
+def lower_stream(model: ChunkModel, prelude: Prelude, options: Options, target: Target) -> Lowered:
+    return _StreamLowering(model, options, target).lowered(prelude)
 
-    if model.steady is model.general:
-        lower(model.steady)
-    else:
-        counts = [is_steady, 1 - is_steady]
-        if model.opening:
-            opens = dims.minimum(dims.is_equal(chunks, model.first), 1 - is_steady)
-            counts = [is_steady, dims.maximum(1 - is_steady - opens, 0), opens]
-        for graph, count in zip(model.graphs, counts, strict=True):
-            with build.repeat("path", count):
-                lower(graph)
-    for state, each in zip(states, model.states, strict=True):
-        if isinstance(state, Past):
-            build.origin = f'history of "{each.source}"'
+
+class _StreamLowering:
+    def __init__(self, model: ChunkModel, options: Options, target: Target) -> None:
+        self.model, growing = model, model.growing
+        chunks = growing.chunks if growing else Symbol("chunks")
+        self.more = growing.more if growing else 0
+        more = self.more if isinstance(self.more, Symbol) else Symbol("more")
+        is_steady = Symbol("steady", 2)
+        self.controls = Controls(chunks, is_steady, Symbol("frames"), more, Symbol("stale", 2))
+        typical = {is_steady: _STEADY_RUNS if self.more else 1}
+        if growing:
+            typical |= {chunks: growing.room // 2, more: growing.most_at_once - 1}
+        self.estimate = Estimate(typical)
+        # The general path is too rare for transformed copies of the weights.
+        self.build = Builder(fast_methods(model.steady, options, target, self.estimate))
+        # Passes replace buffers but keep their origins, so each state is found again by its name.
+        self.names = [f"{each.source} (state {at})" for at, each in enumerate(model.states)]
+        self.states = list(map(partial(_stored, chunks), model.states, self.names))
+        self.inputs = list(map(input_buffer, model.general.inputs[: -1 - len(self.states)]))
+        self.outputs = [
+            Buffer(require_native_type(y, "an output"), shape_of(y), Role.OUTPUT, name)
+            for name, y in zip(model.outputs, model.general.outputs, strict=False)
+        ]
+        self.derived: dict[Value, Buffer] = {}
+
+    def lowered(self, prelude: Prelude) -> Lowered:
+        model, controls = self.model, self.controls
+        self._lower_prelude(prelude)
+        if model.steady is model.general:
+            self._lower(model.steady)
+        else:
+            counts = [controls.is_steady, 1 - controls.is_steady]
+            if model.opening:
+                opens = dims.minimum(dims.is_equal(controls.chunks, model.first), counts[1])
+                counts = [counts[0], dims.maximum(counts[1] - opens, 0), opens]
+            for graph, count in zip(model.graphs, counts, strict=True):
+                with self.build.repeat("path", count):
+                    self._lower(graph)
+        caches = (name for name, each in zip(self.names, model.states, strict=True) if each.growth)
+        return Lowered(
+            [prelude.graph, *model.graphs],
+            self.build.items,
+            self.inputs,
+            self.outputs,
+            self.estimate,
+            {},
+            list(controls),
+            self._protocol,
+            {*caches, *(buffer.origin for buffer in self.derived.values())},
+        )
+
+    def _lower_prelude(self, prelude: Prelude) -> None:
+        if not prelude.readers:
+            return
+        build, buffers = self.build, dict[Value, Buffer]()
+        with build.repeat("prelude", self.controls.is_stale):
+            results = lower_graph(prelude.graph, build, self.inputs)
+            for value, tensor in dict(zip(prelude.graph.outputs, results, strict=True)).items():
+                build.origin = f"{value.name} (derived {len(buffers)})"
+                buffers[value] = Buffer(tensor.dtype, tensor.shape, Role.STATE, build.origin)
+                build.write(buffers[value], tensor)
+        self.derived = dict(
+            zip(prelude.readers, map(buffers.__getitem__, prelude.graph.outputs), strict=True)
+        )
+
+    def _lower(self, graph: Graph) -> None:
+        model, build, count = self.model, self.build, len(self.states)
+        given = [
+            x if x.shape == value.shape else view(shape_of(value), x.__getitem__)
+            for x, value in zip(self.inputs, graph.inputs, strict=False)
+        ]
+        given.append(view((), lambda _: as_scalar(self.controls.frames)))
+        given += [state.now if isinstance(state, Carry) else state for state in self.states]
+        results = lower_graph(graph, build, [*given, *map(self.derived.get, graph.captures)])
+        for output, tensor in zip(self.outputs, results, strict=False):
+            build.origin = f'output "{output.origin}"'
+            build.write(output, tensor)
+        chunks = self.more + 1 if graph is model.general else 1
+        replaced, sliding = [], []
+        pasts, nexts = graph.inputs[len(graph.inputs) - count :], results[len(results) - count :]
+        for state, each, past, tensor in zip(self.states, model.states, pasts, nexts, strict=True):
+            build.origin = f'state of "{each.source}"'
+            if (
+                isinstance(state, Past)
+                and chunks == 1
+                and (past.uses or graph is not model.opening)
+            ):
+                sliding.append((state, f'history of "{each.source}"'))
+            elif not isinstance(state, GrowingPast):
+                # After many chunks, the next state may lie where this one does.
+                replaced.append(
+                    (state, tensor if chunks == 1 else self._copy(tensor), build.origin)
+                )
+        for state, tensor, build.origin in replaced:
+            state.replace(build, tensor, chunks)
+        for state, build.origin in sliding:
             state.slide(build)
 
-    def protocol_of(program: Program) -> StreamProtocol:
-        stored, lengths = {buffer.origin: buffer for buffer in program.state_strides}, model.lengths
-        places = zip(model.states, states, map(stored.get, names), strict=True)
+    def _copy(self, tensor: Tensor) -> Tensor:
+        copy = self.build.scratch(tensor.dtype, tensor.shape)
+        self.build.write(copy, tensor, final=False)
+        return copy
+
+    def _protocol(self, program: Program) -> StreamProtocol:
+        model, lengths, growing = self.model, self.model.lengths, self.model.growing
+        buffers = {buffer.origin: buffer for buffer in program.state_strides}
+        places = zip(model.states, self.states, map(buffers.get, self.names), strict=True)
+        limit = () if lengths.capacity is None else (lengths.capacity - lengths.symbol,)
         return StreamProtocol(
             model.chunk,
             model.lead,
@@ -80,24 +149,37 @@ def lower_stream(model: ChunkModel, options: Options, target: Target) -> Lowered
             tuple(model.outputs.values()),
             tuple(_place(*each, program) for each in places),
             lengths.symbol,
-            lengths.conditions,
+            (*lengths.conditions, *limit),
             lengths.maximum,
             str(lengths),
+            self.controls,
+            lengths.capacity,
+            growing.room if growing else 0,
+            growing.most_at_once if growing else 1,
+            growing.settled if growing else 0,
+            sum(self.estimate(buffer.nbytes) for buffer in set(self.derived.values())),
         )
 
-    buffers = list(outputs.values())
-    return Lowered(model.graphs, build.items, inputs, buffers, estimate, {}, controls, protocol_of)
+
+def _stored(chunks: Symbol, state: State, name: str) -> _Stored:
+    if state.axis is None:
+        return Carry(state.dtype, state.shape, chunks, name)
+    if state.growth:
+        return GrowingPast(state.dtype, state.shape, state.axis, name)
+    return Past(state.dtype, state.shape, state.axis, chunks, name)
 
 
-def _place(each: State, state: Carry | Past, buffer: Buffer | None, program: Program) -> StatePlace:
+def _place(each: State, state: _Stored, buffer: Buffer | None, program: Program) -> StatePlace:
     if buffer is None:
         return StatePlace(each.dtype, each.shape)
     offset, steps = program.offsets[buffer], dims.static(program.state_strides[buffer])
     assert isinstance(offset, int) and steps is not None
     strides = tuple(step * each.dtype.itemsize for step in steps)
-    advance, period = 0, 1
+    place = StatePlace(each.dtype, each.shape, offset, strides)
+    if isinstance(state, GrowingPast):
+        return place._replace(growth=(state.axis, each.growth))
     if isinstance(state, Past):
-        advance, period = strides[state.axis] * state.step, state.period
-    elif buffer is state.slots:  # Otherwise it is updated in place.
-        advance, period, strides = strides[0], 2, strides[1:]
-    return StatePlace(each.dtype, each.shape, offset, strides, advance, period)
+        return place._replace(advance=strides[state.axis] * state.step, period=state.period)
+    if buffer is state.slots:  # Otherwise it is updated in place.
+        return place._replace(strides=strides[1:], advance=strides[0], period=2)
+    return place

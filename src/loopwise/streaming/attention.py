@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from loopwise.graph import Node, Value
+from loopwise.graph import Node, Value, dims
 from loopwise.ops.framing import Trilu
 from loopwise.ops.matmul import MatMul
 from loopwise.ops.normalization import Softmax
@@ -13,13 +13,18 @@ from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import Flow, streams
 from loopwise.streaming.framewise import Operands, framewise
 from loopwise.streaming.masks import find_band
-from loopwise.streaming.timeline import Span, Timeline
+from loopwise.streaming.timeline import Band, Span, Timeline
 from loopwise.streaming.tracks import Track
 
 
 def _real_keys(flow: Flow, x: Value, axis: int, line: Timeline, keys: Span, fill: float) -> Value:
     ends = flow.draft.start_in(line, keys), flow.draft.stop_in(line, keys)
     return flow.emit("Edge", x, *ends, flow.emit.constant(fill, x.dtype), axis=axis)
+
+
+def _seen(flow: Flow, band: Band, keys: Timeline, queries: Span) -> Span:
+    near = band.sources(queries)
+    return flow.draft.from_the_start(keys, near) if band.is_unlimited else near
 
 
 def _require_plain(flow: Flow, node: Node, *lines: Timeline) -> None:
@@ -42,8 +47,11 @@ def softmax(flow: Flow, node: Node) -> Sequence[Track]:
 
     def read(*spans: Span) -> Value:
         queries, given = spans if axis == max(scores.lines) else spans[::-1]
-        needed = band.sources(queries)
-        if needed.start < given.start or needed.stop > given.stop:
+        needed = _seen(flow, band, keys, queries)
+        first = needed.start
+        if band.is_unlimited:  # Both spans may start a few frames before the first.
+            first -= flow.draft.number_of(keys, needed)
+        if not (dims.at_most(given.start, first) and dims.at_most(needed.stop, given.stop)):
             raise Refusal(
                 f"reads {node.outputs[0]} other than along its band",
                 "Use the weights of attention only to sum values",
@@ -74,7 +82,7 @@ def over_keys(flow: Flow, node: Node) -> Sequence[Track]:
     keys, nothing = flow.draft.certain(lines[key]), -math.inf if are_scores else 0
 
     def read(span: Span) -> Value:
-        seen = band.sources(span)
+        seen = _seen(flow, band, keys, span)
         factors = operands.read(lines, {query: span, key: seen})
         for at, along in summed:
             factor = factors[at]

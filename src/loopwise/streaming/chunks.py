@@ -9,9 +9,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from loopwise.graph import DType, Graph, Node, Port, Value, dims
+from loopwise.graph import Dim, DType, Graph, Node, Port, Symbol, Value, dims
 from loopwise.graph.types import BOOL, INT64
 from loopwise.kernel.protocol import Output
 from loopwise.ops import definition
@@ -20,10 +20,11 @@ from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.streaming.draft import Carried, Draft
 from loopwise.streaming.emitter import ChunkEmitter, sizes
 from loopwise.streaming.lengths import Lengths, unlimited
-from loopwise.streaming.timeline import Span, Timeline
+from loopwise.streaming.timeline import Span, Timeline, at_first, constant_count
 from loopwise.streaming.tracks import Track
 
 _GENERAL, _STEADY, _OPENING = range(3)  # The operands of a Steady.
+_Past: TypeAlias = tuple[str, Value]  # The operator that keeps it, and the new frames.
 
 
 class State(NamedTuple):
@@ -31,11 +32,22 @@ class State(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
     axis: int | None  # Set if it is the past of a History, which slides along this axis.
+    growth: int = 0  # If it is a cache instead: the frames that each chunk adds along that axis.
 
     @staticmethod
     def of(value: Value) -> "State":
         """One that each chunk replaces, from the input that takes it."""
         return _state(value.name, value, None, 0)
+
+
+class Growing(NamedTuple):
+    """The symbols in the shapes of a native stream with a capacity."""
+
+    chunks: Symbol  # Those that have run.
+    room: int  # No more than these ever run, if there is a cache.
+    more: Dim  # `general` takes so many further full chunks at once,
+    most_at_once: int  # up to this many in all,
+    settled: int  # from this chunk on.
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,10 +71,16 @@ class ChunkModel:
     opening: Graph | None = None
     first: int = 0
     lead: int = 0  # Frames of chunk 0 that come before the input. Only a native stream has any.
+    growing: "Growing | None" = None
 
     @property
     def graphs(self) -> list[Graph]:
         return [*dict.fromkeys(filter(None, (self.steady, self.general, self.opening)))]
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        """Those in the shapes of its graphs."""
+        return [self.growing.chunks, *dims.symbols(self.growing.more)] if self.growing else []
 
     @property
     def lookahead(self) -> Fraction:
@@ -88,7 +106,7 @@ class ChunkModel:
 
 def _multiply_adds(graph: Graph) -> int:
     def count(value: Value, axes: slice = slice(None)) -> int:
-        return math.prod(dims.static((value.shape or ())[axes]) or ())
+        return at_first(dims.product((value.shape or ())[axes]))
 
     total = 0
     for node in graph.members:
@@ -96,7 +114,7 @@ def _multiply_adds(graph: Graph) -> int:
             total += count(node.outputs[0]) * count(node.input(1), slice(1, None))
         elif node.op_type == "ConvTranspose":
             bursts = count(node.outputs[0]) // math.prod(node.get("strides", ()))
-            taps = count(node.input(1)) // sizes(node.outputs[0])[1]
+            taps = count(node.input(1)) // count(node.outputs[0], slice(1, 2))
             total += bursts * taps
         elif node.op_type == "MatMul":
             total += count(node.outputs[0]) * count(node.input(0), slice(-1, None))
@@ -106,9 +124,8 @@ def _multiply_adds(graph: Graph) -> int:
             total += count(node.input(0), slice(2)) * (count(node.input(1)) + count(node.input(2)))
         elif node.op_type == "Scan":
             axis = (node.get("scan_input_axes") or (0,))[-1]
-            total += sizes(node.input(len(node.operands) - 1))[axis] * _multiply_adds(
-                *node.subgraphs
-            )
+            steps = at_first(sizes(node.input(len(node.operands) - 1))[axis])
+            total += steps * _multiply_adds(*node.subgraphs)
     return total
 
 
@@ -124,12 +141,14 @@ class NewFrames(NamedTuple):
     def of(draft: Draft, track: Track) -> "NewFrames":
         line = draft.certain(track.line)
         delay = draft.due(line if draft.catches_up else line.at_least(0))
-        block, own = track.read(line.block(delay)), draft.first * line.frames - delay
+        block = track.read(draft.block(line, delay))
+        own = draft.first * line.frames - delay
         backlog = max(own, 0)
         if draft.first or backlog:
             whole = track.read(Span(own - backlog, backlog + line.frames, opening=True))
+            room = backlog + sizes(block)[track.axis]
             block = draft.at_opening(
-                whole, draft.emit.window(block, track.axis, 0, backlog + line.frames)
+                *(draft.emit.window(each, track.axis, 0, room) for each in (whole, block))
             )
         return NewFrames(block, track.axis, replace(line, delay=delay), backlog)
 
@@ -137,26 +156,31 @@ class NewFrames(NamedTuple):
 def finish(draft: Draft, inputs: Mapping[str, int], results: Mapping[str, NewFrames]) -> ChunkModel:
     ports = {name: result.block for name, result in results.items()} | _progress(draft, results)
     nodes, carries = _live(draft, list(ports.values()))
-    pasts: dict[Value, tuple[int, int]] = {}  # For each block: its axis, and the frames to keep.
+    pasts: dict[_Past, State] = {}
     for node in nodes:
-        if node.op_type == "History":
-            longest = max(node.get("frames"), pasts.get(node.input(1), (0, 0))[1])
-            pasts[node.input(1)] = node.get("axis"), longest
-    states = [_state(carry.source, carry.now, None, 0) for carry in carries]
-    states += [_state(block.name, block, *past) for block, past in pasts.items()]
-
-    def graph(path: int) -> Graph:
-        return _Path(draft, states, carries, pasts, path).write(nodes, ports)
-
+        if node.op_type in ("History", "Append"):
+            key, state = _past_of(node), _past_state(draft, node)
+            pasts[key] = max(state, pasts.get(key, state), key=lambda each: each.shape)
+    states = [*(_state(carry.source, carry.now, None, 0) for carry in carries), *pasts.values()]
     outputs = {
         name: Output(axis, line.frames, line.delay or 0, unlimited(line.length), backlog)
         for name, (_, axis, line, backlog) in results.items()
     }
+    length, is_native = draft.time.symbol, draft.pace.has_open_shapes
+    # Native code then never runs a chunk with the end in it.
+    is_prompt = all(dims.at_most(y.length, length * y.frames - y.delay) for y in outputs.values())
+    meets_the_end = not (is_native and is_prompt and draft.chunk == 1)
+
+    def graph(path: int) -> Graph:
+        keeps_ends = (path != _STEADY or bool(draft.room), path != _STEADY and meets_the_end)
+        return _Path(draft, states, carries, list(pasts), path, keeps_ends).write(nodes, ports)
+
+    opened = draft.first + 1 if draft.first else 0
     return ChunkModel(
         graph(_GENERAL),
         graph(_STEADY),
         # One chunk later, even frames that no output needs are real, so a tile may mix them in.
-        max(draft.warmup, draft.first) + 1,
+        opened if draft.room else max(draft.warmup, draft.first) + 1,
         draft.chunk,
         inputs,
         outputs,
@@ -165,13 +189,35 @@ def finish(draft: Draft, inputs: Mapping[str, int], results: Mapping[str, NewFra
         opening=graph(_OPENING) if draft.first else None,
         first=draft.first,
         lead=draft.lead,
+        growing=Growing(
+            draft.before,
+            draft.room or 0,
+            draft.at_once - 1,
+            draft.pace.most_at_once,
+            max(draft.warmup, opened),
+        )
+        if is_native
+        else None,
     )
+
+
+def _past_of(node: Node) -> _Past:
+    return node.op_type, node.input(1)
+
+
+def _past_state(draft: Draft, node: Node) -> State:
+    block, axis = node.input(1), node.get("axis")
+    if node.op_type == "History":
+        return _state(block.name, block, axis, node.get("frames"))
+    assert draft.room is not None
+    growth = at_first(sizes(block)[axis])
+    return _state(block.name, block, axis, draft.room * growth)._replace(growth=growth)
 
 
 def _state(source: str, like: Value, axis: int | None, frames: int) -> State:
     assert like.dtype is not None
-    shape = tuple(frames if at == axis else size for at, size in enumerate(sizes(like)))
-    return State(source, like.dtype, shape, axis)
+    shape = (frames if at == axis else size for at, size in enumerate(sizes(like)))
+    return State(source, like.dtype, tuple(map(constant_count, shape)), axis)
 
 
 def _progress(draft: Draft, results: Mapping[str, NewFrames]) -> dict[str, Value]:
@@ -222,10 +268,12 @@ class _Path:
         draft: Draft,
         states: Sequence[State],
         carries: Sequence[Carried],
-        pasts: Mapping[Value, tuple[int, int]],
+        pasts: Sequence[_Past],
         path: int,
+        keeps_ends: tuple[bool, bool],
     ) -> None:
-        self.path, self.carries = path, carries
+        """`keeps_ends` says whether it masks what lies before the start, and after the end."""
+        self.path, self.carries, self.keeps_ends = path, carries, keeps_ends
         self.emit = emit = ChunkEmitter(
             Graph(replace(draft.graph.context, sizes=set()), draft.graph.name)
         )
@@ -235,7 +283,8 @@ class _Path:
         emit.graph.inputs += own
         emit.copies.update(zip((carry.now for carry in carries), own, strict=False))
         self.pasts = dict(zip(pasts, own[len(carries) :], strict=True))
-        self.nexts: dict[Value, Value] = {}
+        self.nexts: dict[_Past, Value] = {}
+        emit.symbols, emit.has_open_shapes = {draft.before: own[0]}, draft.emit.has_open_shapes
 
     def write(self, nodes: Sequence[Node], ports: Mapping[str, Value]) -> Graph:
         emit = self.emit
@@ -243,17 +292,19 @@ class _Path:
             operands = emit.operands_of(node)
             if node.op_type == "Steady":
                 results = [operands[self.path if self.path < len(operands) else _GENERAL]]
-            elif node.op_type == "Edge" and self.path == _STEADY:
-                results = operands[:1]
+            elif node.op_type == "Edge":
+                results = [self._edge(node, *operands)]
             elif node.op_type == "History":
                 results = [self._window(node, *operands)]
+            elif node.op_type == "Append":
+                results = [self._cache(node, *operands)]
             else:
                 results = [*emit.like(node, operands)]
             emit.copies.update(
                 (v, copy) for v, copy in zip(node.outputs, results, strict=False) if copy
             )
         nexts = [emit.copy_of(carry.next) for carry in self.carries]
-        nexts += [self.nexts[block] for block in self.pasts]
+        nexts += [self.nexts[key] for key in self.pasts]
         for name, value in ports.items():
             emit.graph.add_output(emit.copy_of(value), Port(name))
         for index, value in enumerate(nexts):
@@ -261,15 +312,30 @@ class _Path:
         remove_dead_code(emit.graph)
         return emit.graph
 
+    def _edge(self, node: Node, x: Value | None, *rest: Value | None) -> Value | None:
+        start, stop = (
+            end if keeps else None for end, keeps in zip(rest, self.keeps_ends, strict=False)
+        )
+        if start and start.content is not None and dims.at_most(start.content.item(), 0):
+            start = None
+        return self.emit.like(node, [x, start, stop, *rest[2:]])[0] if start or stop else x
+
     def _window(self, node: Node, opened: Value | None, new: Value | None) -> Value:
-        past, axis = self.pasts[node.input(1)], node.get("axis")
-        frames = sizes(past)[axis]
-        window, self.nexts[node.input(1)] = self.emit.add(
-            "History", [past, new], {"axis": axis, "frames": frames}, 2
+        key, axis = _past_of(node), node.get("axis")
+        frames = sizes(self.pasts[key])[axis]
+        window, self.nexts[key] = self.emit.add(
+            "History", [self.pasts[key], new], {"axis": axis, "frames": frames}, 2
         )
         if self.path == _OPENING and opened and new not in self.emit.graph.inputs:
-            start = sizes(opened)[axis] - frames
-            self.nexts[node.input(1)] = self.emit.window(opened, axis, start, frames)
+            self.nexts[key] = self.emit.window(opened, axis, sizes(opened)[axis] - frames, frames)
         return self.emit.take(
             window, axis, frames - node.get("frames"), sizes(node.outputs[0])[axis]
         )
+
+    def _cache(self, node: Node, opened: Value | None, *new_and_position: Value | None) -> Value:
+        key = _past_of(node)
+        given = (opened, 0) if self.path == _OPENING else new_and_position
+        window, self.nexts[key] = self.emit.add(
+            "Append", [self.pasts[key], *given], node.attributes, 2
+        )
+        return window

@@ -12,14 +12,15 @@ import numpy as np
 
 from loopwise.graph import Dim, Graph, Node, Symbol, Value, dims
 from loopwise.graph.core import CONTENT_LIMIT
+from loopwise.graph.types import BOOL
 from loopwise.kernel.tensors import loop_symbols
 from loopwise.ops import definition, infer_node
-from loopwise.ops.emitter import Emitter
+from loopwise.ops.emitter import END, Emitter
 from loopwise.ops.framing import Trilu
 from loopwise.ops.generators import OfShape
 from loopwise.ops.labels import axis_labels
 from loopwise.ops.operands import rank_of, shape_of
-from loopwise.ops.reshaping import Reshaping
+from loopwise.ops.reshaping import Expand, Reshaping
 from loopwise.ops.slicing import Slice, Split
 from loopwise.recurrence.form import count_to
 from loopwise.streaming.formulas import Formula, Formulas
@@ -69,8 +70,12 @@ def respell_counts(graph: Graph, time: TimeAxis) -> bool:
     for node in graph.nodes():
         if has_changed:
             infer_node(node)
+        if isinstance(definition(node), Trilu) and node.outputs[0] in read:
+            has_changed |= _mask_triangle(emit, formulas, node)
+        if node.op_type in ("Min", "Clip") and node.schema and node.outputs[0] in read:
+            has_changed |= _drop_idle_limit(emit, formulas, node)
         for value in node.outputs:
-            if value in read and value.weights is None and value.known is None:
+            if value in read and value.uses and value.weights is None and value.known is None:
                 uses, formula = list(value.uses), formulas.of(value)
                 if formula and (new := _Speller(emit, formulas, node, value).anew(formula)):
                     for reader, slot in uses:
@@ -78,6 +83,45 @@ def respell_counts(graph: Graph, time: TimeAxis) -> bool:
                     has_changed = True
     emit.sweep()
     return has_changed
+
+
+def _mask_triangle(emit: LengthEmitter, formulas: Formulas, node: Node) -> bool:
+    """Trilu(x)    =>    Where(Trilu(ones), x, 0), whose mask does not depend on the data."""
+    x = node.input(0)
+    is_filled = x.producer and x.producer.op_type in ("ConstantOfShape", "Expand")
+    if is_filled or len(emit.time.axes_of(x)) != 2 or formulas.of(x):
+        return False
+    ones = emit("Expand", np.ones((), np.int32), emit.cut(emit("Shape", x), -2, END))
+    mask = emit.cast(emit.like(node, [ones, *node.inputs[1:]])[0], BOOL)
+    emit.editor.replace(node.outputs[0], emit("Where", mask, x, emit.constant(0, x.dtype)))
+    return True
+
+
+def _drop_idle_limit(emit: LengthEmitter, formulas: Formulas, node: Node) -> bool:
+    """`position < min(end, T)` is `position < end`, since no position reaches `T`."""
+    for slot in (2,) if node.op_type == "Clip" else range(len(node.inputs)):
+        limit = node.optional(slot)
+        if not limit or limit.known is None or limit.known.size != 1 or len(node.inputs) == 1:
+            continue
+        if _meets_only_lower(formulas, node.outputs[0], formulas.inward(limit.known.item())):
+            (free,) = emit.like(node, [*node.inputs[:slot], *node.inputs[slot + 1 :]])
+            if free.shape == node.outputs[0].shape:
+                emit.editor.replace(node.outputs[0], free)
+                return True
+    return False
+
+
+def _meets_only_lower(formulas: Formulas, value: Value, limit: Dim) -> bool:
+    """Whether all that `value` is used for is to be compared with numbers below `limit`."""
+
+    def holds(reader: Node, slot: int) -> bool:
+        if reader.op_type in _COMPARISONS:
+            other = formulas.of(reader.input(1 - slot))
+            return other is not None and dims.at_most(other.dim + 1, limit)
+        is_view = slot == 0 and isinstance(definition(reader), Reshaping | Expand)
+        return is_view and _meets_only_lower(formulas, reader.outputs[0], limit)
+
+    return bool(value.uses) and all(holds(*use) for use in value.uses)
 
 
 class _Speller:

@@ -3,15 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
-
-from loopwise.graph import Context, Dim, DType, Graph, Value
+from loopwise.graph import Context, Dim, DType, Graph, Shape, Symbol, Value
 from loopwise.graph.types import INT64
 from loopwise.ops.streaming import with_stream_operators
 from loopwise.streaming.emitter import ChunkEmitter
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.lengths import TimeAxis, unlimited
-from loopwise.streaming.timeline import Span, Timeline, counted_from_the_end
+from loopwise.streaming.timeline import Span, Timeline, at_first, counted_from_the_end
 
 
 @dataclass(slots=True)
@@ -30,17 +28,26 @@ class Pace(NamedTuple):
     catches_up: bool  # Otherwise a frame that must wait at the start delays all that follow it.
     first: int = 0  # This chunk does the work of all those before it, whose results are dropped.
     lead: int = 0  # Frames of chunk 0 that come before the input.
+    room: int | None = None  # With a capacity: the most chunks that may run, until all is out.
+    has_open_shapes: bool = False  # Attention reads only the frames held, and not the whole room.
+    most_at_once: int = 1  # Chunks in one run of the graph.
 
 
 class Draft:
     """All the graphs of a stream in one. `Steady(general, steady, opening)` marks a difference."""
 
-    def __init__(self, context: Context, time: TimeAxis, pace: Pace) -> None:
+    def __init__(
+        self, context: Context, time: TimeAxis, pace: Pace, before: Symbol | None = None
+    ) -> None:
         own = replace(context, assumptions=None, sizes=set(), preserve=frozenset())
         self.graph = Graph(with_stream_operators(own))
         self.emit = emit = ChunkEmitter(self.graph)
         self.time = time
-        self.chunk, self.catches_up, self.first, self.lead = chunk, *_ = pace
+        self.pace, chunk = pace, pace.chunk
+        self.chunk, self.catches_up, self.first, self.lead, self.room = pace[:5]
+        self.before = before or Symbol("chunks")  # The number of the first chunk of a run.
+        self.more = Symbol("more")  # The chunks that follow it there.
+        self.at_once = self.more + 1 if pace.most_at_once > 1 else 1
         self.awaited = 0  # The least `first` with which this draft is right.
         self.carries: list[Carried] = []
         self.warmup = 0  # The first chunk that is out of reach of the start.
@@ -50,20 +57,24 @@ class Draft:
         self.frames = Value("stream.frames", INT64, ())
         chunks, received = (self.carry(name, INT64, ()) for name in ("chunks", "frames"))
         self.index = chunks.now
-        chunks.next = emit.affine(chunks.now, offset=1)
+        emit.symbols[self.before] = self.index
+        emit.has_open_shapes = pace.has_open_shapes
+        chunks.next = emit("Add", chunks.now, emit.scalar(self.at_once))
         had_ended = emit("Less", received.now, emit.affine(chunks.now, chunk))
-        real = emit("Where", had_ended, 0, emit.clamp(self.frames, 0, chunk))
-        received.next = emit("Add", received.now, self.steady(real, emit.constant(chunk, INT64)))
+        whole = emit.scalar(chunk * self.at_once)
+        real = emit("Where", had_ended, 0, emit.clamp(self.frames, 0, whole))
+        received.next = emit("Add", received.now, self.steady(real, whole))
         self.received = emit.affine(received.next, offset=-self.lead)
-        self.has_ended = emit("Less", real, chunk)
+        self.has_ended = emit("Less", real, whole)
 
-    def carry(self, source: str, dtype: DType | None, shape: tuple[int, ...]) -> Carried:
+    def carry(self, source: str, dtype: DType | None, shape: Shape) -> Carried:
         value = Value("", dtype, shape)
         self.carries.append(Carried(source, value, value))
         return self.carries[-1]
 
     def steady(self, general: Value, steady: Value) -> Value:
-        return general if general is steady else self.emit("Steady", general, steady)
+        """With a capacity, the steady path too may be near the start."""
+        return general if general is steady or self.room else self.emit("Steady", general, steady)
 
     def require_ends(self) -> None:
         if not self.has_ends:
@@ -102,21 +113,36 @@ class Draft:
             self._uncertain[line.length] = self.time.uncertain(line.length, self.chunk, self.lead)
         return line.at_least(self._uncertain[line.length])
 
+    def block(self, line: Timeline, delay: int) -> Span:
+        """The frames that are new in a run."""
+        return line.block(delay, self.at_once)
+
+    def from_the_start(self, line: Timeline, span: Span) -> Span:
+        """`span`, and all frames before it. The result is never empty."""
+        assert self.room is not None
+        first = min(at_first(span.stop) - 1, 0)
+        if span.opening:
+            return span.between(first, span.stop)
+        start = first - self.before * line.frames
+        if self.pace.has_open_shapes:
+            return span.between(start, span.stop)
+        return Span(start, span.stop - first + (self.room - 1) * line.frames)
+
+    def number_of(self, line: Timeline, span: Span) -> Dim:
+        """The number of the first frame of `span`."""
+        return span.start if span.opening else span.start + self.before * line.frames
+
     def positions(self, line: Timeline, span: Span) -> Value:
         """The numbers of the frames in `span`."""
-        first = np.arange(span.start, span.stop, dtype=INT64)
         if line.origin != 0 and not span.opening:
             raise counted_from_the_end()
-        if span.opening:
-            return self.emit.constant(first)
-        return self.emit("Add", self.emit.affine(self.index, line.frames), first)
+        return self.emit.numbers(self.number_of(line, span), span.size)
 
     def start_in(self, line: Timeline, span: Span) -> Value:
         """Where frame 0 lies, counted from the start of `span`."""
-        self.warmup = max(self.warmup, line.first_chunk_from(span))
-        if span.opening:
-            return self.emit.constant(-span.start, INT64)
-        return self.emit("Sub", -span.start, self.emit.affine(self.index, line.frames))
+        if not self.room:
+            self.warmup = max(self.warmup, line.first_chunk_from(span))
+        return self.emit.scalar(-self.number_of(line, span))
 
     def stop_in(self, line: Timeline, span: Span) -> Value:
         """Where the last frame ends, counted from the start of `span`."""

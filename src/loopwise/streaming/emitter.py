@@ -1,28 +1,36 @@
-"""Writes chunk graphs. Their shapes are static, and their opset is 13 or later."""
+"""Writes chunk graphs. Their opset is 13 or later."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from loopwise.graph import DType, Graph, Node, Shape, Value, dims
+from loopwise.graph import Dim, DType, Graph, Node, Shape, Symbol, Value, dims
 from loopwise.graph.core import CONTENT_LIMIT, Twins, copy_node
 from loopwise.graph.types import FLOAT32, INT32, INT64
 from loopwise.kernel.views import replaced
 from loopwise.ops import evaluate_node
 from loopwise.ops.emitter import Emitter, Operand
 from loopwise.rewrite.folding import infer, nbytes
+from loopwise.streaming.timeline import constant_count
 
 _FOLDING_GROWTH = 64 << 20  # In bytes. A larger constant stays a computation.
 # The types for which runtimes implement Where.
 _SELECTABLE = frozenset(map(np.dtype, ("float32", "float64", "int32", "int64", "uint8")))
 
 
-def sizes(value: Value) -> tuple[int, ...]:
-    """The shape of a value of a chunk graph, where all shapes are static."""
-    shape = dims.static(value.shape)
-    assert shape is not None, value
-    return shape
+def sizes(value: Value) -> Shape:
+    """The shape of a value of a chunk graph. It is static, unless the stream has a capacity."""
+    assert value.shape is not None, value
+    return value.shape
+
+
+def static_sizes(value: Value) -> tuple[int, ...]:
+    return tuple(map(constant_count, sizes(value)))
+
+
+def _between(low: Dim, dim: Dim, high: Dim) -> Dim:
+    return dims.minimum(dims.maximum(dim, low), high)
 
 
 class ChunkEmitter(Emitter):
@@ -31,6 +39,8 @@ class ChunkEmitter(Emitter):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self.copies: dict[Value, Value] = {}  # Of the values of another graph.
+        self.symbols: dict[Symbol, Value] = {}  # The value of each that spans may depend on.
+        self.has_open_shapes = False  # Shapes may depend on them too, as only native code allows.
         self._made: dict[Hashable, list[Value]] = {}
 
     def take_inputs(self, other: Graph) -> None:
@@ -79,26 +89,51 @@ class ChunkEmitter(Emitter):
             self._made[key] = list(node.outputs)
         return self._made[key]
 
-    def take(self, x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
+    def scalar(self, dim: Dim) -> Value:
+        if isinstance(dim, int) or not self.has_open_shapes:
+            return self.formula(dim, self.symbols)
+        return self("Known", next(iter(self.symbols.values())), size=dim)
+
+    def _size(self, size: Dim) -> Value:
+        return self.reshape(self.scalar(size), [1])
+
+    def numbers(self, start: Dim, count: Dim, step: int = 1) -> Value:
+        """`start`, `start + step`, and so on."""
+        if isinstance(count, int):
+            offsets = self.constant(np.arange(count), INT64)
+        else:
+            offsets = self("Range", 0, self.scalar(count), 1)
+        offsets = self.affine(offsets, step)
+        return offsets if start == 0 else self("Add", offsets, self.scalar(start))
+
+    def take(self, x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
         """`count` frames of `x`, which must all exist."""
         stop = start + (count - 1) * step + 1
-        assert start >= 0 and stop <= sizes(x)[axis], (x, start, stop)
+        assert dims.at_most(0, start) and dims.at_most(stop, sizes(x)[axis]), (x, start, stop)
         return self.cut(x, start, stop, axis, step)
 
-    def window(self, x: Value, axis: int, start: int, count: int) -> Value:
+    def window(self, x: Value, axis: int, start: Dim, count: Dim) -> Value:
         """As `take`, with zeros for the frames that lie beyond either end."""
         shape = sizes(x)
-        first, stop = (min(max(edge, 0), shape[axis]) for edge in (start, start + count))
-        before = min(max(-start, 0), count)
+        first, stop = (_between(0, edge, shape[axis]) for edge in (start, start + count))
+        before = _between(0, -start, count)
         head, tail = (
-            [self.zeros(replaced(shape, axis, frames), x.dtype)] if frames else []
+            [self.zeros(replaced(shape, axis, frames), x.dtype)] if frames != 0 else []
             for frames in (before, count - before - (stop - first))
         )
-        inside = [self.take(x, axis, first, stop - first)] if first < stop else []
+        inside = [self.cut(x, first, stop, axis)] if first != stop else []
         return self.concat([*head, *inside, *tail], axis)
 
     def zeros(self, shape: Shape, dtype: DType | None) -> Value:
-        return self.constant(np.zeros(dims.static(shape) or (), dtype))
+        return self.full(shape, 0, dtype)
+
+    def full(self, shape: Shape, number: float, dtype: DType | None) -> Value:
+        if (fixed := dims.static(shape)) is not None:
+            return self.constant(np.full(fixed, number, dtype))
+        return self("Expand", self.constant(number, dtype), self.sizes(shape))
+
+    def reshape(self, x: Value, shape: Sequence[Dim]) -> Value:
+        return x if x.shape == tuple(shape) else super().reshape(x, shape)
 
     def along(self, vector: Value, axis: int, rank: int) -> Value:
         """A vector, shaped to broadcast along one axis."""

@@ -1,4 +1,4 @@
-"""Expands History and Edge into standard operators, and writes streaming ONNX."""
+"""Expands the operators of streaming into standard operators, and writes streaming ONNX."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from loopwise.ops.emitter import Emitter
 from loopwise.options import Options
 from loopwise.rewrite import simplify as simplification
 from loopwise.streaming.chunks import ChunkModel
-from loopwise.streaming.emitter import ChunkEmitter, sizes
+from loopwise.streaming.emitter import ChunkEmitter, sizes, static_sizes
 from loopwise.streaming.transform import PASS_NAMES
 
 
@@ -22,7 +22,7 @@ def standard_graph(graph: Graph) -> Graph:
     emit = ChunkEmitter(Graph(replace(graph.context, sizes=set()), graph.name))
     emit.take_inputs(graph)
     for node in graph.nodes():
-        expand = {"History": _history, "Edge": _edge}.get(node.op_type, ChunkEmitter.like)
+        expand = _EXPANSIONS.get(node.op_type, ChunkEmitter.like)
         results = expand(emit, node, emit.operands_of(node))
         emit.copies.update(zip(node.outputs, results, strict=True))
     emit.graph.set_outputs(zip(map(emit.copy_of, graph.outputs), graph.ports, strict=True))
@@ -67,10 +67,20 @@ def _history(emit: ChunkEmitter, node: Node, operands: Sequence[Value | None]) -
     return window, emit.take(window, axis, sizes(node.input(1))[axis], node.get("frames"))
 
 
+def _append(emit: ChunkEmitter, node: Node, operands: Sequence[Value | None]) -> Sequence[Value]:
+    (cache, new, position), axis = operands, node.get("axis")
+    assert cache is not None and new is not None
+    # A call beyond the capacity must not fail, so that `stream.exact` can tell of it.
+    frames = emit("Add", emit.numbers(0, sizes(new)[axis]), position)
+    frames = emit.smaller(frames, static_sizes(cache)[axis] - 1)
+    places = emit("Expand", emit.along(frames, axis, len(sizes(new))), emit.sizes(sizes(new)))
+    return [emit("ScatterElements", cache, places, new, axis=axis)] * 2
+
+
 def _edge(emit: ChunkEmitter, node: Node, operands: Sequence[Value | None]) -> Sequence[Value]:
     x, start, stop, fill = (*operands, None)[:4]
     assert x is not None
-    axis, shape = node.get("axis"), sizes(x)
+    axis, shape = node.get("axis"), static_sizes(x)
     frames = emit.constant(np.arange(shape[axis]), INT64)
     if fill is not None:
         tests = (("GreaterOrEqual", start), ("Less", stop))
@@ -87,6 +97,9 @@ def _edge(emit: ChunkEmitter, node: Node, operands: Sequence[Value | None]) -> S
     return [emit("Gather", x, emit.clamp(frames, 0, shape[axis] - 1), axis=axis)]
 
 
+_EXPANSIONS = {"History": _history, "Append": _append, "Edge": _edge}
+
+
 def _add_exactness(graph: Graph, chunks: ChunkModel) -> None:
     """Adds `stream.exact`. It needs no state but the counts of chunks and of frames."""
     emit, lengths = ChunkEmitter(graph), chunks.lengths
@@ -97,9 +110,10 @@ def _add_exactness(graph: Graph, chunks: ChunkModel) -> None:
         holds = emit("GreaterOrEqual", emit.formula(condition, {lengths.symbol: length}), 0)
         is_accepted = emit("And", is_accepted, holds)
     may_go_on = emit("Equal", length, emit.affine(count, chunks.chunk))
+    is_exact = emit("Or", is_accepted, may_go_on)
     if lengths.maximum is not None:
-        may_go_on = emit("And", may_go_on, emit("LessOrEqual", length, lengths.maximum))
-    graph.add_output(emit("Or", is_accepted, may_go_on), Port("stream.exact"))
+        is_exact = emit("And", is_exact, emit("LessOrEqual", length, lengths.maximum))
+    graph.add_output(is_exact, Port("stream.exact"))
 
 
 def streaming_graph(chunks: ChunkModel, options: Options) -> Graph:

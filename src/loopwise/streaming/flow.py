@@ -13,7 +13,7 @@ from loopwise.ops.random import draws
 from loopwise.streaming.draft import Draft
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.timeline import Band, Timeline
-from loopwise.streaming.tracks import Track, keep, stored
+from loopwise.streaming.tracks import Track, cached_late, keep, stored
 
 # Gives each leading result, as a track or as a value of the chunk graph that has no time axis.
 # The others are only known at the end of the input.
@@ -87,7 +87,11 @@ class Flow:
             self.emit.copies[value].origin = None
             if value.name in axes:
                 block, axis, shape = self.emit.copies.pop(value), axes[value.name], shape_of(value)
-                block.shape = (*shape[:axis], self.draft.chunk, *shape[axis + 1 :])
+                block.shape = (
+                    *shape[:axis],
+                    self.draft.chunk * self.draft.at_once,
+                    *shape[axis + 1 :],
+                )
                 line = Timeline(self.draft.chunk, shape[axis], self.draft.lead)
                 self.tracks[value] = stored(self.draft, block, axis, line, None)
 
@@ -122,7 +126,7 @@ class Flow:
                 fed = Value(value.name, value.dtype, value.shape)
                 if axes:
                     line = self.timeline(shape_of(value)[axes[0]]).at_least(0)
-                    fed.shape = replaced(shape_of(value), axes[0], line.frames)
+                    fed.shape = replaced(shape_of(value), axes[0], self.draft.block(line, 0).size)
                     self.tracks[value] = stored(self.draft, fed, axes[0], line, None)
                 else:
                     self.emit.copies[value] = fed
@@ -142,11 +146,12 @@ class Flow:
                 "Feed the noise as an input",
             )
         reads_time = any(value in self.tracks for value in node.inputs)
+        reads_length = any(x and not x.weights and x not in self.emit.copies for x in node.inputs)
         if isinstance(op, OfShape) and reads_time:
             self.of_length.update(node.outputs)
-        elif reads_time or any(map(self.time.axes_of, node.outputs)):
+        elif reads_time or (reads_length and any(map(self.time.axes_of, node.outputs))):
             self._follow(node)
-        elif any(value in self.of_length and not value.weights for value in node.inputs):
+        elif reads_length:
             if any(dims.static(value.shape) is None for value in node.outputs):
                 raise _lost_shape()
             self.of_length.update(node.outputs)
@@ -181,7 +186,9 @@ class Flow:
                 raise Refusal("ends too long a chain of values with two time axes")
             return track
         is_cheap = track.is_view or track.line.delay is None
-        return track if is_cheap and track.depth < _LONGEST_CHAIN else keep(self.draft, track)
+        if not is_cheap or track.depth >= _LONGEST_CHAIN:
+            return keep(self.draft, track)
+        return cached_late(self.draft, track) if self.draft.room and not track.is_stored else track
 
 
 def unknown_operator() -> Refusal:

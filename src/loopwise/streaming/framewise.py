@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from loopwise.graph import Node, Value
+from loopwise.graph import Dim, Node, Value
 from loopwise.graph.types import INT64
 from loopwise.ops import definition
 from loopwise.ops.base import AxisLabels, Op
@@ -14,10 +14,10 @@ from loopwise.ops.elementwise import Division
 from loopwise.ops.emitter import Operand
 from loopwise.ops.labels import axis_labels
 from loopwise.ops.operands import shape_of
-from loopwise.streaming.emitter import sizes
+from loopwise.streaming.emitter import sizes, static_sizes
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import Flow, streams, unknown_operator
-from loopwise.streaming.timeline import Span, Timeline, aligned
+from loopwise.streaming.timeline import Span, Timeline, aligned, constant_count
 from loopwise.streaming.tracks import Track, guarded
 
 _LOOKING_UP = {"Gather", "GatherND"}
@@ -121,20 +121,20 @@ class Operands:
             operands[slot] = track.read(*own)
         return operands
 
-    def compute(self, operands: list[Operand], shape: Sequence[int]) -> Sequence[Value]:
+    def compute(self, operands: list[Operand], shape: Sequence[Dim]) -> Sequence[Value]:
         node, emit = self.node, self.flow.emit
         if self.labels.sized_by is not None:
             if node.op_type == "Tile" and isinstance(operands[0], Value):
                 shape = [new // old for old, new in zip(sizes(operands[0]), shape, strict=True)]
-            operands[self.labels.sized_by] = shape
+            operands[self.labels.sized_by] = emit.sizes(shape)
         elif node.op_type in _LOOKING_UP and 1 in self.tracks and _is_unbounded(self.tracks[1]):
             table, indices = operands
             assert isinstance(table, Value) and isinstance(indices, Value)
-            size = np.array(sizes(table))
+            size = np.array(static_sizes(table))
             if node.op_type == "Gather":
                 size = size[[node.get("axis")]].reshape(())
             else:
-                size = size[node.get("batch_dims", 0) :][: sizes(indices)[-1]]
+                size = size[node.get("batch_dims", 0) :][: constant_count(sizes(indices)[-1])]
             operands[1] = emit.clamp(emit.cast(indices, INT64), np.array(-size), np.array(size - 1))
         return emit.like(node, operands)
 

@@ -12,7 +12,7 @@ from loopwise.graph import Graph, Node, Symbol, Value, dims
 from loopwise.ops.operands import shape_of
 from loopwise.streaming.chunks import ChunkModel, NewFrames, finish
 from loopwise.streaming.draft import Draft, Pace
-from loopwise.streaming.emitter import sizes
+from loopwise.streaming.emitter import static_sizes
 from loopwise.streaming.errors import Refusal, StreamError
 from loopwise.streaming.flow import Flow
 from loopwise.streaming.lengths import TimeAxis
@@ -60,12 +60,12 @@ def slide_window(graph: Graph, axes: Mapping[str, int], hop: int, *, may_lead: b
                 f'Cannot slide the model: the shape of "{port.name}" depends on the data, or on an '
                 "operator that loopwise does not know.\n  Cut the model before that operator."
             )
-        if sizes(value)[:1] == (0,):
+        if static_sizes(value)[:1] == (0,):
             raise StreamError(
                 f'Cannot slide the model: "{port.name}" has no rows to join.\n  Remove that output.'
             )
-        block = emit.reshape(whole(value), sizes(value) or (1,))
-        rows = sizes(block)[0]
+        block = emit.reshape(whole(value), static_sizes(value) or (1,))
+        rows = static_sizes(block)[0]
         outputs[port.name] = NewFrames(block, 0, Timeline(rows, count * rows, late * rows))
     return finish(draft, axes, outputs)
 

@@ -199,9 +199,13 @@ class Lengths:
     conditions: tuple[Dim, ...]  # None of these may be negative.
     example: int
     period: int
+    capacity: int | None = None  # Set if a cache holds no more.
 
     def accepts(self, length: Any) -> Any:
         """Whether a length is exact. An array of lengths gives an array of answers."""
+        return self._fits(length) & (self.capacity is None or length <= self.capacity)
+
+    def _fits(self, length: Any) -> Any:
         result = length >= 0
         for condition in self.conditions:
             result = result & (dims.evaluate(condition, {self.symbol: length}) >= 0)
@@ -209,22 +213,25 @@ class Lengths:
 
     @cached_property
     def maximum(self) -> int | None:
+        return min(filter(None, (self.capacity, self._longest_fit())), default=None)
+
+    def _longest_fit(self) -> int | None:
         """Set if the model looks positions up in a table."""
         low, high = 0, _NO_REAL_LIMIT << 16
-        if self.accepts(self.example + high * self.period):
+        if self._fits(self.example + high * self.period):
             return None
         while high - low > 1:
             middle = (low + high) // 2
-            is_accepted = self.accepts(self.example + middle * self.period)
+            is_accepted = self._fits(self.example + middle * self.period)
             low, high = (middle, high) if is_accepted else (low, middle)
         last = self.example + low * self.period + np.arange(self.period)
-        return int(last[self.accepts(last)].max())
+        return int(last[self._fits(last)].max())
 
     @cached_property
     def _pattern(self) -> tuple[int, tuple[int, ...]]:
         first = self.example - self.period + 1 if self.example >= self.period else self.example
         lengths = first + np.arange(self.period)
-        accepted = lengths[self.accepts(lengths)]
+        accepted = lengths[self._fits(lengths)]
         for step in range(1, self.period + 1):
             if self.period % step == 0:
                 remainders = np.unique(accepted % step)
@@ -246,7 +253,7 @@ class Lengths:
         """The length from which all those with the right remainder are exact."""
         lengths = np.arange(1, self.example + 1)
         lengths = lengths[np.isin(lengths % self.multiple, self.remainders)]
-        refused = lengths[~self.accepts(lengths)]
+        refused = lengths[~self._fits(lengths)]
         return int(lengths[lengths > refused.max(initial=0)].min())
 
     @property

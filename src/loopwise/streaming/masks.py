@@ -13,6 +13,7 @@ import numpy as np
 
 from loopwise.graph import Array, Node, Value, dims
 from loopwise.ops import definition
+from loopwise.ops.elementwise import Elementwise
 from loopwise.ops.indexing import Gather
 from loopwise.ops.labels import axis_labels
 from loopwise.ops.normalization import Softmax
@@ -26,6 +27,7 @@ from loopwise.streaming.positions import Prover, first_cycle
 from loopwise.streaming.timeline import Band, Span, Timeline
 
 _WIDEST_BAND = 1 << 13
+_NEAR_KEYS = 16  # Under an unlimited mask, each query must see a key that is no further back.
 _BLOCK = 1 << 18  # Elements of a mask evaluated at once.
 _REMEDY = "Mask the scores to a band or to chunks, by comparing positions from Range"
 
@@ -91,6 +93,7 @@ class _Reach(NamedTuple):
     behind: int
     ahead: int
     keys: float = math.inf  # How many there can be.
+    is_unlimited: bool = False  # Keys further behind may be seen too.
 
 
 def _terms(flow: Flow, root: _MaskTerm) -> Iterator[_MaskTerm]:
@@ -118,15 +121,22 @@ def _causes(flow: Flow, node: Node, term: _MaskTerm) -> Iterator[_MaskTerm]:
     def operand(slot: int, test: _Within = hides) -> _MaskTerm:
         return term._replace(value=node.input(slot), hides=test)
 
+    varying = [slot for slot, value in enumerate(node.inputs) if value and arrays[slot] is None]
+    if isinstance(op, Elementwise) and len(varying) == 1:
+        for test in (_FALSE, _TRUE):  # As in `mask == 0`, or `(1 - mask) * -1e9`.
+            given = arrays.copy()
+            given[varying[0]] = np.array(test.least, node.input(varying[0]).dtype)
+            with np.errstate(all="ignore"):
+                result = op.evaluate(node, *given)
+            if result is not None and hides.holds(np.asarray(result)).all():
+                yield operand(varying[0], test)
     if isinstance(op, Reshaping | Expand) or kind == "Dropout":
         yield operand(0)
     elif isinstance(op, Transpose):
         first, second = (op.perm(node).index(axis) for axis in flow.tracks[node.input(0)].lines)
         yield operand(0)._replace(swapped=term.swapped != (first > second))
-    elif isinstance(op, Slice | Split | Gather | Tile):  # Of heads.
-        labels, source = axis_labels(node), flow.tracks.get(node.input(0))
-        if labels and source and all(labels.operands[0][at] is not None for at in source.lines):
-            yield operand(0)
+    elif isinstance(op, Slice | Split | Gather | Tile):
+        yield from [operand(0)] * _keeps_frames(flow, node)
     elif kind == "Cast" and node.outputs[0].dtype is not None:
         yield from [operand(0)] * (node.outputs[0].dtype.kind == "f")
     elif kind == "Where":
@@ -137,19 +147,27 @@ def _causes(flow: Flow, node: Node, term: _MaskTerm) -> Iterator[_MaskTerm]:
         yield from (operand(0), operand(1))
     elif hides is _FALSE and kind in ("Div", "Exp"):
         yield operand(0, low if kind == "Exp" else hides)
-    elif kind == "Not":
-        yield operand(0, _TRUE if hides is _FALSE else _FALSE)
     elif hides is _FALSE and kind == "Softmax":
         key_axis = list(flow.tracks[term.value].lines)[not term.swapped]
         yield from [operand(0, low)] * (key_axis in Softmax.axes(node))
-    elif hides == low and kind in ("Add", "Sub"):
-        yield from (operand(0), operand(1, low if kind == "Add" else low.negated()))
+    elif hides == low and kind in ("Add", "Sub", "Min"):
+        yield from (operand(0), operand(1, low.negated() if kind == "Sub" else low))
     elif hides == low and kind in ("Mul", "Div"):
         for slot in (1, 0) if kind == "Mul" else (1,):
             if (factor := arrays[slot]) is not None and factor.size and (factor > 0).all():
                 least = float(factor.min()) if kind == "Mul" else 1 / float(factor.max())
                 scaled = operand(1 - slot)._replace(scale=term.scale * least)
                 yield from [scaled] * (scaled.scale >= term.levels.least_scale)
+
+
+def _keeps_frames(flow: Flow, node: Node) -> bool:
+    """Whether a node that picks from its first operand leaves each frame where it is."""
+    labels, source = axis_labels(node), flow.tracks.get(node.input(0))
+    if labels is None or source is None:
+        return False
+    cuts = Slice.spans(node) if node.op_type == "Slice" else ()
+    unmoved = {cut.axis for cut in cuts if (cut.first, cut.step) == (0, 1)}
+    return all(axis in unmoved or labels.operands[0][axis] is not None for axis in source.lines)
 
 
 def find_band(flow: Flow, value: Value, key_axis: int, *, are_scores: bool) -> Band:
@@ -176,7 +194,8 @@ def _within_tables(flow: Flow, band: Band, keys: Timeline) -> Band:
     """Relative positions must be known for all the distances in the band."""
     diagonal = np.arange(len(band.lowest)) * band.keys // len(band.lowest)
     behind, ahead = max(diagonal - band.lowest), max(band.highest - diagonal)
-    if max(behind, ahead) >= flow.time.within_tables(keys.length):
+    covered = flow.time.within_tables(keys.length)
+    if max(behind, ahead) >= covered or (band.is_unlimited and covered < math.inf):
         raise Refusal("lets a frame attend further than its table of positions goes", _REMEDY)
     if ahead > 0 and not flow.may_look_ahead:
         raise Refusal(
@@ -212,9 +231,11 @@ class _Mask:
         high = low.copy()
         np.minimum.at(low, places, lowest - chunks * self.keys.frames)
         np.maximum.at(high, places, highest - chunks * self.keys.frames)
-        return Band(
-            low.tolist(), high.tolist(), self.keys.frames, int(np.diff(highest).max(initial=1))
-        )
+        burst = int(np.diff(highest).max(initial=1))
+        # A table that lets the last query see the first key sets no limit of its own.
+        is_unlimited = reach.is_unlimited or (reach.keys < math.inf and lowest[-1] == 0)
+        is_unlimited &= self.flow.draft.room is not None
+        return Band(low.tolist(), high.tolist(), self.keys.frames, burst, is_unlimited)
 
     def _diagonal(self, queries: Array) -> Array:
         keys: Array = queries * self.keys.frames // self.queries.frames
@@ -242,12 +263,15 @@ class _Mask:
         queries, keys = self.queries.frames, self.keys.frames
         if (ahead := self._distance(is_ahead=True)) is None:
             raise self._sees_the_end()
-        if (behind := self._distance(is_ahead=False)) is None:
+        behind, room = self._distance(is_ahead=False), self.flow.draft.room
+        is_unlimited = behind is None or (room is not None and behind >= 2 * room * keys)
+        if behind is None and room is None:
             raise Refusal(
                 f"may let the frames of {self.value} attend to the first ones, "
                 "so its cache has no bound",
-                _REMEDY,
+                "Give the most frames that it may hold, as in capacity=2048",
             )
+        behind = _NEAR_KEYS + ahead if behind is None or is_unlimited else behind
         near = enclosures.between(-behind - 1, ahead, is_whole=True)
 
         def period_from(chunk: int) -> int:
@@ -259,7 +283,7 @@ class _Mask:
         chunks = first_cycle(period_from, behind // keys + 1, queries)
         if chunks is None:
             raise Refusal(f"has a mask on {self.value} that cannot be shown to repeat", _REMEDY)
-        return _Reach(chunks * queries, behind, ahead)
+        return _Reach(chunks * queries, behind, ahead, is_unlimited=is_unlimited)
 
     def _whole_reach(self) -> _Reach | None:
         """If the model takes only so many frames, as when its mask is a table: the whole mask."""
@@ -274,21 +298,22 @@ class _Mask:
         """For each query: the lowest and highest key that any head sees, and the first all do."""
         step = min(max(_BLOCK // (reach.behind + reach.ahead), 1), math.isqrt(_BLOCK))
         for start in range(0, reach.queries, step):
-            rows = Span(start, min(step, reach.queries - start), opening=True)
-            diagonal = self._diagonal(np.arange(rows.start, rows.stop))
-            stop = min(int(diagonal[-1]) + reach.ahead + 1, reach.keys)
-            keys = rows.between(max(int(diagonal[0]) - reach.behind, 0), int(stop))
-            seen, shown = np.ones((2, rows.size, keys.size), bool)
+            diagonal = self._diagonal(np.arange(start, min(start + step, reach.queries)))
+            low = max(int(diagonal[0]) - reach.behind, 0)
+            high = int(min(int(diagonal[-1]) + reach.ahead + 1, reach.keys))
+            rows = Span(start, len(diagonal), opening=True)
+            keys, shape = rows.between(low, high), (len(diagonal), high - low)
+            seen, shown = np.ones((2, *shape), bool)
             for term in self.terms:
                 track = self.flow.tracks[term.value]
                 mask = track.read(*(rows, keys)[:: -1 if term.swapped else 1]).array
                 assert mask is not None
                 axes = list(track.lines)[:: -1 if term.swapped else 1]
-                heads = np.moveaxis(mask, axes, (0, 1)).reshape(rows.size, keys.size, -1)
+                heads = np.moveaxis(mask, axes, (0, 1)).reshape(*shape, -1)
                 seen &= ~term.hides.holds(heads).all(2)
                 shown &= ~term.dimming.holds(heads).any(2)
-            ends = keys.start + seen.argmax(1), keys.stop - 1 - seen[:, ::-1].argmax(1)
-            first = np.where(shown.any(1), keys.start + shown.argmax(1), -1)
+            ends = low + seen.argmax(1), high - 1 - seen[:, ::-1].argmax(1)
+            first = np.where(shown.any(1), low + shown.argmax(1), -1)
             yield np.stack([*np.where(seen.any(1), ends, diagonal), first])
 
     def _require_a_key(self, shown: Array, diagonal: Array) -> None:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from loopwise.errors import OptionError, quoted
-from loopwise.graph import Graph, Node, Value
+from loopwise.graph import Graph, Node, Symbol, Value
 from loopwise.options import Options
 from loopwise.rewrite.simplify import simplify
 from loopwise.streaming.chunks import ChunkModel, NewFrames, finish
@@ -20,7 +21,10 @@ from loopwise.streaming.margins import margins_to_pads
 from loopwise.streaming.pacing import paced_by_bursts
 from loopwise.streaming.preparation import over_all_time
 from loopwise.streaming.relative import recognise_skews
+from loopwise.streaming.request import Request
 from loopwise.streaming.timeline import Band
+
+_BLOCK_FRAMES = 128  # Of the slowest output. With so many, a product no longer waits for weights.
 
 
 class Blocked(Exception):
@@ -46,17 +50,24 @@ class Blocked(Exception):
         return StreamError("\n  ".join([*lines, *advice]))
 
 
+class Use(NamedTuple):
+    """What will run the chunks."""
+
+    is_driven: bool = False  # It collects frames, and may cut them anywhere.
+    is_native: bool = False  # Shapes may follow the frames that a cache holds.
+
+
 def cut_offline(
-    graph: Graph, axes: Mapping[str, int], chunk: int | None, options: Options, is_driven: bool
+    graph: Graph, axes: Mapping[str, int], request: Request, options: Options, use: Use
 ) -> ChunkModel:
     """Raises `Blocked`. A table of relative positions limits the length only if it must."""
-    model = Offline(graph, axes, chunk, options, extends_tables=options.as_of != 1)
+    model = Offline(graph, axes, request, options, extends_tables=options.as_of != 1)
     if not model.time.assumptions.tables:
-        return model.in_chunks(is_driven)
+        return model.in_chunks(use)
     if model.has_skews:
         with suppress(Blocked):
-            return model.in_chunks(is_driven)
-    return Offline(graph, axes, chunk, options, extends_tables=False).in_chunks(is_driven)
+            return model.in_chunks(use)
+    return Offline(graph, axes, request, options, extends_tables=False).in_chunks(use)
 
 
 def catches_up(options: Options) -> bool:
@@ -71,11 +82,12 @@ class Offline:
         self,
         graph: Graph,
         axes: Mapping[str, int],
-        chunk: int | None,
+        request: Request,
         options: Options,
         extends_tables: bool,
     ) -> None:
         self.axes, self.catches_up = axes, catches_up(options)
+        chunk, self.capacity = (n and int(n) for n in (request.chunk, request.capacity))
         graph, time = self.graph, self.time = over_all_time(graph, axes, chunk or 1, extends_tables)
         margins_to_pads(graph, time)
         simplify(graph, options, native=True, rules=[recognise_interpolation])
@@ -89,23 +101,39 @@ class Offline:
         self.chunk = chunk or self.step
         self.bands: dict[tuple[object, ...], Band] = {}
 
-    def in_chunks(self, is_driven: bool) -> ChunkModel:
+    def in_chunks(self, use: Use) -> ChunkModel:
         chunk, step = self.chunk, self.step
         # A model that cannot stream at all is refused for that, whatever the chunk.
-        chunks, burst = self._cut(Pace(step if chunk % step else chunk, self.catches_up))
+        chunks, burst = self._cut(Pace(step if chunk % step else chunk, self.catches_up), use)
         if chunk % step:
             near = [n * step for n in range(max(chunk // step, 1), chunk // step + 3)][:2]
             raise OptionError(
                 f"A chunk of {chunk} frames does not fit the model, whose strides repeat every "
                 f"{step} frames.\n  Use a multiple of {step}, such as {near[0]} or {near[1]}."
             )
-        if is_driven and self.catches_up:
-            chunks = paced_by_bursts(chunks, math.lcm(step, burst), lambda pace: self._cut(pace)[0])
+        if use.is_driven and self.catches_up:
+            chunks = paced_by_bursts(chunks, math.lcm(step, burst), lambda p: self._cut(p, use)[0])
+        if use.is_driven and chunks.growing:
+            chunks = self._with_blocks(chunks, use)
         return replace(chunks, flushes_denormals=self.flushes_denormals)
 
-    def _cut(self, pace: Pace) -> tuple[ChunkModel, int]:
+    def _with_blocks(self, chunks: ChunkModel, use: Use) -> ChunkModel:
+        """Lets the general path take many chunks at once, unless some operator cannot."""
+        assert chunks.growing is not None and self.capacity is not None
+        most = min(_BLOCK_FRAMES // min(y.frames for y in chunks.outputs.values()), self.capacity)
+        pace = Pace(chunks.chunk, self.catches_up, chunks.first, chunks.lead, most_at_once=most)
+        with suppress(Blocked):
+            many = self._cut(pace, use, chunks.growing.chunks)[0] if most > 1 else chunks
+            if [each[1:] for each in many.states] == [each[1:] for each in chunks.states]:
+                return replace(chunks, general=many.general, growing=many.growing)
+        return chunks
+
+    def _cut(self, pace: Pace, use: Use, before: Symbol | None = None) -> tuple[ChunkModel, int]:
         """Also gives the most input frames for which a mask holds its queries back together."""
-        graph, draft = self.graph, Draft(self.graph.context, self.time, pace)
+        if self.capacity and pace.room is None:
+            room = (self.capacity + pace.lead) // pace.chunk + 1
+            pace = pace._replace(room=room, has_open_shapes=use.is_native)
+        graph, draft = self.graph, Draft(self.graph.context, self.time, pace, before)
         draft.graph.name = graph.name
         flow = Flow(draft, self.bands)
         flow.receive(graph, self.axes)
@@ -121,9 +149,23 @@ class Offline:
         if flow.refusals or timeless:
             raise Blocked(self, flow.refusals, timeless)
         if draft.awaited > draft.first:
-            return self._cut(pace._replace(first=draft.awaited))
+            return self._cut(pace._replace(first=draft.awaited), use, before)
+        chunks = finish(draft, self.axes, results)
+        if any(state.growth for state in chunks.states):
+            chunks = replace(chunks, lengths=replace(chunks.lengths, capacity=self.capacity))
+            if (needed := _chunks_until_the_end(chunks)) > (pace.room or 0):
+                return self._cut(pace._replace(room=needed), use, before)
         burst = max((band.burst * pace.chunk // band.keys for band in flow.used_bands), default=1)
-        return finish(draft, self.axes, results), max(burst, 1)
+        return chunks, max(burst, 1)
+
+
+def _chunks_until_the_end(chunks: ChunkModel) -> int:
+    """How many run for the longest input, until its last frame is out."""
+    longest = chunks.lengths.capacity or 0
+    return max(
+        max(-(-(chunks.output_length(name, longest) + y.delay) // y.frames), chunks.first + 1)
+        for name, y in chunks.outputs.items()
+    )
 
 
 def _new_frames(flow: Flow, value: Value) -> NewFrames | None:

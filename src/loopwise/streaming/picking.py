@@ -13,7 +13,7 @@ from loopwise.streaming.enclosures import position
 from loopwise.streaming.flow import Flow, streams
 from loopwise.streaming.framewise import Operands, framewise
 from loopwise.streaming.positions import Prover, first_cycle
-from loopwise.streaming.timeline import Band, Span
+from loopwise.streaming.timeline import Band, Span, Window
 from loopwise.streaming.tracks import Track, first_frames
 
 
@@ -38,9 +38,12 @@ def pick(flow: Flow, node: Node) -> Sequence[Track | Value]:
 
     def read(span: Span) -> Value:
         seen = band.sources(span)
-        chunks, places = np.divmod(np.arange(span.start, span.stop), frames)
-        picks = (pattern[places].T + chunks * step - seen.start).T
-        return flow.emit.like(node, [source.read(seen), np.moveaxis(picks, 0, indices.axis)])[0]
+        (first, skipped), emit = Window(burst=frames).sources(span), flow.emit
+        starts = emit.numbers(first.start * step - seen.start, first.size, step)
+        picks = emit("Add", emit.along(starts, 0, pattern.ndim + 1), pattern)
+        picks = emit.reshape(picks, (first.size * frames, *pattern.shape[1:]))
+        picks = emit.move_axis(emit.take(picks, 0, skipped, span.size), 0, indices.axis)
+        return emit.like(node, [source.read(seen), picks])[0]
 
     line = band.follow(replace(indices.line, delay=None), source.line)
     return [Track(node.outputs[0].type, {axis + indices.axis: line}, read, [source], is_view=True)]

@@ -16,7 +16,7 @@ from loopwise.streaming.emitter import sizes
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import Flow, streams
 from loopwise.streaming.framewise import framewise
-from loopwise.streaming.timeline import Span, Window
+from loopwise.streaming.timeline import Span, Window, constant_count
 from loopwise.streaming.tracks import (
     Track,
     first_frames,
@@ -108,7 +108,7 @@ def _cut(flow: Flow, x: Value, cuts: Sequence[slicing.AxisCut], result: Value) -
                 value = look_up(flow.draft, value, axis, places)
         for axis, first, length, step in others:
             stop = first + length * step
-            stop = stop if stop >= 0 else -sizes(value)[axis] - 1
+            stop = stop if stop >= 0 else -constant_count(sizes(value)[axis]) - 1
             value = emit("Slice", value, [first], [stop], [axis], [step])
         return value
 

@@ -14,11 +14,11 @@ from loopwise.ops.loops import Scan, ScanParts
 from loopwise.ops.operands import shape_of
 from loopwise.ops.recurrent import Recurrent
 from loopwise.ops.reduction import Cumulative
-from loopwise.streaming.emitter import sizes
+from loopwise.streaming.emitter import sizes, static_sizes
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import Flow, streams
 from loopwise.streaming.framewise import framewise
-from loopwise.streaming.timeline import Span, Timeline, Window, aligned
+from loopwise.streaming.timeline import Span, Timeline, Window, aligned, at_first
 from loopwise.streaming.tracks import Track, guarded, is_zero, padded, stored, windowed
 
 Values: TypeAlias = Sequence[Value]
@@ -38,10 +38,10 @@ def recur(
     draft.require_ends()
     opening = draft.opening(line, delay)
     heads: Values = ()
-    if opening.stop > 0:
+    if at_first(opening.stop) > 0:
         heads, initial = step(opening.between(0, opening.stop), initial)
     carries = [draft.carry(str(node), value.dtype, sizes(value)) for value in initial]
-    block, states = line.block(delay), [carry.now for carry in carries]
+    block, states = draft.block(line, delay), [carry.now for carry in carries]
     sequences, finals = step(block, states)
     if not (heads and draft.first) and (delay > 0 or not all(map(is_zero, initial))):
         chunk, early = divmod(max(delay, 0), line.frames)
@@ -84,7 +84,7 @@ def recurrent_layer(flow: Flow, node: Node) -> Sequence[Track]:
         [value and flow.fixed(value) for value in map(node.optional, slots)]
         for slots in ((1, 2, 3), range(7, len(node.inputs)))
     )
-    shape = [flow.time.fix(shape_of(x)[1 - axis]), sizes(node.input(2))[2]]
+    shape = [flow.time.fix(shape_of(x)[1 - axis]), static_sizes(node.input(2))[2]]
     zeros = flow.emit.constant(np.zeros([*shape[:axis], 1, *shape[axis:]]), x.dtype)
     initial = [flow.fixed(v) if v else zeros for v in map(node.optional, range(5, 5 + op.states))]
 
@@ -118,7 +118,7 @@ def running_total(flow: Flow, node: Node) -> Sequence[Track]:
         return framewise(flow, node)
     source, is_sum = flow.plain(node), node.op_type == "CumSum"
     wide = FLOAT64 if x.dtype is not None and x.dtype.kind == "f" else x.dtype
-    initial = emit.constant(np.full(source.shape(Span(0, 1)), int(not is_sum)), wide)
+    initial = emit.full(source.shape(Span(0, 1)), int(not is_sum), wide)
     is_shifted = node.get("exclusive") and flow.draft.catches_up
 
     def step(span: Span, states: Values) -> tuple[Values, Values]:

@@ -123,8 +123,9 @@ def by_distance(flow: Flow, node: Node) -> Sequence[Track]:
     def read(rows: Span, columns: Span) -> Value:
         count = rows.size + columns.size - 1
         wide = scores.read(rows, Span(centre + columns.start - rows.stop + 1, count, opening=True))
-        picks = np.arange(rows.size)[:, None] * (count - 1) + np.arange(columns.size)
+        starts = emit("Mul", emit.numbers(0, rows.size), emit.scalar(count - 1))
+        picks = emit("Add", emit.along(starts, 0, 2), emit.numbers(rows.size - 1, columns.size))
         flat = emit.reshape(wide, (*sizes(wide)[:axis], rows.size * count))
-        return emit("Gather", flat, picks + rows.size - 1, axis=axis)
+        return emit("Gather", flat, picks, axis=axis)
 
     return [Track(node.outputs[0].type, {axis: queries, axis + 1: keys}, read, [scores])]

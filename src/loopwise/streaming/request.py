@@ -21,12 +21,17 @@ class Request:
     chunk: int | None = None
     hop: int | None = None
     state: Mapping[str, str] | None = None
+    capacity: int | None = None
     # Stands in for dimensions that are still open, so that a model can be refused before its
     # batch is known. None: they are an error.
     open_size: int | None = None
 
     def __post_init__(self) -> None:
-        for option, number in (("chunk", self.chunk), ("hop", self.hop)):
+        for option, number in (
+            ("chunk", self.chunk),
+            ("hop", self.hop),
+            ("capacity", self.capacity),
+        ):
             if number is not None and not (_is_integer(number) and 0 < number <= _LONGEST):
                 raise OptionError(
                     f"`{option}` must be a whole number from 1 to {_LONGEST}, not {number!r}."
@@ -38,6 +43,8 @@ class Request:
             raise OptionError(
                 "`hop` is the chunk of a fixed window. Leave out `chunk` and `state`."
             )
+        if self.hop is not None and self.capacity is not None:
+            raise OptionError("A fixed window holds nothing that grows. Leave out `capacity`.")
         if self.state is not None and self.time is not None:
             raise OptionError("With `state`, steps are stacked on a new axis 0. Leave out `time`.")
 

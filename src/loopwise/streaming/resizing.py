@@ -12,7 +12,7 @@ from loopwise.ops.scales import keeps_ties, stored
 from loopwise.streaming.emitter import sizes
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import Flow, streams
-from loopwise.streaming.timeline import Window
+from loopwise.streaming.timeline import Window, constant_count
 from loopwise.streaming.tracks import Track, guarded, mirrored, windowed
 
 _HALF = Fraction(1, 2)
@@ -71,7 +71,7 @@ def resize(flow: Flow, node: Node) -> Sequence[Track]:
         changes["coordinate_transformation_mode"] = "half_pixel"
 
     def compute(frames: Value) -> Value:
-        count = int(sizes(frames)[axis] * scale)
+        count = int(constant_count(sizes(frames)[axis]) * scale)
         operands: list[Operand] = [frames, *(v and flow.fixed(v) for v in node.inputs[1:3])]
         if node.optional(3):
             operands.append([count if s is own else flow.time.fix(s.outputs) for s in stretches])

@@ -13,12 +13,12 @@ from loopwise.graph import Array, Node, Value
 from loopwise.graph.types import BOOL
 from loopwise.kernel.scalar import identity
 from loopwise.ops.operands import rank_of, shape_of
-from loopwise.streaming.emitter import sizes
+from loopwise.streaming.emitter import static_sizes
 from loopwise.streaming.errors import Refusal
 from loopwise.streaming.flow import Flow, streams
 from loopwise.streaming.framewise import framewise
 from loopwise.streaming.picking import assign, repeating
-from loopwise.streaming.timeline import Span, Window, aligned
+from loopwise.streaming.timeline import Span, Window, aligned, constant_count
 from loopwise.streaming.tracks import Track, first_frames, padded, prefixed, windowed
 
 _COMBINING = {"add": "Add", "mul": "Mul", "min": "Min", "max": "Max"}
@@ -66,7 +66,7 @@ def _places(flow: Flow, node: Node) -> tuple[Array, Array] | None:
     data, indices, updates = (flow.plain(node, slot) for slot in range(3))
     if indices.axis != updates.axis or indices.line.frames != updates.line.frames:
         return None
-    shape = updates.shape(updates.line.block(0))
+    shape = tuple(map(constant_count, updates.shape(updates.line.block(0))))
     grid = [np.moveaxis(each, updates.axis, 0) for each in np.indices(shape, sparse=True)]
     given = node.input(1)
     if node.op_type == "ScatterElements":
@@ -86,12 +86,16 @@ def _places(flow: Flow, node: Node) -> tuple[Array, Array] | None:
         grid[axis] = pattern.reshape(
             *pattern.shape[: len(shape)], *[1] * (len(shape) - pattern.ndim)
         )
-    grid, frame = list(np.broadcast_arrays(*grid)), data.shape(Span(0, 1))
+    grid, frame = list(np.broadcast_arrays(*grid)), _frame_shape(data)
     frames, grid[data.axis] = grid[data.axis], np.zeros_like(grid[0])
     if data.axis not in columns or any(at.max() >= n for at, n in zip(grid, frame, strict=True)):
         return None
     places = np.ravel_multi_index(grid, frame)
     return frames.reshape(len(frames), -1), places.reshape(len(places), -1)
+
+
+def _frame_shape(track: Track) -> tuple[int, ...]:
+    return tuple(map(constant_count, track.shape(Span(0, 1))))
 
 
 def _unit(frames: Array, places: Array, step: int) -> tuple[int, int]:
@@ -108,7 +112,7 @@ def _unit(frames: Array, places: Array, step: int) -> tuple[int, int]:
 def _overlap(flow: Flow, node: Node, frames: Array, places: Array) -> Track:
     emit, data, updates = flow.emit, flow.plain(node), flow.plain(node, 2)
     stride, burst = _unit(frames, places, data.line.frames)
-    first, inner = int(frames.min()), math.prod(data.shape(Span(0, 1)))
+    first, inner = int(frames.min()), math.prod(_frame_shape(data))
     ages, targets = np.divmod((frames - first)[:stride].ravel(), burst)
     targets, earlier = targets * inner + places[:stride].ravel(), int(ages.max())
     # For each element of a burst: where its updates lie in the window, oldest first, or -1.
@@ -127,8 +131,8 @@ def _overlap(flow: Flow, node: Node, frames: Array, places: Array) -> Track:
         blank = emit.constant(fill, source.type.dtype)
 
         def compute(new: Value) -> Value:
-            count = sizes(new)[source.axis] // stride - earlier
-            flat = emit.reshape(emit.move_axis(new, source.axis, 0), [math.prod(sizes(new))])
+            count = static_sizes(new)[source.axis] // stride - earlier
+            flat = emit.reshape(emit.move_axis(new, source.axis, 0), [math.prod(static_sizes(new))])
             starts, total = np.arange(count)[:, None] * ages.size, None
             for row in picks.reshape(-1, burst, inner):
                 layer = emit(
@@ -142,7 +146,7 @@ def _overlap(flow: Flow, node: Node, frames: Array, places: Array) -> Track:
                 )
                 total = emit(_COMBINING[reduction], total, layer) if total else layer
             assert total is not None
-            rest = np.delete(data.shape(Span(0, 1)), data.axis).tolist()
+            rest = np.delete(_frame_shape(data), data.axis).tolist()
             return emit.move_axis(emit.reshape(total, [count * burst, *rest]), 0, data.axis)
 
         inside = padded(flow.draft, source, blank, True, True)
@@ -153,7 +157,7 @@ def _overlap(flow: Flow, node: Node, frames: Array, places: Array) -> Track:
         ones = Track(
             updates.type._replace(dtype=BOOL),
             {updates.axis: replace(updates.line, delay=None)},
-            lambda span: emit.constant(np.ones(updates.shape(span), bool)),
+            lambda span: emit.full(updates.shape(span), 1, BOOL),
         )
         news.append(gathered(ones, 0))
 

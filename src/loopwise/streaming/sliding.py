@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from loopwise.graph import Node, Value, dims
+from loopwise.graph import Dim, Node, Value, dims
 from loopwise.ops import definition
 from loopwise.ops.convolution import Conv, ConvTranspose
 from loopwise.ops.emitter import Operand
@@ -106,9 +106,10 @@ def _without_padding(
         inputs, _ = window.sources(span)
         start = draft.start_in(line, inputs) if opens else None
         stop = draft.stop_in(replace(line, length=limit), inputs) if closes else None
-        ones = emit.constant(np.ones(inputs.size), pooled.type.dtype)
+        ones = emit.full((inputs.size,), 1, pooled.type.dtype)
         inside = emit("Edge", ones, start, stop, emit.constant(0, ones.dtype), axis=0)
-        taps = np.arange(span.size)[:, None] * own.stride + np.arange(own.taps) * own.dilation
+        starts = emit.along(emit.numbers(0, span.size, own.stride), 0, 2)
+        taps = emit("Add", starts, emit.numbers(0, own.taps, own.dilation))
         weights = emit.constant(np.full(own.taps, 1 / own.taps), ones.dtype)
         share = emit("MatMul", emit("Gather", inside, taps, axis=0), weights)
         plain = pooled.read(span)
@@ -164,9 +165,9 @@ def overlap_add(flow: Flow, node: Node) -> Sequence[Track]:
 
     def compute(frames: Value) -> Value:
         count = sizes(frames)[2]
-        image = [flow.time.fix(w.size) if w is not own else 0 for w in windows]
+        image: list[Dim] = [flow.time.fix(w.size) if w is not own else 0 for w in windows]
         image[index] = (count - 1) * own.stride + max(reach, own.stride)
-        operands: list[Operand] = [frames, image, *flow.rest(node, 2)]
+        operands: list[Operand] = [frames, flow.emit.sizes(image), *flow.rest(node, 2)]
         (sums,) = flow.emit.like(node, operands, **_own_pads(windows, index))
         return flow.emit.take(sums, 2 + index, earlier * own.stride, (count - earlier) * own.stride)
 

@@ -7,7 +7,7 @@ import numpy as np
 from loopwise.errors import OptionError
 from loopwise.graph import Array, Graph, Node, Port, Symbol, Value, dims
 from loopwise.graph.core import Twins, copy_node
-from loopwise.streaming.emitter import sizes
+from loopwise.streaming.emitter import static_sizes
 from loopwise.streaming.preparation import settle
 from loopwise.streaming.request import require_among
 
@@ -22,10 +22,10 @@ def require_state_pairs(step: Graph, pairs: Mapping[str, str]) -> None:
 def initial_state(step: Graph, state: Value) -> Array:
     """The default of a state input whose shape is static, or else zeros."""
     if state not in step.defaults:
-        return np.zeros(sizes(state), state.dtype)
+        return np.zeros(static_sizes(state), state.dtype)
     default = step.defaults[state].array
     try:
-        return np.broadcast_to(default, sizes(state)).copy()
+        return np.broadcast_to(default, static_sizes(state)).copy()
     except ValueError:
         raise OptionError(
             f"Cannot start the state {state} from its default, which has the shape "
@@ -82,7 +82,9 @@ def scan_over_steps(
         value.origin = None
 
     steps = Symbol("steps")
-    graph.inputs = [Value(value.name, value.dtype, (steps, *sizes(value))) for value in stepped]
+    graph.inputs = [
+        Value(value.name, value.dtype, (steps, *static_sizes(value))) for value in stepped
+    ]
     outer = {value: value.copy() for value in held}
     graph.defaults = {
         outer[value]: step.defaults[value] for value in held if value in step.defaults

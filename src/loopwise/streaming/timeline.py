@@ -9,23 +9,37 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from loopwise.graph import Dim
+from loopwise.graph import Dim, dims
 from loopwise.streaming.errors import Refusal
 
 
 class Span(NamedTuple):
-    """In chunk `k`, the `size` frames from `k * frames + start` on."""
+    """In chunk `k`, the `size` frames from `k * frames + start` on.
 
-    start: int
-    size: int
+    In a stream with a capacity, they may depend on `k` and on how many chunks run at once.
+    """
+
+    start: Dim
+    size: Dim
     opening: bool = False  # Only `Draft.first` will use the result, and `k` is taken as 0.
 
     @property
-    def stop(self) -> int:
+    def stop(self) -> Dim:
         return self.start + self.size
 
-    def between(self, start: int, stop: int) -> "Span":
+    def between(self, start: Dim, stop: Dim) -> "Span":
         return Span(start, stop - start, self.opening)
+
+
+def at_first(dim: Dim) -> int:
+    """The value of an edge of a span, when chunk 0 runs alone."""
+    return int(dims.evaluate(dim, dict.fromkeys(dims.symbols(dim), 0)))
+
+
+def constant_count(dim: Dim) -> int:
+    if not isinstance(dim, int):
+        raise Refusal("needs a number of frames that is the same in every chunk")
+    return dim
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,16 +64,16 @@ class Timeline:
         delay = self.delay or 0
         return max(delay, self.ready * self.frames) if self.ready else delay
 
-    def block(self, delay: int) -> Span:
-        """The frames that are new in a chunk."""
-        return Span(-delay, self.frames)
+    def block(self, delay: int, chunks: Dim = 1) -> Span:
+        """The frames that are new in so many chunks."""
+        return Span(-delay, self.frames * chunks)
 
     def at_least(self, delay: int) -> "Timeline":
         return replace(self, delay=delay if self.delay is None else max(self.delay, delay))
 
     def first_chunk_from(self, span: Span) -> int:
         """The first chunk in which `span` lies wholly after the start."""
-        return max(-(span.start // self.frames), 0)
+        return max(-(at_first(span.start) // self.frames), 0)
 
     def mirrored(self, reach: int) -> "Timeline":
         """The timeline once the padding at the start copies frames up to number `reach`."""
@@ -73,7 +87,7 @@ class Timeline:
         """
         stop, waits = span.stop, max(self.ready - first * span.opening, 0)
         if ahead is not None:
-            stop = max(stop, ahead + 1 - waits * self.frames)
+            stop = dims.maximum(stop, ahead + 1 - waits * self.frames)
         return span.between(span.start - behind, stop)
 
 
@@ -111,9 +125,13 @@ class Window(NamedTuple):
     crop: int = 0
     needs: Sequence[int] = ()  # If not all: for each frame of a burst, how many of them it needs.
 
-    def stop_for(self, frame: int) -> int:
+    def _locate(self, frame: Dim) -> tuple[Dim, int]:
+        """The burst of an output, and its place there."""
+        return (frame + self.crop) // self.burst, constant_count((frame + self.crop) % self.burst)
+
+    def stop_for(self, frame: Dim) -> Dim:
         """Where the inputs that an output needs end."""
-        burst, place = divmod(frame + self.crop, self.burst)
+        burst, place = self._locate(frame)
         return burst * self.stride - self.before + (self.needs[place] if self.needs else self.reach)
 
     def follow(self, source: Timeline, length: Dim) -> Timeline:
@@ -130,14 +148,13 @@ class Window(NamedTuple):
         if source.delay is not None:
             bursts = (source.frames - source.delay + self.before - self.reach) // self.stride + 1
             delay = frames - (bursts * self.burst - self.crop)
-            while self.stop_for(frames - delay) <= source.frames - source.delay:
+            while at_first(self.stop_for(frames - delay)) <= source.frames - source.delay:
                 delay -= 1
         return Timeline(frames, length, delay, source.ready, source.outer, origin=source.origin)
 
     def sources(self, span: Span) -> tuple[Span, int]:
         """The inputs of the bursts that cover `span`, and where in those bursts it starts."""
-        first, skipped = divmod(span.start + self.crop, self.burst)
-        last = (span.stop - 1 + self.crop) // self.burst
+        (first, skipped), (last, _) = self._locate(span.start), self._locate(span.stop - 1)
         start, final = (burst * self.stride - self.before for burst in (first, last))
         return span.between(start, final + self.reach), skipped
 
@@ -149,12 +166,20 @@ class Band(NamedTuple):
     highest: Sequence[int]
     keys: int  # Added by each chunk.
     burst: int = 1  # The most that come into sight from one query to the next.
+    is_unlimited: bool = False  # Queries may see any earlier key too.
 
     def sources(self, queries: Span) -> Span:
-        places = [divmod(query, len(self.lowest)) for query in range(queries.start, queries.stop)]
-        start = min(chunk * self.keys + self.lowest[at] for chunk, at in places)
-        last = max(chunk * self.keys + self.highest[at] for chunk, at in places)
-        return queries.between(start, last + 1)
+        period, start, stop = len(self.lowest), at_first(queries.start), at_first(queries.stop)
+        is_fixed = isinstance(queries.size, int)
+        # A span that may be longer has a whole period at each end, as far as can be told.
+        firsts = range(start, min(start + period, stop) if is_fixed else start + period)
+        lasts = range(max(stop - period, start) if is_fixed else stop - period, stop)
+        first = min(at // period * self.keys + self.lowest[at % period] for at in firsts)
+        last = max(at // period * self.keys + self.highest[at % period] for at in lasts)
+        return queries.between(
+            first + (queries.start - start) // period * self.keys,
+            last + 1 + (queries.stop - stop) // period * self.keys,
+        )
 
     def follow(self, queries: Timeline, keys: Timeline) -> Timeline:
         """Holds the queries back until the last key that they see has come."""

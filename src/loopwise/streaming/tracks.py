@@ -5,10 +5,17 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TypeAlias
 
-from loopwise.graph import Dim, TensorType, Value
+from loopwise.graph import Dim, Shape, TensorType, Value, dims
 from loopwise.streaming.draft import Draft
-from loopwise.streaming.emitter import sizes
-from loopwise.streaming.timeline import Span, Timeline, Window, counted_from_the_end
+from loopwise.streaming.emitter import sizes, static_sizes
+from loopwise.streaming.timeline import (
+    Span,
+    Timeline,
+    Window,
+    at_first,
+    constant_count,
+    counted_from_the_end,
+)
 
 # What stands in for the frames of a span that lie beyond an end. It broadcasts against them.
 Fill: TypeAlias = Callable[[Span], Value]
@@ -36,6 +43,7 @@ class Track:
         self.depth: int = max((source.depth + 1 for source in sources), default=0)
         self.is_view = is_view  # Reading a frame again costs no arithmetic.
         self.is_stored = False
+        self.sources = sources
         self.starts_silent = False  # Frames before the first are zeros.
 
     @property
@@ -47,11 +55,15 @@ class Track:
     def line(self) -> Timeline:
         return self.lines[self.axis]
 
-    def shape(self, *spans: Span) -> tuple[int, ...]:
+    def shape(self, *spans: Span) -> Shape:
         pairs = zip(self.lines.items(), spans, strict=True)
         timed = {axis: span.size * line.outer for (axis, line), span in pairs}
-        shape = [timed.get(axis, dim) for axis, dim in enumerate(self.type.shape or ())]
-        return tuple(dim for dim in shape if isinstance(dim, int))
+        return tuple(timed.get(axis, dim) for axis, dim in enumerate(self.type.shape or ()))
+
+    @property
+    def width(self) -> int:
+        """The elements that one chunk adds, if there is one time axis."""
+        return at_first(dims.product(self.shape(*(each.block(0) for each in self.lines.values()))))
 
 
 def stored(draft: Draft, block: Value, axis: int, line: Timeline, early: Value | None) -> Track:
@@ -66,12 +78,21 @@ def stored(draft: Draft, block: Value, axis: int, line: Timeline, early: Value |
     def read(span: Span) -> Value:
         offset = span.start + max(delay, 0)
         if span.opening and opened:
-            assert offset + span.size <= sizes(opened)[axis]
+            assert dims.at_most(offset + span.size, sizes(opened)[axis])
             return emit.window(opened, axis, offset, span.size)
-        if offset >= 0:
+        if draft.before in dims.symbols(offset):
+            return emit.window(cache(), axis, offset + draft.before * line.frames, span.size)
+        if dims.at_most(0, offset):
             return emit.take(block, axis, offset, span.size)
-        window = emit.add("History", [opened, block], {"axis": axis, "frames": -offset}, 2)[0]
+        frames = constant_count(-offset)
+        window = emit.add("History", [opened, block], {"axis": axis, "frames": frames}, 2)[0]
         return emit.take(window, axis, 0, span.size)
+
+    def cache() -> Value:
+        """All the blocks so far."""
+        whole = draft.from_the_start(line, draft.block(line, 0))
+        operands = [opened, block, emit.scalar(draft.before * line.frames)]
+        return emit.add("Append", operands, {"axis": axis, "frames": whole.size}, 2)[0]
 
     if draft.first:
         count = (draft.first + 1) * line.frames
@@ -120,10 +141,26 @@ def keep(draft: Draft, track: Track) -> Track:
         delay = draft.due(plain.line)
         opening = draft.opening(plain.line, delay)
         early = plain.read(opening) if opening.size else None
-        block = plain.read(plain.line.block(delay))
+        block = plain.read(draft.block(plain.line, delay))
         return stored(draft, block, plain.axis, replace(plain.line, delay=delay), early)
 
     return track if track.is_stored else unfolded(draft, track, store)
+
+
+def cached_late(draft: Draft, view: Track) -> Track:
+    """A view that keeps its own frames for unlimited attention, unless its source's take less."""
+    narrowest, pending = view.width, list(view.sources)
+    while pending:
+        narrowest = min(narrowest, (source := pending.pop()).width)
+        pending += source.sources if source.is_view and len(source.sources) == 1 else ()
+    if view.width > narrowest or view.line.delay is None:
+        return view
+    own = lru_cache(1)(lambda: keep(draft, view))
+
+    def read(span: Span) -> Value:
+        return (own() if draft.before in dims.symbols(span.start) else view).read(span)
+
+    return Track(view.type, view.lines, read, view.sources, is_view=True)
 
 
 def unfolded(draft: Draft, track: Track, change: Callable[[Track], Track]) -> Track:
@@ -193,10 +230,10 @@ def filled(draft: Draft, source: Track, before: Fill | None, after: Fill | None)
     line = replace(draft.certain(source.line) if after else source.line, uniform=False)
 
     def read(span: Span) -> Value:
-        if before and span.opening and span.stop <= 0:
-            return emit("Expand", before(span), source.shape(span))
+        if before and span.opening and dims.at_most(span.stop, 0):
+            return emit("Expand", before(span), emit.sizes(source.shape(span)))
         frames, start = source.read(span), None
-        if before and span.start < 0:
+        if before and not dims.at_most(0, draft.number_of(line, span)):
             lead = before(span)
             if not (source.starts_silent and is_zero(lead)):
                 start = draft.start_in(line, span)
@@ -249,13 +286,13 @@ def mirrored(draft: Draft, source: Track, mode: str, before: int, after: int) ->
 
 def look_up(draft: Draft, table: Value, axis: int, positions: Value) -> Value:
     """Frames of a value with no time axis. Positions outside it give any of them."""
-    inside = draft.emit.clamp(positions, 0, sizes(table)[axis] - 1)
+    inside = draft.emit.clamp(positions, 0, static_sizes(table)[axis] - 1)
     return draft.emit("Gather", table, inside, axis=axis)
 
 
 def prefixed(draft: Draft, head: Value, source: Track, length: Dim) -> Track:
     """The frames of `head`, then those of `source`."""
-    count = sizes(head)[source.axis]
+    count = static_sizes(head)[source.axis]
 
     def fill(span: Span) -> Value:
         inside = span.between(span.start + count, span.stop + count)

@@ -16,7 +16,7 @@ from loopwise.streaming.chunks import ChunkModel
 from loopwise.streaming.denormals import may_flush_denormals
 from loopwise.streaming.errors import StreamError
 from loopwise.streaming.hops import slide_window
-from loopwise.streaming.offline import Blocked, catches_up, cut_offline
+from loopwise.streaming.offline import Blocked, Use, catches_up, cut_offline
 from loopwise.streaming.parts import StreamingPart, largest_part
 from loopwise.streaming.preparation import freeze_structure, in_recent_opset
 from loopwise.streaming.request import Request, close_shape, time_axes
@@ -25,10 +25,8 @@ from loopwise.streaming.steps import scan_over_steps, size_by_default
 PASS_NAMES = ("catch_up",)
 
 
-def to_chunks(
-    graph: Graph, request: Request, options: Options, *, is_driven: bool = False
-) -> ChunkModel:
-    """`graph` is used up. If `is_driven`, its caller collects frames, and may cut them anywhere."""
+def to_chunks(graph: Graph, request: Request, options: Options, **use: bool) -> ChunkModel:
+    """`graph` is used up. The keywords are the fields of `Use`."""
     graph = in_recent_opset(graph)
     apply_options(graph, options)
     states = [value for value in graph.inputs if value.name in (request.state or ())]
@@ -43,23 +41,27 @@ def to_chunks(
     for value in graph.inputs:
         close_shape(value, axes.get(value.name), request.open_size)
     if request.hop is not None:
-        may_lead = is_driven and catches_up(options)
+        may_lead = Use(**use).is_driven and catches_up(options)
         chunks = slide_window(graph, axes, int(request.hop), may_lead=may_lead)
         return replace(chunks, flushes_denormals=may_flush_denormals(graph))
     if request.state:
         graph = scan_over_steps(graph, request.state)
         axes = time_axes(graph, None)
     try:
-        return cut_offline(graph, axes, request.chunk and int(request.chunk), options, is_driven)
+        return cut_offline(graph, axes, request, options, Use(**use))
     except Blocked as blocked:
         names = {value.name for node in graph.members for value in node.outputs} - {""}
-        attempt = partial(_cut_part, graph, axes, options)
+        attempt = partial(_cut_part, graph, axes, request.capacity, options)
         part = None if request.state else largest_part(blocked, names, attempt)
         raise blocked.error(*[part.advice(blocked.model.graph)] if part else []) from None
 
 
 def _cut_part(
-    whole: Graph, axes: Mapping[str, int], options: Options, part: StreamingPart
+    whole: Graph,
+    axes: Mapping[str, int],
+    capacity: int | None,
+    options: Options,
+    part: StreamingPart,
 ) -> ChunkModel:
     graph = whole.clone()
     cut(graph, part.inputs, part.outputs)
@@ -67,7 +69,7 @@ def _cut_part(
     axes = time_axes(graph, {name: at for name, at in (part.time or axes).items() if name in names})
     for value in graph.inputs:
         close_shape(value, axes.get(value.name), None)
-    return cut_offline(graph, axes, None, options, is_driven=False)
+    return cut_offline(graph, axes, Request(capacity=capacity), options, Use())
 
 
 def _require_free_names(graph: Graph) -> None:

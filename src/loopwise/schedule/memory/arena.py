@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import accumulate, cycle, islice
 from typing import TypeAlias
@@ -37,7 +37,7 @@ def padded_bytes(buffer: Buffer) -> Dim:
 
 
 def _fixed_bytes(buffer: Buffer) -> int:
-    """The padded bytes of a buffer whose size is known."""
+    """The padded bytes of a buffer whose size is known, or else the fewest."""
     return int(dims.bounds(padded_bytes(buffer))[0])
 
 
@@ -185,15 +185,19 @@ def _in_order_of_use(commands: Sequence[Command]) -> Iterable[Buffer]:
     return dict.fromkeys(buffer for command in flatten(commands) for buffer in buffers_of(command))
 
 
-def plan_state(commands: Sequence[Command]) -> tuple[dict[Buffer, Dim], int]:
-    """Offsets, and the size of the block. Its first cache line is for the control words."""
-    offsets: dict[Buffer, Dim] = {}
-    size = ALIGNMENT
-    for buffer in _in_order_of_use(commands):
-        if buffer.role is Role.STATE:
-            offsets[buffer] = size
-            size += _fixed_bytes(buffer)
-    return offsets, size
+def plan_state(
+    commands: Sequence[Command], inputs: Sequence[Buffer], last: Collection[str]
+) -> tuple[dict[Buffer, Dim], list[int], int]:
+    """The offsets of the states, those of a copy of `inputs` and its end, and the block's size.
+
+    Its first cache line is for the control words. The states with these origins come `last`.
+    """
+    states = [buffer for buffer in _in_order_of_use(commands) if buffer.role is Role.STATE]
+    first, later = ([b for b in states if (b.origin in last) == is_last] for is_last in (0, 1))
+    starts = [*accumulate(map(_fixed_bytes, [*first, *inputs, *later]), initial=ALIGNMENT)]
+    staged = starts[len(first) : len(first) + len(inputs) + 1]
+    places = [*starts[: len(first)], *starts[len(first) + len(inputs) : -1]]
+    return dict(zip([*first, *later], places, strict=True)), staged, starts[-1]
 
 
 def plan_weights(commands: Sequence[Command]) -> tuple[dict[Buffer, Dim], int]:

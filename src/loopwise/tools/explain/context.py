@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from loopwise.graph import Graph, Node, Value
 from loopwise.streaming import ChunkModel
-from loopwise.streaming.emitter import sizes
+from loopwise.streaming.emitter import static_sizes
 from loopwise.tools.explain.records import OutputTiming, Streaming
 
 _COUNTERS = 2  # The first states count chunks and frames, and remember no input.
@@ -24,7 +24,7 @@ def _timing(model: ChunkModel, name: str, output: Value) -> OutputTiming:
     carried = {
         f"stream.state.{at}"
         for at, state in enumerate(model.states)
-        if at >= _COUNTERS and state.axis is None
+        if at >= _COUNTERS and (state.axis is None or state.growth)
     }
     ahead = model.lookahead_of(y)
     chunks = max((age for source, age in ages if source in model.inputs), default=0)
@@ -41,7 +41,7 @@ def _reach(graph: Graph, output: Value) -> dict[Value, Fraction]:
         if needed := [reach[value] for value in node.outputs if value in reach]:
             age = max(needed) + _age(node)
             if node.op_type == "History":
-                frames = sizes(node.input(1))[node.get("axis")]
+                frames = static_sizes(node.input(1))[node.get("axis")]
                 age = Fraction(math.ceil(age * frames), frames)
             for value in filter(None, node.inputs):
                 reach[value] = max(reach.get(value, age), age)
@@ -56,7 +56,7 @@ def _age(node: Node) -> Fraction:
     if source is None or source.op_type != "History":
         return Fraction(0)
     axis = source.get("axis")
-    frames = sizes(source.input(1))[axis]
+    frames = static_sizes(source.input(1))[axis]
     if node is source:
         return Fraction(node.get("frames"), frames)
     starts, axes = (value.array if value else None for value in map(node.optional, (1, 3)))

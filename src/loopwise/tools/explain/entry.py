@@ -45,6 +45,7 @@ def explain(
     chunk: int | None = None,
     hop: int | None = None,
     state: Mapping[str, str] | None = None,
+    capacity: int | None = None,
     inputs: Names = None,
     outputs: Names = None,
     shapes: Shapes | None = None,
@@ -61,7 +62,7 @@ def explain(
     """
     if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
         raise OptionError(f"`seconds` must be a number from 0 up; it is {seconds!r}.")
-    request = Request(time, chunk, hop, state)
+    request = Request(time, chunk, hop, state, capacity)
     options = Options.of(
         shapes, constants, skip, preserve, inputs=inputs, outputs=outputs, precision=precision
     )
@@ -85,7 +86,8 @@ def explain(
     with observed(recorder), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ReferenceWarning)
         if is_stream:
-            opened = stream(model, time=time, chunk=chunk, hop=hop, state=state, **keywords)
+            keywords.update(time=time, chunk=chunk, hop=hop, state=state, capacity=capacity)
+            opened = stream(model, **keywords)
             fed = _one_push(opened.inputs, given, request, chunks, options)
             run = _steady_push(opened, fed, None if state else chunks)
         else:

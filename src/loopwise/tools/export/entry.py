@@ -62,6 +62,7 @@ def export(
     chunk: int | None = None,
     hop: int | None = None,
     state: Mapping[str, str] | None = None,
+    capacity: int | None = None,
     inputs: Names = None,
     outputs: Names = None,
     shapes: Shapes | None = None,
@@ -78,7 +79,7 @@ def export(
     `name` starts every C name, and by default comes from the model's file. `target` is "avx2",
     "avx512" or "neon". Inputs with a default keep it.
     """
-    request = Request(time, chunk, hop, state)
+    request = Request(time, chunk, hop, state, capacity)
     options = Options.of(
         shapes,
         constants,
@@ -108,7 +109,7 @@ def export(
         if request.state:
             chunks, initial = _steps_in_chunks(graph.clone(), request, options)
         else:
-            chunks = to_chunks(graph.clone(), request, options)
+            chunks = to_chunks(graph.clone(), request, options, is_native=True)
         program = pipeline.schedule_chunks(chunks, options, processor)
     flushes = bool(chunks and chunks.flushes_denormals)
     weights = WeightLayout(program, shares_tables=False)

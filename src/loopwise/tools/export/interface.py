@@ -83,9 +83,8 @@ def describe(
     inputs = _tensors(fed, chunks.inputs if chunks else {})
     axes = {name: output.axis for name, output in chunks.outputs.items()} if chunks else {}
     outputs = _tensors(program.outputs, axes)
-    assert isinstance(program.arena_bytes, int)
     state_bytes, table_bytes = (driver.facts.state_bytes, driver.table_bytes) if driver else (0, 0)
-    sizes = _CONTROL_BYTES, state_bytes, program.arena_bytes, table_bytes
+    sizes = _CONTROL_BYTES, state_bytes, program.most(program.arena_bytes), table_bytes
     layout = Layout(*accumulate(size + -size % ALIGNMENT + SLACK for size in sizes))
     has_key = len(fed) < len(program.inputs)
     return Interface(prefix, target, inputs, outputs, layout, chunks, seed if has_key else None)

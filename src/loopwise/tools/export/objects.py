@@ -153,7 +153,7 @@ def _stream_calls(interface: Interface, facts: StreamFacts, initial: Sequence[Ar
     image = np.zeros(facts.state_bytes, np.uint8)
     for view, state in zip(state_views(facts.states, image), initial, strict=False):
         view[...] = state
-    image = np.trim_zeros(image, "b")
+    image = np.trim_zeros(image[: facts.saved_bytes], "b")
     return _llvm(
         "stream.ll",
         interface,
@@ -167,7 +167,7 @@ def _stream_calls(interface: Interface, facts: StreamFacts, initial: Sequence[Ar
         input_sizes=_numbers([x.nbytes for x in interface.inputs]),
         timeless_sizes=_numbers([x.nbytes * (x.axis is None) for x in interface.inputs]),
         result_sizes=_numbers([n for y in interface.outputs for n in (y.nbytes, _RANGE_BYTES)]),
-        state_bytes=facts.state_bytes,
+        state_bytes=facts.saved_bytes,
         image=llvm_bytes(image.tobytes()),
         image_bytes=len(image),
         chunk=facts.chunk,

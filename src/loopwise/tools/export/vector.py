@@ -97,7 +97,7 @@ def _run(
     if (chunks := interface.chunks) is None:
         return compile(graph, cache=False, **keywords).run(feeds)
     keywords.update(time=request.time, chunk=request.chunk, hop=request.hop, state=request.state)
-    native = stream(graph, cache=False, **keywords)
+    native = stream(graph, capacity=request.capacity, cache=False, **keywords)
     timed = {name: np.moveaxis(feeds[name], 0, axis) for name, axis in chunks.inputs.items()}
     parts = native.push({**feeds, **timed}), native.flush()
     return {
