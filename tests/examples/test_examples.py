@@ -95,6 +95,58 @@ def test_piper_is_streamed_behind_its_front_half(example, tmp_path):
     assert_close({"output": samples[None, None]}, reference(model, feeds))
 
 
+SMALL = {"vocab_size": 50, "init_std": 0.3, "initializer_range": 0.3, "pad_token_id": 0}
+LAYERS = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, **SMALL}
+GATED = {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 4, **LAYERS}
+FAMILIES = {
+    "gpt2": LAYERS,
+    "llama": GATED,
+    "gemma2": {"sliding_window": 5, **GATED},
+    "bloom": LAYERS,
+    "gpt_neox": {"intermediate_size": 24, "rotary_pct": 0.5, **LAYERS},
+}
+
+
+@needs("transformers")
+@pytest.mark.xdist_group("torch")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_text_is_generated_as_pytorch_does(family):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    module = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **FAMILIES[family]))
+    own, prompt = runpy.run_path(str(EXAMPLES / "generate_text.py")), [4, 9, 1, 30, 2, 2, 7]
+    stream = own["stream_of"](module.eval(), capacity=30)
+    ids = np.array([prompt + list(own["generate"](stream, prompt, 20, end=None))])
+    expected = module(torch.tensor(ids)).logits.numpy(force=True)
+    np.testing.assert_array_equal(expected[0, 6:-1].argmax(1), ids[0, 7:])
+    stream.reset()
+    parts = [stream.push({"input_ids": part})["logits"] for part in np.split(ids, [1, 3, 4, 19], 1)]
+    assert_close({"logits": np.concatenate(parts, 1)}, {"logits": expected})
+
+
+@needs("transformers")
+@pytest.mark.xdist_group("torch")
+def test_speech_is_transcribed_as_pytorch_does():
+    import torch
+    from transformers import WhisperConfig, WhisperForConditionalGeneration
+
+    torch.manual_seed(0)
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+    halves = {f"{half}_{key}": n for half in ("encoder", "decoder") for key, n in sizes.items()}
+    config = WhisperConfig(d_model=8, num_mel_bins=4, max_source_positions=10, **halves, **SMALL)
+    whisper = WhisperForConditionalGeneration(config).eval()
+    own = runpy.run_path(str(EXAMPLES / "transcribe.py"))
+    halves = own["convert"](whisper, noise(1, 4, 20))
+    for seed in (1, 2):
+        features = noise(1, 4, 20, seed=seed)
+        text = own["transcribe"](*halves, features, [1, 2], 9, end=None)
+        given = torch.tensor([[1, 2, *text[:-1]]])
+        logits = whisper(torch.tensor(features), decoder_input_ids=given).logits
+        assert logits[0, 1:].argmax(1).tolist() == text
+
+
 ON_A_LOCAL_CLUSTER = """
 import runpy, sys, tempfile
 import ray

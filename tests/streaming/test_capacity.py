@@ -33,6 +33,18 @@ DECODERS = {
         corner=[0, 0],
         table=np.tri(400, dtype=bool),
     ),
+    "a triangle that is cut twice": attention(
+        "s = Shape<start=1, end=2>(x)  rows = Slice(table, first, s, first)"
+        " seen = Slice(rows, first, s, second)  masked = Where(seen, scores, low)",
+        table=np.tri(400, dtype=bool),
+    ),
+    "a mask from the data, picked by GatherND": attention(
+        f"{GAP}  e = Gather<axis=2>(x, zero)  real = Less(e, big)  column = Unsqueeze(p, second)"
+        " row = Mul(column, zero)  at = Concat<axis=1>(row, column)  keys = GatherND(real, at)"
+        " own = Equal(gap, zero)  either = Or(keys, own)  past = GreaterOrEqual(gap, zero)"
+        " seen = And(either, past)  masked = Where(seen, scores, low)",
+        big=np.float32(1),
+    ),
     "a window and the first frame": attention(
         f"{GAP}  a = Less(gap, three)  b = Equal(p, zero)  c = Or(a, b)"
         " d = GreaterOrEqual(gap, zero)  seen = And(c, d)  masked = Where(seen, scores, low)"

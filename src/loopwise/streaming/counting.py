@@ -15,6 +15,7 @@ from loopwise.graph.core import CONTENT_LIMIT
 from loopwise.graph.types import BOOL
 from loopwise.kernel.tensors import loop_symbols
 from loopwise.ops import definition, infer_node
+from loopwise.ops.base import Undetermined
 from loopwise.ops.emitter import END, Emitter
 from loopwise.ops.framing import Trilu
 from loopwise.ops.generators import OfShape
@@ -26,6 +27,7 @@ from loopwise.recurrence.form import count_to
 from loopwise.streaming.formulas import Formula, Formulas
 from loopwise.streaming.lengths import TimeAxis
 
+_GATHERS = ("GatherND", "GatherElements")
 # For each comparison: its operands, in the order and with the margin of `left < right + margin`.
 _COMPARISONS = {
     "Less": (0, 1, 0),
@@ -72,6 +74,8 @@ def respell_counts(graph: Graph, time: TimeAxis) -> bool:
             infer_node(node)
         if isinstance(definition(node), Trilu) and node.outputs[0] in read:
             has_changed |= _mask_triangle(emit, formulas, node)
+        if node.op_type in _GATHERS and node.schema and node.outputs[0] in read:
+            has_changed |= _gather_as_view(emit, formulas, node)
         if node.op_type in ("Min", "Clip") and node.schema and node.outputs[0] in read:
             has_changed |= _drop_idle_limit(emit, formulas, node)
         for value in node.outputs:
@@ -83,6 +87,34 @@ def respell_counts(graph: Graph, time: TimeAxis) -> bool:
                     has_changed = True
     emit.sweep()
     return has_changed
+
+
+def _gather_as_view(emit: LengthEmitter, formulas: Formulas, node: Node) -> bool:
+    """`mask[rows, columns]` is `mask` itself, if those only count up along axes of the result."""
+    x, result = node.input(0), node.outputs[0]
+    if not emit.time.axes_of(x) or not emit.time.is_sized(result) or formulas.of(result):
+        return False
+    axes = formulas.axes_of(result)
+    try:
+        source, at = formulas.source(result, axes)
+    except Undetermined:
+        return False
+    kept = [axis for axis, size in enumerate(shape_of(x)) if size != 1]
+    if source is not x or not all(
+        isinstance(at[axis], Symbol) and at[axis] in axes for axis in kept
+    ):
+        return False
+    places = [axes.index(at[axis]) for axis in kept]
+    sizes = [shape_of(x)[axis] for axis in kept]
+    if len(set(places)) < len(places) or [shape_of(result)[place] for place in places] != sizes:
+        return False
+    view = emit.squeeze(x, *(axis for axis in range(rank_of(x)) if axis not in kept))
+    view = emit.transpose(view, np.argsort(places).tolist())
+    view = emit.unsqueeze(view, *(axis for axis in range(len(axes)) if axis not in places))
+    uses, view = list(result.uses), emit("Expand", view, emit("Shape", result))
+    for reader, slot in uses:
+        emit.editor.set_input(reader, slot, view)
+    return True
 
 
 def _mask_triangle(emit: LengthEmitter, formulas: Formulas, node: Node) -> bool:

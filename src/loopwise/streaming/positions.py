@@ -92,6 +92,8 @@ class Prover:
             if source is None:  # A table, whose frames may differ in any way.
                 table = self.enclose(node.input(0), ())
                 return table if table.is_constant else table._replace(period=0)
+            if len(source.lines) < len(at):
+                return _UNKNOWN
             for axis, first, _, stride in op.spans(node):
                 if axis in at:
                     offset = e.exactly(self.flow.time.at_example(first))

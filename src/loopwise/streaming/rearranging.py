@@ -62,8 +62,8 @@ def split(flow: Flow, node: Node) -> Sequence[Track | None]:
 def _cut(flow: Flow, x: Value, cuts: Sequence[slicing.AxisCut], result: Value) -> Track:
     """A part of a track, or as much of a table as there are frames."""
     time, emit, source = flow.time, flow.emit, flow.tracks.get(x)
-    table = None if source else flow.fixed(x)
-    lines, windows, others = dict(source.lines) if source else {}, {}, []
+    table, given = None if source else flow.fixed(x), source.lines if source else {}
+    lines, windows, others = dict(given), {}, []
     for axis, first, length, step in cuts:
         if (first, length, step) == (0, shape_of(x)[axis], 1):
             continue
@@ -79,7 +79,7 @@ def _cut(flow: Flow, x: Value, cuts: Sequence[slicing.AxisCut], result: Value) -
                 "Give out every frame, and keep the last. To pad with them, use Pad",
             )
         windows[axis] = window = Window(stride=step, before=-time.fix(first, length))
-        if axis not in lines and table is not None:
+        if axis not in lines and not time.mentions(shape_of(x)[axis]):
             lines[axis] = flow.timeline(length)
         elif axis in lines and time.rate(length) * step == time.rate(shape_of(x)[axis]):
             lines[axis] = window.follow(lines[axis], length)
@@ -93,16 +93,13 @@ def _cut(flow: Flow, x: Value, cuts: Sequence[slicing.AxisCut], result: Value) -
 
     def read(*spans: Span) -> Value:
         wanted = dict(zip(track.lines, spans, strict=True))
-        if source:
-            value = source.read(
-                *(windows.get(a, Window()).sources(s)[0] for a, s in wanted.items())
-            )
-            for axis, window in windows.items():
+        inputs = (windows.get(axis, Window()).sources(wanted[axis])[0] for axis in given)
+        value = source.read(*inputs) if source else table
+        assert value is not None
+        for axis, window in windows.items():
+            if axis in given:
                 value = emit.take(value, axis, 0, wanted[axis].size, window.stride)
-        else:
-            assert table is not None
-            value = table
-            for axis, window in windows.items():
+            else:
                 positions = flow.draft.positions(lines[axis], wanted[axis])
                 places = emit.affine(positions, window.stride, -window.before)
                 value = look_up(flow.draft, value, axis, places)

@@ -286,7 +286,7 @@ def mirrored(draft: Draft, source: Track, mode: str, before: int, after: int) ->
 
 def look_up(draft: Draft, table: Value, axis: int, positions: Value) -> Value:
     """Frames of a value with no time axis. Positions outside it give any of them."""
-    inside = draft.emit.clamp(positions, 0, static_sizes(table)[axis] - 1)
+    inside = draft.emit.clamp(positions, 0, constant_count(sizes(table)[axis]) - 1)
     return draft.emit("Gather", table, inside, axis=axis)
 
 
