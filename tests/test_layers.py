@@ -18,7 +18,7 @@ LAYERS = [
     *("graph", "kernel", "ops", "frontends"),
     *("rewrite", "recurrence", "streaming", "schedule"),
     *("progress", "codegen", "pass_runner", "pipeline"),
-    *("jit", "tools", "compat", "backend", "cli", "__main__"),
+    *("jit", "tools", "compat", "backend", "transformers", "cli", "__main__"),
 ]
 MAY_USE_PROTOBUF = {"frontends", "jit", "tools", "compat", "cli"}
 PROTOBUF = {"onnx", "google"}

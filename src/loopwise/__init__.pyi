@@ -1,10 +1,10 @@
 # The public names. Type checkers, the lazy loading in __init__.py and docs/api.py read this list.
 
+from .compat.io_binding import IOBinding as IOBinding
 from .compat.session import InferenceSession as InferenceSession
 from .compat.session_options import ExecutionMode as ExecutionMode
 from .compat.session_options import ExecutionOrder as ExecutionOrder
 from .compat.session_options import GraphOptimizationLevel as GraphOptimizationLevel
-from .compat.session_options import OrtValue as OrtValue
 from .compat.session_options import RunOptions as RunOptions
 from .compat.session_options import SessionOptions as SessionOptions
 from .compat.session_options import disable_telemetry_events as disable_telemetry_events
@@ -16,6 +16,7 @@ from .compat.session_options import set_default_logger_verbosity as set_default_
 from .compat.session_options import set_seed as set_seed
 from .compat.session_types import ModelMetadata as ModelMetadata
 from .compat.session_types import NodeArg as NodeArg
+from .compat.values import OrtValue as OrtValue
 from .errors import FeedError as FeedError
 from .errors import LengthWarning as LengthWarning
 from .errors import LoopwiseError as LoopwiseError

@@ -36,6 +36,7 @@ from loopwise.schedule.fusion.blocking import run_in_blocks
 from loopwise.schedule.fusion.inlining import Fusion
 from loopwise.schedule.fusion.kernels import build_kernels
 from loopwise.schedule.fusion.members import add_member_axis
+from loopwise.schedule.fusion.outputs import shareable_ports
 from loopwise.schedule.loop_nest import collapse_loops, share_reduction_loops, split_quotients
 from loopwise.schedule.memory.planning import plan_memory, preserved_buffers
 from loopwise.schedule.memory.updates import drop_unread_fills, update_in_place
@@ -190,6 +191,8 @@ def schedule_items(
     items, estimate, fuses = lowered.items, lowered.estimate, options.runs("fuse")
     commands = passed("fuse", build_kernels(items, Fusion(items, estimate, fuses)))
 
+    shareable = shareable_ports(commands)
+
     def run_on_kernels(name: str, change: Callable[[Kernel], None]) -> None:
         for kernel in kernels(commands):
             change(kernel)
@@ -230,6 +233,7 @@ def schedule_items(
     # Last, since only the final addresses prove that a kernel may overwrite its operand.
     memory = run("plan memory", plan_memory, commands, kept, estimate, options)
     program = build_program(lowered, commands, layouts, cycles, memory, turn)
+    program.shareable = shareable
     return passed("build program", program, sizes=lowered.example)
 
 

@@ -59,6 +59,7 @@ def executable_of(generator: "ModuleGenerator", assembler: Assembler) -> Executa
         work=program.work,
         uses_threads=uses_threads(program.commands),
         stream=generator.driver.facts if generator.driver else None,
+        shareable=program.shareable,
     )
 
 

@@ -10,16 +10,18 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from loopwise.api import pickles
+from loopwise.compat.io_binding import IOBinding
 from loopwise.compat.session_options import (
     CPU_PROVIDER,
-    USE_RUN,
     Refused,
     RunOptions,
     SessionOptions,
     session_seed,
 )
 from loopwise.compat.session_types import ModelMetadata, NodeArg
+from loopwise.compat.values import OrtValue, content_of
 from loopwise.errors import FeedError, OptionError, UnsupportedError, quoted, suggestion
+from loopwise.frontends.snapshot import path_of
 from loopwise.jit.model import Model
 from loopwise.jit.recipe import Recipe
 from loopwise.options import CacheOption, Options, Shapes
@@ -34,9 +36,9 @@ Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]] | None
 class InferenceSession:
     """A compiled model behind ONNX Runtime's interface. Threads may share it."""
 
-    io_binding = Refused(USE_RUN)
-    run_with_iobinding = Refused(USE_RUN)
-    run_with_ort_values = Refused(USE_RUN)
+    # Packages read this to find the files beside the model. A restored pickle has no path.
+    _model_path: str | None = None
+
     run_async = Refused("Call `run` in a thread of your own; long runs release the GIL.")
 
     def __init__(
@@ -58,6 +60,7 @@ class InferenceSession:
             shapes = recipe.recall(("overrides", sizes), lambda: _overridden(recipe, sizes))
             recipe = replace(recipe, options=replace(options, shapes=shapes))
         self._adopt(Model(recipe, recipe.options))
+        self._model_path = path_of(path_or_bytes)
 
     def _adopt(self, model: Model) -> None:
         self._model, self._run, self._output_names = model, model.run, model.output_names
@@ -100,12 +103,34 @@ class InferenceSession:
     ) -> list[Any]:
         """The outputs that are named, or all of them. They belong to the caller."""
         if run_options is not None and run_options.terminate:
-            raise OptionError("`RunOptions.terminate` is set.\n  Clear it to run again.")
+            raise _terminated()
         results = self._run(input_feed)
         try:
             return [results[name] for name in output_names or self._output_names]
         except (KeyError, TypeError):
             raise _bad_output_names(output_names, self._output_names) from None
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        feeds = {name: content_of(value, name) for name, value in input_dict_ort_values.items()}
+        return list(map(OrtValue, self.run(output_names, feeds, run_options)))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        """An output may share memory with an input, as a cache does with its past."""
+        if run_options is not None and run_options.terminate:
+            raise _terminated()
+        if not isinstance(iobinding, IOBinding):
+            raise FeedError(f"{iobinding!r} is no IOBinding.\n  Make one with `io_binding`.")
+        iobinding._run(self._model)
 
     def warm(self, input_feed: Mapping[str, Any]) -> None:
         """As `Model.warm`: compile now for all sizes. ONNX Runtime has no such method."""
@@ -148,6 +173,10 @@ class InferenceSession:
 
     def disable_fallback(self) -> None:
         """There is no second provider to fall back to."""
+
+
+def _terminated() -> OptionError:
+    return OptionError("`RunOptions.terminate` is set.\n  Clear it to run again.")
 
 
 def _checked(options: object) -> SessionOptions:

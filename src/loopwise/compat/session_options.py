@@ -7,7 +7,6 @@ from typing import Any, NoReturn, SupportsIndex
 from loopwise.errors import OptionError, UnsupportedError
 
 CPU_PROVIDER = "CPUExecutionProvider"
-USE_RUN = "Call `run` with NumPy arrays; dense ones are not copied."
 
 _seed: int | None = None
 
@@ -108,13 +107,6 @@ class RunOptions:
 
     def get_run_config_entry(self, key: str) -> str:
         return _entry(self.config_entries, key)
-
-
-class OrtValue:
-    """Programs name this type in annotations and `isinstance` checks. Arrays take its place."""
-
-    ortvalue_from_numpy = Refused(USE_RUN)
-    ortvalue_from_shape_and_type = Refused(USE_RUN)
 
 
 def _entry(entries: dict[str, str], key: str) -> str:

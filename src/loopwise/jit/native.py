@@ -14,6 +14,7 @@ from loopwise.runtime.forking import RenewedLock
 from loopwise.runtime.keys import key_of
 from loopwise.runtime.locking import locked
 from loopwise.runtime.memory import Array
+from loopwise.runtime.outputs import Targets
 
 # Bindings for recent shapes are kept, each with its arena, up to these limits.
 _MOST_BINDINGS = 8
@@ -43,6 +44,19 @@ class NativeRunner:
             return results if type(results) is dict else self._run_checked(feeds)
         except UnsupportedError as refusal:
             if self._call is call and not self._recover(refusal):  # Another thread may have.
+                raise
+        return self.run(feeds)
+
+    def _run_into(self, feeds: Mapping[str, Any], targets: Targets) -> dict[str, Array]:
+        """As `run`, but a result may be the array that `targets` has for it, filled in place."""
+        call, latest = self._call, self._bindings[:1]
+        # Only code with large outputs takes targets. The latest run shows whether this is such.
+        if not (targets and latest and latest[0].call_into and latest[0].call is call):
+            return self.run(feeds)
+        try:
+            return self._run_checked(feeds, targets)
+        except UnsupportedError as refusal:
+            if self._call is call and not self._recover(refusal):
                 raise
         return self.run(feeds)
 
@@ -79,7 +93,9 @@ class NativeRunner:
         return False
 
     @run_in_memory
-    def _run_checked(self, given: Mapping[str, Any]) -> dict[str, Array]:
+    def _run_checked(
+        self, given: Mapping[str, Any], targets: Targets | None = None
+    ) -> dict[str, Array]:
         """A run with new shapes, unusual arrays, a busy arena, random draws or an error."""
         options, is_kept = self._recipe.options, True
         feeds = checked_feeds(given, self.inputs, options.constants)
@@ -87,14 +103,19 @@ class NativeRunner:
             # A fresh seed for each call keeps forked processes from drawing alike.
             seed = int.from_bytes(os.urandom(8)) if options.seed is None else options.seed
             feeds[self._key] = key_of(seed, locked(self._counting.lock, self._count_call))
+
+        def call(binding: Binding) -> dict[str, Array] | int | None:
+            into = binding.call_into
+            return into(feeds, targets) if into and targets else binding.call(feeds)
+
         for binding in tuple(self._bindings):
-            if (results := binding.call(feeds)) is not None:
+            if (results := call(binding)) is not None:
                 break
         else:
             # Twice, as a variant from the cache may turn out to need replacing.
             for _ in range(2):
                 binding, is_kept = locked(self._compiling.lock, lambda: self._variants.bind(feeds))
-                if (results := binding.call(feeds)) is not None:
+                if (results := call(binding)) is not None:
                     break
         if is_kept:
             self._remember(binding)

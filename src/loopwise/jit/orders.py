@@ -104,6 +104,8 @@ def general_order(examples: Sequence[Order], outline: ModelOutline, level: Fixin
             return is_constant
         if is_element:
             return level == Fixing.LATEST and is_constant
+        if history[-2:] == (0, 1):
+            return False  # It is a cache that has begun to grow.
         return history[-1] == 1 and level >= (Fixing.ONES if is_constant else Fixing.LATEST)
 
     def opened(seen: Sequence[Sizes], labels: Labels, name: str, is_element: bool) -> Iterator[int]:

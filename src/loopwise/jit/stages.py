@@ -51,4 +51,4 @@ class Staged:
                 return None
             return {name: results[name] for name in outputs}
 
-        return binding._replace(call=call)
+        return binding._replace(call=call, call_into=None)

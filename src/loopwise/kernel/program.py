@@ -190,6 +190,8 @@ class Program(Printable):
     # beyond is only added to, or can be computed again, so a push can be undone without saving it.
     staged: list[int] = field(default_factory=list)
     protocol: StreamProtocol | None = None
+    # By output, an input whose very memory it may be given, if their shapes are equal.
+    shareable: dict[str, str] = field(default_factory=dict)
 
     def most(self, size: Dim) -> int:
         """The largest value of a size that is static, or depends on the controls of a stream."""

@@ -26,7 +26,7 @@ class Argument(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...] | Array  # An array of int64 is read afresh in each call.
     value: Array | None = None  # A feed with a value must equal it, and is not passed on.
-    block: Array | None = None  # Memory that is passed in place of a feed.
+    block: Array | None = None  # Memory that is passed in place of a feed or a new output.
     axis: int = -1  # Along it, a feed may have any number of frames, if all have the same.
     latest: Array | None = None  # The stream's copy of it, which stands in for it while equal.
 
@@ -101,7 +101,7 @@ def native_call(
     # Then come the count of frames, and a word for the feeds that are not passed on.
     words = np.array([*addresses, *sizes, 0, 0], np.int64)
     fed = sum(each.block is None for each in inputs)
-    fields = [0, entry, words.ctypes.data, fed, fed + len(outputs)]
+    fields = [0, entry, words.ctypes.data, fed, sum(each.block is None for each in arguments)]
     fields += [id(dict), id(np.ndarray), bridge.new_array, long_frames]
     fields += [stream.most_frames if stream else 0, words[-2:].ctypes.data]
     fields += [stream.measure, stream.journal.ctypes.data] if stream else [0, 0]

@@ -15,6 +15,7 @@ from loopwise.runtime.arenas import LEAST_LENT, arenas_of
 from loopwise.runtime.bridge import Argument, native_call
 from loopwise.runtime.machine import Library
 from loopwise.runtime.memory import Array, aligned_bytes
+from loopwise.runtime.outputs import LargeOutputs, Targets, large_outputs, recycler_of
 from loopwise.runtime.pool import PARALLEL, parallel_address
 from loopwise.runtime.state import StreamFacts
 from loopwise.runtime.support import adopt_support_objects, support_object
@@ -50,6 +51,8 @@ class Binding(NamedTuple):
     call: Callable[[object], dict[str, Array] | int | None]
     messages: tuple[str, ...]
     arena_bytes: int
+    # As `call`, but some outputs may be written straight to the arrays that are given for them.
+    call_into: Callable[[object, Targets], dict[str, Array] | int | None] | None = None
 
 
 class _Measured(NamedTuple):
@@ -70,6 +73,7 @@ class Executable:
     uses_threads: bool
     fixed: Mapping[str, Array] = field(default_factory=dict)  # Feeds whose values are compiled in.
     stream: StreamFacts | None = None
+    shareable: Mapping[str, str] = field(default_factory=dict)  # As in `Program`.
 
     @cached_property
     def library(self) -> Library:
@@ -96,17 +100,23 @@ class Executable:
         if (run := self._run_on(feeds)) is None:
             return None
         borrows = bool(run.sizes) and run.arena_bytes >= LEAST_LENT
+        large, unset = {each.name for each in large_outputs(run.outputs)}, np.empty(0)
+        outputs = [x._replace(block=unset) if x.name in large else x for x in run.outputs]
         native = native_call(
             self.library.addresses[RUN],
             (aligned_bytes(0 if borrows else run.arena_bytes), self.weights.block),
             run.inputs,
-            run.outputs,
+            outputs,
             run.sizes,
             long_frames=-1 if run.sizes or self.work > LONG_RUN else 0,
             owner=(self.library, self.weights),
         )
         call = arenas_of(self).lending(native, run.arena_bytes) if borrows else native.call
-        return Binding(call, self.messages, run.arena_bytes)
+        if not large:
+            return Binding(call, self.messages, run.arena_bytes)
+        words = native.words[2 + len(self.inputs) :]
+        placing = LargeOutputs(call, words, run.inputs, outputs, self.shareable, recycler_of(self))
+        return Binding(placing.call, self.messages, run.arena_bytes, placing.call)
 
     def _run_on(self, feeds: Mapping[str, Array]) -> _Measured | None:
         for name, array in self.fixed.items():

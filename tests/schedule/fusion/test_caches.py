@@ -85,10 +85,11 @@ def test_one_row_fills_its_vectors_although_the_first_cache_was_short(target):
 
 
 @pytest.mark.parametrize("is_merged", [False, True])
-def test_a_growing_cache_is_compiled_three_times(is_merged):
+@pytest.mark.parametrize("first", [1, 5])
+def test_a_growing_cache_is_compiled_three_times(is_merged, first):
     model = decoders.merged_decoder() if is_merged else decoders.decoder()
     compiled = lw.compile(model, cache=False)
-    for prompt in (5, 7, 3):
+    for prompt in (first, 7, 3):
         held = 0
         for tokens in (prompt, 1, 1, 1, 1):
             feeds = step_feeds(tokens, held)

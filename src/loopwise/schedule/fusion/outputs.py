@@ -3,7 +3,7 @@
 for t: stack[t] = h;  y[i] = stack[i]    =>    for t: y[t] = h
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container
 
 from loopwise.graph import Dim, Symbol, dims
@@ -45,6 +45,27 @@ def write_through(commands: list[Command]) -> None:
     drop_copies(commands, readers)
     for kernel in kernels(commands) if homes else ():
         kernel.change_loads(lambda load: homes[load.tensor](load) if load.tensor in homes else load)
+
+
+def shareable_ports(commands: list[Command]) -> dict[str, str]:
+    """By output, the input that it may lie in: one that is only ever read to start it as a copy."""
+    users: defaultdict[Tensor, list[Command]] = defaultdict(list)
+    for kernel in kernels(commands):
+        for tensor in {access.tensor for access in kernel.accesses}:
+            users[tensor].append(kernel)
+    found = {}
+    for command in commands:
+        match command:
+            case Kernel(targets=[Load(args=()) as target], values=[Load(args=()) as value]) if (
+                _has_role(target.tensor, Role.OUTPUT)
+                and _has_role(value.tensor, Role.INPUT)
+                and users[value.tensor] == users[target.tensor][:1] == [command]
+                and target.index == value.index
+                and dims.product(map(extent, command.loops)) == dims.product(value.tensor.shape)
+                and set(value.position) - {0} == set(command.loops)
+            ):
+                found[target.tensor.origin] = value.tensor.origin
+    return found
 
 
 def _has_role(tensor: Tensor, role: Role) -> bool:

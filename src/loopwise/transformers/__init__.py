@@ -1,0 +1,1 @@
+"""Stands in for `onnxruntime.transformers`, as far as optimum needs it to run a model."""
