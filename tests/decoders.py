@@ -21,6 +21,11 @@ _ATTEND = """
 UPDATES = {
     "Concat": "{out} = Concat<axis=2>({past}, {new})",
     "TensorScatter": "{out} = TensorScatter({past}, {new}, at)",
+    # As PyTorch exports `index_copy`.
+    "ScatterND": """{out}a = Transpose<perm=[2,0,1,3]>({past})
+        {out}b = Transpose<perm=[2,0,1,3]>({new})
+        {out}i = Unsqueeze(at, nought)  {out}c = ScatterND({out}a, {out}i, {out}b)
+        {out} = Transpose<perm=[1,2,0,3]>({out}c)""",
     "ScatterElements": """{out}s = Shape({new})  {out}i = Expand(at, {out}s)
         {out} = ScatterElements<axis=2>({past}, {out}i, {new})""",
 }
@@ -49,6 +54,17 @@ def _outputs(suffix=""):
 
 def decoder(update="Concat"):
     return _model(_layer(update), _outputs())
+
+
+def standard_decoder():
+    body = 'y, present_k, present_v = Attention<is_causal=1>(q, k, v, "", past_k, past_v)'
+    return _model(body, _outputs())
+
+
+def cross_decoder():
+    """The caches are only read, and passed on."""
+    body = "present_k = Identity(past_k)  present_v = Identity(past_v)"
+    return _model(body + _ATTEND.format(k="past_k", v="past_v", y="y"), _outputs())
 
 
 def stacked_decoder(update="Concat"):

@@ -134,7 +134,7 @@ def test_an_output_may_overlap_an_input_that_is_read_later(size, shift):
 
 
 @pytest.mark.parametrize("held", [8, 1500])
-@pytest.mark.parametrize("name", ["TensorScatter", "ScatterElements", "branching"])
+@pytest.mark.parametrize("name", ["TensorScatter", "ScatterND", "branching"])
 def test_one_buffer_is_both_past_and_present(name, held, monkeypatch):
     model = decoders.branching_decoder() if name == "branching" else decoders.decoder(name)
     session, copied = session_of(lw, model), []

@@ -96,17 +96,24 @@ def _dense(feed: Any, wanted: Input) -> Any:
         raise FeedError(f'The feed for "{wanted.name}" is not an array: {error}') from error
     if wanted.dtype.hasobject and array.dtype.kind in "UST":
         array = (np.char.decode(array) if array.dtype.kind == "S" else array).astype(object)
-    given = f"{array.dtype}{list(array.shape)}"
-    problem = f'The feed for "{wanted.name}" is {given}, but the model takes {wanted}'
+    dtype, shape = array.dtype, array.shape
+
+    def misfit(remedy: str) -> FeedError:
+        # Only now, since naming a type takes longer than all the checks.
+        return FeedError(
+            f'The feed for "{wanted.name}" is {dtype}{list(shape)}, but the model takes {wanted}.'
+            f"\n  {remedy}"
+        )
+
     if _in_native_order(array.dtype) != wanted.dtype and not _is_plain_fit(feed, array, wanted):
-        raise FeedError(f"{problem}.\n  Convert it with .astype(np.{wanted.dtype}).")
+        raise misfit(f"Convert it with .astype(np.{wanted.dtype}).")
     array = as_scalar(array, wanted.shape)
     if wanted.shape is not None:
         if array.ndim != len(wanted.shape):
-            raise FeedError(f"{problem}.\n  It needs {len(wanted.shape)} dimensions; reshape it.")
+            raise misfit(f"It needs {len(wanted.shape)} dimensions; reshape it.")
         for axis, (size, declared) in enumerate(zip(array.shape, wanted.shape, strict=True)):
             if isinstance(declared, int) and size != declared:
-                raise FeedError(f"{problem}.\n  Axis {axis} must have size {declared}, not {size}.")
+                raise misfit(f"Axis {axis} must have size {declared}, not {size}.")
     return np.require(array, wanted.dtype, ["C", "A", "E"]).view(wanted.dtype)
 
 

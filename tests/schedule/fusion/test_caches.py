@@ -17,6 +17,8 @@ HELD = 1000
 CACHES = 2 * GROUPS * HELD * WIDTH
 MODELS = {
     **{update: decoders.decoder(update) for update in UPDATES},
+    "standard": decoders.standard_decoder(),
+    "cross": decoders.cross_decoder(),
     "stacked": decoders.stacked_decoder(),
     "stacked scatters": decoders.stacked_decoder("TensorScatter"),
     "branching": decoders.branching_decoder(),

@@ -15,6 +15,7 @@ from loopwise.kernel.tensors import Buffer, Role, Tensor
 from loopwise.ops import definition
 from loopwise.ops.control import Conditional
 from loopwise.ops.operands import shape_of
+from loopwise.ops.reshaping import Reshaping, Transpose
 
 _UPDATES = ("Concat", "TensorScatter", "ScatterND", "ScatterElements")
 _LONGEST_CHAIN = 12
@@ -60,8 +61,11 @@ class AttendedCaches:
             yield from ((side.outputs[node.outputs.index(value)], home) for side in sides)
         elif any(x is None or x.shape is None for x in node.inputs):
             return
-        elif node.op_type == "Unsqueeze" and home.shape == value.shape:
+        elif isinstance(definition(node), Reshaping) and home.shape == value.shape:
             yield node.input(0), views.reshape(self._build, home, shape_of(node.input(0)))
+        elif node.op_type == "Transpose":
+            back = sorted(range(home.rank), key=Transpose.perm(node).__getitem__)
+            yield node.input(0), views.transpose(self._build, home, back)
         elif node.op_type == "Concat":
             axis = node.get("axis") % home.rank
             start: Dim = 0

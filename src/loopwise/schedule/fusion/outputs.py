@@ -87,7 +87,7 @@ def _axis_by_axis(copy: Kernel, target: Load, source: Load) -> Move | None:
         return None
     corner = [dims.invariant_part(at, frozenset(copy.loops)) for at in target.position]
     followed = [at - first for at, first in zip(target.position, corner, strict=True)]
-    if [at for at in followed if at != 0] != list(axes):
+    if Counter(at for at in followed if at != 0) != Counter(copy.loops):
         return None
 
     def shifted(at: Dim | Scalar, first: Dim) -> Dim | Scalar:
