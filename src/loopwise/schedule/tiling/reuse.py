@@ -17,6 +17,7 @@ class Reuse(NamedTuple):
     # Counts the times that the kernel runs, if the end of its weights is still near at the next.
     reverses_on: Symbol | None
     is_cold: bool
+    is_far: bool = False  # No cache could hold all the weights.
 
 
 def plan_reuse(commands: Sequence[Command], turn: Symbol, caches: Caches) -> dict[Kernel, Reuse]:
@@ -36,7 +37,9 @@ def plan_reuse(commands: Sequence[Command], turn: Symbol, caches: Caches) -> dic
             return Reuse(steps[kernel], is_cold=False)
         # Walked in one direction, weights that overflow a cache leave nothing of use in it.
         is_near = total > _NEAR_SHARE * caches.l2 > total - weight_bytes([kernel])
-        return Reuse(turn if is_near else None, total > _CACHED_SHARE * caches.l3)
+        return Reuse(
+            turn if is_near else None, total > _CACHED_SHARE * caches.l3, total > caches.l3
+        )
 
     return {kernel: reuse(kernel) for kernel in kernels(commands)}
 

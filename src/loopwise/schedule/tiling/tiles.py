@@ -32,6 +32,7 @@ _FAR_STORE = 8  # Cycles for each line that a transposed store fills a part of.
 _WIDENING_SHARE = 1 / 3  # Of a multiply-add. Many processors widen in other pipelines.
 _HALF_EMPTY = 2  # Cycles to discourage an odd count of 4-bit vectors, which wastes bytes.
 _TIE = 1.01  # The cost model cannot tell tiles apart that are closer.
+_FAR_TIE = 1.08  # What it is worth to hold weights beyond the caches only once.
 _LARGEST_REPAIR = 12  # Accumulators. These keep the multipliers busy, and repairs are rare.
 _MOST_ROWS = 14  # Each row of a tile may need a pointer.
 
@@ -87,7 +88,7 @@ def _tile_kernel(
     elif folds and not any(map(_is_bare_product, folds)) and not _large_tables(kernel):
         tile = search.modest_tile()
     elif profile.groups:
-        tile = _agreed_tile(kernel, search, widths)
+        tile = _agreed_tile(kernel, search, widths, reuse)
         if reuse.reverses_on and (narrow := search.cached_tile(tile, target.caches)):
             tile, reverses_on = narrow, reuse.reverses_on
         tile |= search.reduction_unrolling(tile)
@@ -114,16 +115,28 @@ def _large_tables(kernel: Kernel) -> frozenset[int]:
     return frozenset(id(t) for t in tables if t is not None and t.nbytes >= LEAST_SHARED)
 
 
-def _agreed_tile(kernel: Kernel, search: "_TileSearch", widths: _Widths) -> Tile:
-    """The best tile. A tie goes to the width at which another kernel packs the same weights."""
-    best, large = search.cheapest(), _large_tables(kernel)
-    if not large or search.vector is None:
+def _agreed_tile(kernel: Kernel, search: "_TileSearch", widths: _Widths, reuse: Reuse) -> Tile:
+    """The best tile. A tie goes to the width at which another kernel packs the same weights.
+
+    Weights beyond the caches are too large to hold twice, even for another variant of the code.
+    So they have a usual width, which costs a single row nothing: it waits for memory in any case.
+    """
+    best, large, vector = search.cheapest(), _large_tables(kernel), search.vector
+    if not large or vector is None:
         return best
-    width = widths.setdefault(large, own := best.get(search.vector, 1))
-    if width == own:
-        return best
-    alike = min(search.tiles_of_width(width), key=search.cost, default=best)
-    return alike if search.cost(alike) <= _TIE * search.cost(best) else best
+    width, tie = best.get(vector, 1), _TIE
+    rows = [axis for axis in range(search.profile.loops) if axis != vector]
+    is_one_row = all(search.counts[axis] == 1 for axis in rows)
+    if reuse.is_far and (is_one_row or not all(search.is_static[axis] for axis in rows)):
+        sums = sum(group.accumulators for group in search.profile.groups)
+        width = min(max(search.registers // 8 // sums, 1), search.counts[vector])
+        tie = math.inf if is_one_row else _FAR_TIE
+    width = widths.get(large, width)
+    if width != best.get(vector, 1):
+        alike = min(search.tiles_of_width(width), key=search.cost, default=best)
+        best = alike if search.cost(alike) <= tie * search.cost(best) else best
+    widths.setdefault(large, best.get(vector, 1))
+    return best
 
 
 class _TileSearch:

@@ -112,6 +112,8 @@ class _Widener:
         if main is weights:
             is_roomy = self.is_far or fold.product == "i16*i16"
             waits = self.estimate(uses) < _SOME_USES if is_roomy else dims.at_most(uses, _FEW_USES)
+            # Code for any number of rows shares its weights with that for a single one.
+            waits |= self.is_far and not isinstance(uses, int)
             narrow = waits and self.halve(main.buffer)
             return Load(narrow, main.index) if narrow else weights, None
         if not is_constant(weights, used):
