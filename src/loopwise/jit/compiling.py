@@ -30,6 +30,7 @@ class OrderCompiler:
         self._recipe = recipe
         self._kept: Graph | None = None
 
+    @compiling()
     def outline(self) -> ModelOutline | NeedsReference:
         """A refusal is returned, not raised, so that the cache keeps it too."""
         try:

@@ -22,7 +22,7 @@ TERMS: dict[Product, int] = {"fma": 1, "u8*i8": 4, "i8*i8": 4, "i16*i16": 2, "bf
 class Scalar(Printable):
     """An expression. Python's operators build more; `/` and `%` truncate integers, as C does."""
 
-    __slots__ = ("_reductions", "args", "dtype")
+    __slots__ = ("_below", "_reductions", "args", "dtype")
 
     def __init__(self, dtype: DType, args: tuple[Scalar, ...] = ()) -> None:
         self.dtype = dtype
@@ -33,10 +33,17 @@ class Scalar(Printable):
         return self
 
     @property
+    def below(self) -> list[Scalar]:
+        """The nodes that this one is made from. Passes ask often, and a node never changes."""
+        if not hasattr(self, "_below"):
+            self._below = _in_order(self.args, into_reductions=True)
+        return self._below
+
+    @property
     def reductions(self) -> tuple[Reduce, ...]:
-        """Those in this expression. Passes ask often, and a node never changes."""
+        """Those in this expression."""
         if not hasattr(self, "_reductions"):
-            self._reductions = tuple(n for n in walk(self.args, False) if isinstance(n, Reduce))
+            self._reductions = tuple([node for node in self.below if type(node) is Reduce])
         return self._reductions
 
     def to(self, dtype: DType) -> Scalar:
@@ -268,6 +275,18 @@ def minimum(left: Operand, right: Operand) -> Scalar:
 
 def walk(roots: Iterable[Scalar], into_reductions: bool = True) -> Iterator[Scalar]:
     """Each node once, after its arguments."""
+    roots = list(roots)
+    if not into_reductions and any(root.reductions for root in roots):
+        return iter(_in_order(roots, into_reductions))
+    order: list[Scalar] = []
+    for root in roots:
+        if root.args:
+            order += root.below
+        order.append(root)
+    return iter(order if len(roots) == 1 else dict.fromkeys(order))
+
+
+def _in_order(roots: Iterable[Scalar], into_reductions: bool) -> list[Scalar]:
     order: list[Scalar] = []
     seen: set[Scalar] = set()
     path: list[tuple[Scalar, Iterator[Scalar]]] = []
@@ -283,7 +302,7 @@ def walk(roots: Iterable[Scalar], into_reductions: bool = True) -> Iterator[Scal
                 order.append(node)
         else:
             if not path:
-                return iter(order)
+                return order
             node, rest = path.pop()
             order.append(node)
 
@@ -294,7 +313,8 @@ def transform(
     """Apply `change` to each node of `kind`, from the leaves up. Shared nodes stay shared."""
     done: dict[Scalar, Scalar] = {}
     for node in walk(roots):
-        args = tuple(map(done.__getitem__, node.args))
-        new = node if args == node.args else node.rebuilt(args)
+        new = node
+        if node.args and (args := tuple(map(done.__getitem__, node.args))) != node.args:
+            new = node.rebuilt(args)
         done[node] = change(new) if isinstance(new, kind) else new
     return [done[root] for root in roots]

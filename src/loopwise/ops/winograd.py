@@ -10,7 +10,7 @@ A tile whose inputs differ too much for that is summed the plain way: see `winog
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import cache
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from loopwise.graph.types import FLOAT32
 from loopwise.kernel import views
 from loopwise.kernel.builder import AxisTile, Builder, Tiles
 from loopwise.kernel.reductions import contract
-from loopwise.kernel.scalar import Const, Scalar, apply, as_scalar, select
+from loopwise.kernel.scalar import Const, Scalar, as_scalar, multiply_add, select
 from loopwise.kernel.small_weights import table_of
 from loopwise.kernel.tensors import Buffer, Position, Tensor
 from loopwise.kernel.views import replaced
@@ -52,34 +52,40 @@ def _transforms(tile: AxisTile) -> tuple[Array, Array, Array]:
     return np.round(inputs / scales, 9), evaluation(tile.taps) * scales, evaluation(tile.outputs).T
 
 
-def _row_of(matrix: Array, row: Dim, terms: Sequence[Scalar]) -> Scalar:
-    """One row of `matrix` times `terms`. Tiling unrolls `row`, which makes the choice free."""
+class _Row:
+    """Any one row of a matrix. Tiling unrolls its `number`, which makes the choice free."""
 
-    def add(total: Scalar, pair: tuple[float, Scalar]) -> Scalar:
-        return apply("fma", pair[1], pair[0], total)
+    def __init__(self, matrix: Array, number: Dim) -> None:
+        self.length = matrix.shape[1]
+        self._tests = list(map(as_scalar(number).equals, range(len(matrix))))
+        self._rows = matrix.tolist()
+        self._factors = {factor: Const(factor, FLOAT32) for row in self._rows for factor in row}
 
-    result = None
-    for number, factors in enumerate(matrix.tolist()):
-        (factor, first), *rest = sorted(
-            ((f, term) for f, term in zip(factors, terms, strict=True) if f),
-            key=lambda p: p[0] != 1,
-        )
-        value = reduce(add, rest, first if factor == 1 else first * factor)
-        result = value if result is None else select(as_scalar(row).equals(number), value, result)
-    assert result is not None
-    return result
+    def times(self, terms: Sequence[Scalar]) -> Scalar:
+        result, *others = (self._sum(row, terms) for row in self._rows)
+        for test, value in zip(self._tests[1:], others, strict=True):
+            result = select(test, value, result)
+        return result
+
+    def _sum(self, row: Sequence[float], terms: Sequence[Scalar]) -> Scalar:
+        pairs = ((factor, term) for factor, term in zip(row, terms, strict=True) if factor)
+        (lead, first), *rest = sorted(pairs, key=lambda pair: pair[0] != 1)
+        total = first if lead == 1 else first * self._factors[lead]
+        for factor, term in rest:
+            total = multiply_add(term, self._factors[factor], total)
+        return total
 
 
-def _combined(rows: Sequence[tuple[Array, Dim]], term: Callable[[Position], Scalar]) -> Scalar:
+def _combined(rows: Sequence[_Row], term: Callable[[Position], Scalar]) -> Scalar:
     """`term` with one row of a matrix applied along each of its axes."""
     if not rows:
         return term(())
-    (matrix, row), *rest = rows
+    row, *rest = rows
 
     def column(index: int) -> Scalar:
         return _combined(rest, lambda others: term((index, *others)))
 
-    return _row_of(matrix, row, [column(index) for index in range(matrix.shape[1])])
+    return row.times([column(index) for index in range(row.length)])
 
 
 def _transformed_weights(weights: Array, tiles: Tiles) -> Buffer:
@@ -152,7 +158,7 @@ def convolve_by_tiles(
             return padded[position]
 
         matrices = (_transforms(tile)[0] for tile in tiles.values())
-        return _combined(list(zip(matrices, at, strict=False)), sample)
+        return _combined(list(map(_Row, matrices, at)), sample)
 
     inputs = build.compute((*points, *x.shape[:2], *(a.inputs for a in axes)), input_point)
 
@@ -187,11 +193,10 @@ def convolve_by_tiles(
     def output(at: Position) -> Scalar:
         place = [a.place_of(each) for a, each in zip(axes, at[2:], strict=True)]
 
+        numbers = [at[2 + axis] // axes[axis].gap % tile.outputs for axis, tile in tiles.items()]
+
         def through(matrix_of: Callable[[AxisTile], Array]) -> Scalar:
-            rows = [
-                (matrix_of(tile), at[2 + axis] // axes[axis].gap % tile.outputs)
-                for axis, tile in tiles.items()
-            ]
+            rows = list(map(_Row, map(matrix_of, tiles.values()), numbers))
             return _combined(rows, lambda point: products[*point, *at[:2], *place])
 
         repaired = through(lambda tile: np.eye(tile.outputs))

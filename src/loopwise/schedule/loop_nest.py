@@ -121,6 +121,8 @@ def reorder_reductions(kernel: Kernel, key: Mapping[Symbol, float]) -> None:
     """Sort the axes of each reduction by `key`, the largest outermost."""
 
     def change(fold: Reduce) -> Scalar:
-        return fold.over(tuple(sorted(fold.axes, key=lambda axis: -key.get(axis, 0))))
+        axes = tuple(sorted(fold.axes, key=lambda axis: -key.get(axis, 0)))
+        return fold if axes == fold.axes else fold.over(axes)
 
-    kernel.set_roots(transform(kernel.roots, Reduce, change))
+    if key:
+        kernel.set_roots(transform(kernel.roots, Reduce, change))

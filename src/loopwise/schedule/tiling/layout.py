@@ -19,6 +19,8 @@ from loopwise.schedule.tiling.profiles import Profiler
 from loopwise.targets.target import Target
 
 _SWEEPS = 3
+_FEW_AXES = 3
+_SHORT_AXIS = 8
 
 
 def strides_of(shape: Shape, innermost: int | None) -> Shape:
@@ -82,6 +84,8 @@ def _choices(tensor: Tensor) -> list[int]:
     if not isinstance(tensor, Buffer) or not tensor.role.is_private:
         return []
     axes = [axis for axis in reversed(range(tensor.rank)) if tensor.shape[axis] != 1]
+    if len(axes) > _FEW_AXES:
+        axes[1:] = [axis for axis in axes[1:] if not dims.at_most(tensor.shape[axis], _SHORT_AXIS)]
     return axes if len(axes) > 1 else []
 
 
