@@ -297,6 +297,14 @@ CASES = {
         "float[1,T,2] x, int64[1] length",
         hundred=100,
     ),
+    "attention that gives zeros where every key is hidden": model(
+        f"{SCORES} {GAP}  far = Abs(gap)  near = Less(far, two)  high = Greater(scores, level)"
+        " seen = And(near, high)  m = Where(seen, scores, low)  out = Equal(m, low)"
+        " i = Cast<to=7>(out)  least = ReduceMin(i, third)  none = Cast<to=9>(least)"
+        " s2 = Where(near, scores, low)  w = Softmax(s2)  v = Where(none, nought, w)"
+        " y = MatMul(v, x)",
+        level=np.float32(1),
+    ),
     "attention without a softmax": model(
         f"{SCORES} {GAP}  far = Abs(gap)  near = Less(far, three)  f = Cast<to=1>(near)"
         " w = Mul(scores, f)  y = MatMul(w, x)"

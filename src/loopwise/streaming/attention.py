@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from loopwise.graph import Node, Value, dims
+from loopwise.graph.types import BOOL
 from loopwise.ops.framing import Trilu
 from loopwise.ops.matmul import MatMul
 from loopwise.ops.normalization import Softmax
@@ -42,7 +43,7 @@ def softmax(flow: Flow, node: Node) -> Sequence[Track]:
     if len(scores.lines) == 1 or axis not in scores.lines:
         return framewise(flow, node)
     _require_plain(flow, node, *scores.lines.values())
-    band = find_band(flow, node.input(0), axis, are_scores=True)
+    band = find_band(flow, node.input(0), axis, -math.inf)
     keys = flow.draft.certain(scores.lines[axis])
 
     def read(*spans: Span) -> Value:
@@ -62,14 +63,29 @@ def softmax(flow: Flow, node: Node) -> Sequence[Track]:
     return [Track(scores.type, {**scores.lines, axis: keys}, read, [scores])]
 
 
-@streams(MatMul, "Einsum", "ReduceSum", "ReduceMax")
+def _identity(node: Node) -> float | None:
+    """A term that changes nothing. The extremes of truth values are "all" and "any"."""
+    if node.op_type not in ("ReduceMax", "ReduceMin"):
+        return 0
+    x = node.input(0)
+    x = x.producer.input(0) if x.producer and x.producer.op_type == "Cast" else x
+    if BOOL in (x.dtype, node.input(0).dtype):
+        return int(node.op_type == "ReduceMin")
+    dtype = node.input(0).dtype
+    return (
+        -math.inf
+        if node.op_type == "ReduceMax" and dtype is not None and dtype.kind == "f"
+        else None
+    )
+
+
+@streams(MatMul, "Einsum", "ReduceSum", "ReduceMax", "ReduceMin")
 def over_keys(flow: Flow, node: Node) -> Sequence[Track]:
-    """A sum over time streams if one factor is zero outside a band. So does the highest score."""
+    """A sum or an extreme over time streams if nothing outside a band can change it."""
     operands = Operands(flow, node)
     summed = operands.mixed()
     pairwise = [(slot, axis) for slot, axis in summed if len(operands.tracks[slot].lines) > 1]
-    is_float = node.outputs[0].dtype is not None and node.outputs[0].dtype.kind == "f"
-    if len(pairwise) != 1 or not (is_float or node.op_type != "ReduceMax"):
+    if len(pairwise) != 1 or (nothing := _identity(node)) is None:
         return framewise(flow, node)
     (slot, axis), lines = pairwise[0], operands.lines()
     _require_plain(flow, node, *lines.values())
@@ -77,9 +93,8 @@ def over_keys(flow: Flow, node: Node) -> Sequence[Track]:
     (query,) = set(lines) - {key}
     if query not in operands.labels.results[0]:
         raise operands.refusal()
-    are_scores = node.op_type == "ReduceMax"
-    band = find_band(flow, node.input(slot), axis, are_scores=are_scores)
-    keys, nothing = flow.draft.certain(lines[key]), -math.inf if are_scores else 0
+    band = find_band(flow, node.input(slot), axis, nothing)
+    keys = flow.draft.certain(lines[key])
 
     def read(span: Span) -> Value:
         seen = _seen(flow, band, keys, span)

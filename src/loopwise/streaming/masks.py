@@ -50,7 +50,7 @@ class _Within(NamedTuple):
         return enclosures.between(is_true, not is_false, enclosures.anything(x).period)
 
 
-_FALSE, _TRUE = _Within(0, 0), _Within(1, 1)
+_FALSE, _TRUE, _NOTHING = _Within(0, 0), _Within(1, 1), _Within(-math.inf, -math.inf)
 
 
 class _Levels(NamedTuple):
@@ -80,7 +80,7 @@ class _MaskTerm(NamedTuple):
 
     @property
     def dimming(self) -> _Within:
-        if self.hides in (_FALSE, _TRUE):
+        if self.hides in (_FALSE, _TRUE, _NOTHING):
             return self.hides
         dim = _Within(-math.inf, -self.levels.showing)
         return dim if self.hides == self.levels.low else dim.negated()
@@ -147,6 +147,10 @@ def _causes(flow: Flow, node: Node, term: _MaskTerm) -> Iterator[_MaskTerm]:
         yield from (operand(0), operand(1))
     elif hides is _FALSE and kind in ("Div", "Exp"):
         yield operand(0, low if kind == "Exp" else hides)
+    elif hides is _TRUE and kind == "Equal" and np.all(arrays[1] == -math.inf):
+        yield operand(0, _NOTHING)
+    elif hides is _NOTHING and kind == "Add":
+        yield from (operand(0), operand(1))
     elif hides is _FALSE and kind == "Softmax":
         key_axis = list(flow.tracks[term.value].lines)[not term.swapped]
         yield from [operand(0, low)] * (key_axis in Softmax.axes(node))
@@ -170,13 +174,15 @@ def _keeps_frames(flow: Flow, node: Node) -> bool:
     return all(axis in unmoved or labels.operands[0][axis] is not None for axis in source.lines)
 
 
-def find_band(flow: Flow, value: Value, key_axis: int, *, are_scores: bool) -> Band:
-    """The band outside which scores are minus infinity, or weights are zero."""
+def find_band(flow: Flow, value: Value, key_axis: int, outside: float) -> Band:
+    """The band beyond which all is `outside`: minus infinity for scores, or else 0 or 1."""
+    are_scores = outside == -math.inf
     lines, refusals = flow.tracks[value].lines, []
     (query_axis,) = set(lines) - {key_axis}
     queries, keys = lines[query_axis], lines[key_axis]
     for levels in _LEVELS:
-        root = _MaskTerm(value, key_axis < query_axis, levels.low if are_scores else _FALSE, levels)
+        hides = levels.low if are_scores else _TRUE if outside else _FALSE
+        root = _MaskTerm(value, key_axis < query_axis, hides, levels)
         terms = list(_terms(flow, root))
         known = (*terms, are_scores, queries.frames, queries.length, keys.frames, keys.length)
         try:
