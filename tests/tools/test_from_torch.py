@@ -263,3 +263,25 @@ def test_bad_arguments_are_explained(change, message):
     arguments = {"module": module, "example": {"x": torch.ones(2, 3)}, "time": {"x": 0}}
     with pytest.raises(lw.LoopwiseError, match=message):
         lw.from_torch(**arguments | change)
+
+
+def test_a_codec_pads_by_its_buffers_and_mirrors_only_what_is_long_enough():
+    def forward(self, x):
+        x, length = x.transpose(1, 2), x.shape[1]
+        frames = torch.ceil((length - self.taps + self.before) / self.stride + 1).to(torch.int64)
+        after = (frames - 1) * self.stride + self.taps - self.before - length
+        if length <= max(self.before, after):
+            x = functional.pad(functional.pad(x, (0, 9)), (self.before, after), "reflect")[..., :-9]
+        else:
+            x = functional.pad(x, (self.before, after), "reflect")
+        y = functional.interpolate(self.conv(x), scale_factor=3, mode="nearest-exact")
+        return {"y": y.transpose(1, 2)}
+
+    module = module_of(forward, conv=nn.Conv1d(4, 4, 8, 2))
+    for name, number in {"taps": 8, "stride": 2, "before": 6}.items():
+        module.register_buffer(name, torch.tensor(number))
+    with pytest.warns(lw.LengthWarning, match="needs 7 frames or more"):
+        model = converted(module, 20, [7, 8, 33])
+    assert_streams(model, module, signal(27), "y")
+    with pytest.raises(lw.LoopwiseError, match="needs 7 frames or more"):
+        lw.compile(model).run({"x": noise(1, 6, 4)})

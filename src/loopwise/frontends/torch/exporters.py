@@ -28,6 +28,7 @@ from loopwise.frontends.torch.loops import Rerolling, prune_scans
 from loopwise.frontends.torch.nodes import OPSET
 from loopwise.frontends.torch.respelling import Respelling
 from loopwise.frontends.torch.rounding import round_exactly
+from loopwise.frontends.torch.scalars import KnownScalars, whole_numbers
 from loopwise.frontends.torch.sizes import Namespaces, namespaces_in, symbolic_sizes
 from loopwise.graph import Graph
 
@@ -56,10 +57,17 @@ def _program(call: ModuleCall, inputs: Tensors, axes: Mapping[str, int]) -> Any:
         {axes[name]: torch.export.Dim.DYNAMIC} if name in axes else {} for name in inputs
     )
     passing, namespaces = assertions(call, inputs), Namespaces()
+    numbers = whole_numbers(call.module)
 
     def run(inputs: Tensors) -> Tensors:
         loops = Rerolling()
-        with symbolic_sizes(namespaces, loops.builtins), loops, Respelling(), Answers(passing):
+        with (
+            symbolic_sizes(namespaces, loops.builtins),
+            loops,
+            Respelling(),
+            Answers(passing),
+            KnownScalars(call.module, numbers),
+        ):
             return loops.finished(call(inputs))
 
     while True:

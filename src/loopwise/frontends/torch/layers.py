@@ -91,7 +91,7 @@ def interpolate(
     antialias: bool = False,
 ) -> Any:
     """The exporter's own rule computes positions in floats, and gathers."""
-    if mode not in ("nearest", "linear", "bilinear", "trilinear") or antialias:
+    if mode not in ("nearest", "nearest-exact", "linear", "bilinear", "trilinear") or antialias:
         return NotImplemented
     # Only its shape is used, so it leaves the graph.
     shape = torch.nn.functional.interpolate(
@@ -101,6 +101,8 @@ def interpolate(
     attributes = {"mode": "linear", "coordinate_transformation_mode": coordinates}
     if mode == "nearest":
         attributes = {"nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
+    elif mode == "nearest-exact":
+        attributes |= {"mode": "nearest", "nearest_mode": "round_prefer_ceil"}
     scales = scale_factor
     if not isinstance(scales, Sequence):
         scales = [scales] * (input.dim() - 2)

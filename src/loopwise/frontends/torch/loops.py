@@ -51,6 +51,8 @@ class Rerolling(TorchFunctionMode):
         is_long = isinstance(stop, torch.SymInt) and varies(stop.node)
         if is_long and type(start) is type(stride) is int and stride == 1:
             return self._steps(start, stop - start)
+        if is_long and isinstance(stride, torch.SymInt):  # As when a signal is one whole segment.
+            return [start + at * stride for at in range((stop - start + stride - 1) // stride)]
         return range(*bounds)
 
     def _steps(self, first: int, count: Any) -> Iterator[TimeIndex]:

@@ -3,7 +3,8 @@
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache
+from copy import copy
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from loopwise.frontends.torch.call import ModuleCall, Tensors
 from loopwise.frontends.torch.exporters import Trace, by_export, by_tracing, summary
 from loopwise.graph import Graph, Port, Symbol, Value
 from loopwise.jit.model import compile
+from loopwise.ops.emitter import Emitter
+from loopwise.ops.operands import rank_of
 from loopwise.streaming.request import Request, require_among
 from loopwise.tools.torch.trials import InputLengths, Mismatch, Trials
 
@@ -90,7 +93,7 @@ def _checked_graph(
     So a length at which the graph is wrong is traced next.
     """
     traced: list[InputLengths] = []
-    lengths, first = trials.example, None
+    lengths, first, for_long_inputs = trials.example, None, None
     if min(lengths.values(), default=2) == 1:  # Exporters take a size of 1 to be fixed.
         lengths = next(_accepted(trials, (8, 16, 2)), lengths)
     while lengths not in traced and len(traced) < _MOST_TRACES:
@@ -98,6 +101,8 @@ def _checked_graph(
         try:
             trace = exporter(trials.call, trials.inputs(lengths), trials.axes, list(outputs))
         except LoopwiseError as error:
+            if for_long_inputs and (found := for_long_inputs()):
+                return found
             raise (first or error) from error
         _declare(trace.graph, trials, outputs)
         mismatch, refusals = _check(trace, trials)
@@ -113,11 +118,45 @@ def _checked_graph(
             )
         if mismatch is None:
             return trace.graph, refusals
+        if not first and not trace.suspects:
+            for_long_inputs = partial(_without_short_inputs, trace, trials, mismatch.lengths)
         trials.telling.append(mismatch.lengths)
         first = first or UnsupportedError(f"{_at(mismatch.lengths)}{mismatch.text}{suspects}")
         lengths = mismatch.lengths
+    if for_long_inputs and (found := for_long_inputs()):
+        return found
     assert first is not None
     raise first
+
+
+def _without_short_inputs(
+    trace: Trace, trials: Trials, wrong: InputLengths
+) -> tuple[Graph, list[str]] | None:
+    """A graph that refuses the inputs which the module treats apart for being short, if that helps.
+
+    Codecs do so where a signal is too short to be mirrored.
+    """
+    name = min(trials.example, key=trials.example.__getitem__, default="")
+    for longest in _breaks(trace, trials) if name else ():
+        if wrong[name] <= longest < trials.example[name]:
+            graph = trace.graph.clone()
+            _require_frames(graph, name, trials.axes[name], longest + 1)
+            own = copy(trials)
+            own.telling = [lengths for lengths in trials.telling if lengths[name] > longest]
+            mismatch, refusals = _check(trace._replace(graph=graph), own)
+            if mismatch is None:
+                return graph, refusals
+    return None
+
+
+def _require_frames(graph: Graph, name: str, axis: int, least: int) -> None:
+    """Reshapes an input to at least so many frames, which fails in any runtime if it has fewer."""
+    x, emit = next(value for value in graph.inputs if value.name == name), Emitter(graph)
+    uses, floor = list(x.uses), [least * (at == axis) for at in range(rank_of(x))]
+    shape = emit("Max", emit("Shape", x), floor)
+    (checked,) = emit.add("Reshape", [x, shape], {}, name=f"needs {least} frames or more")
+    for node, slot in uses:
+        emit.editor.set_input(node, slot, checked)
 
 
 def _at(lengths: InputLengths) -> str:
