@@ -2,6 +2,7 @@
 
 a model     prepare   specialize                schedule          schedule_items   generate
 a batch     prepare   specialize   pack_state   schedule          schedule_items   generate
+a decoder   prepare   specialize                compile_step      schedule_items   generate
 a stream    prepare   streaming.to_chunks       schedule_chunks   schedule_items   generate
 
 `run` runs a pass that works in place, and `passed` reports one that makes a new form. Under
@@ -41,6 +42,7 @@ from loopwise.schedule.loop_nest import collapse_loops, share_reduction_loops, s
 from loopwise.schedule.memory.planning import plan_memory, preserved_buffers
 from loopwise.schedule.memory.updates import drop_unread_fills, update_in_place
 from loopwise.schedule.program import Lowered, build_program, lower_model
+from loopwise.schedule.step import StepLayout, lower_step
 from loopwise.schedule.stream import lower_stream
 from loopwise.schedule.tiling.layout import apply_layouts, choose_layouts, trip_counts
 from loopwise.schedule.tiling.packing import pack_constants
@@ -177,8 +179,9 @@ def schedule_chunks(model: ChunkModel, options: Options, target: Target) -> Prog
         _simplify(graph, options)
         _hoist(graph, options, target)
         _use_integers(graph, options)
+    feeds = model.general.inputs[: -1 - len(model.states)]
     # After loops have given up what no step changes.
-    prelude = split_prelude(model)
+    prelude = split_prelude(model.graphs, len(feeds), {x.name for x in feeds} - {*model.inputs})
     simplify(prelude.graph, options, native=True, growth=_FOLDING_GROWTH)
     return schedule_items(lower_stream(model, prelude, options, target), options, target)
 
@@ -266,6 +269,26 @@ def compile_stream(model: ChunkModel, options: Options) -> Executable:
     target = native_target()
     program = schedule_chunks(model, options, target)
     return _generate(program, [], options, target, model.flushes_denormals)
+
+
+@compiling()
+def compile_step(
+    graph: Graph,
+    options: Options,
+    pairs: Mapping[str, str],
+    capacity: int,
+    timeless: Collection[str],
+) -> tuple[Executable, StepLayout]:
+    """Code that updates the caches among the states in place. `graph` is specialized."""
+    target = native_target()
+    _hoist(graph, options, target)
+    _use_integers(graph, options)
+    prelude = split_prelude([graph], len(graph.inputs), timeless)
+    lowered, layout = lower_step(graph, prelude, pairs, capacity, options, target)
+    program = schedule_items(lowered, options, target)
+    assert graph.context.assumptions is not None
+    conditions = list(graph.context.assumptions.nonnegative)
+    return _generate(program, conditions, options, target, options.flushes_denormals), layout
 
 
 def specialize_whole(

@@ -26,7 +26,7 @@ def cross_attention(rows):
 
 def test_the_keys_leave_the_chunks():
     chunks = to_chunks(load_graph(cross_attention(5)), Request(), Options())
-    prelude = split_prelude(chunks)
+    prelude = split_prelude(chunks.graphs, 2, ["memory"])
     assert {node.op_type for node in prelude.graph.members} == {"MatMul", "Transpose"}
     assert [node.op_type for node in chunks.steady.members].count("MatMul") == 2
 

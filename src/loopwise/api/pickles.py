@@ -27,6 +27,7 @@ _CLASSES = {
     "session": ("compat.session", "InferenceSession"),
     "chunk stream": ("jit.stream_sources", "ChunkSource"),
     "step stream": ("jit.stream_sources", "StepSource"),
+    "cache stream": ("jit.cache_source", "CacheSource"),
 }
 
 

@@ -265,7 +265,7 @@ class FunctionWriter:
             for dim in (access.stride, access.count)
         )
         offsets = offset if offset and offset.lanes > 1 else None
-        has_slack = access.buffer.role not in (Role.INPUT, Role.OUTPUT)
+        has_slack = access.buffer.role not in (Role.INPUT, Role.OUTPUT, Role.CACHE)
         shift = access.address.constant if isinstance(access.address, Expr) else access.address
         return Lanes(
             self.code,

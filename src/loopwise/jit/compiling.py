@@ -1,7 +1,6 @@
 """The compiler's side of the JIT: outlines a recipe, and compiles its orders."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 
@@ -38,6 +37,10 @@ class OrderCompiler:
         except NeedsReference as refusal:
             return NeedsReference(*refusal.args)  # Without the frames, which hold the graph.
         self._kept = graph
+        return self.outline_of(graph, key)
+
+    @staticmethod
+    def outline_of(graph: Graph, key: str | None) -> ModelOutline:
         numbers: dict[Dim, int] = {}
 
         def labels(sizes: Iterable[Dim]) -> tuple[int | None, ...]:
@@ -72,11 +75,9 @@ class OrderCompiler:
     @compiling()
     def build(self, order: Order) -> tuple[Code, Graph | None]:
         """The code of the first stage, and the graph of the later one."""
-        graph, order = self._narrowed(order)
+        graph, order = self.narrowed(order)
         stage = end_stage(graph)
-        first = pipeline.compile_graph(graph, self._recipe.options)
-        slots = tuple(s._replace(elements=order.elements.get(s.name, ())) for s in first.inputs)
-        first = replace(first, inputs=slots, fixed=order.values)
+        first = order.code_for(pipeline.compile_graph(graph, self._recipe.options))
         if not stage:
             return Code(order, first, None, ""), None
         handover = Handover([value.name for value in stage.graph.inputs], stage.outputs)
@@ -115,17 +116,18 @@ class OrderCompiler:
         add_key_input(graph)
         return graph, KEY
 
-    def _narrowed(self, order: Order) -> tuple[Graph, Order]:
+    def narrowed(self, order: Order, *, offsets_fit: bool = False) -> tuple[Graph, Order]:
         """The graph for `order`, made again if the model turns out to allow fewer sizes.
 
         It may force a size, as of channels that a file leaves open. Or it may rely on a slice at
-        a fed offset having its full length, which is then as a rule a constant.
+        a fed offset having its full length, which is then as a rule a constant. With
+        `offsets_fit`, such slices are taken to lie within their data wherever they do now.
         """
         source, self._kept = self._kept or self._prepared()[0], None
         has_offsets = any(size < 0 for sizes in order.elements.values() for size in sizes)
         try:
-            graph = self._specialized(source, order)
-            slices_fit = has_offsets and _relies_on_clamps(graph)
+            graph = self._specialized(source, order, has_offsets and offsets_fit)
+            slices_fit = has_offsets and (offsets_fit or _relies_on_clamps(graph))
         except ModelError:
             if not order.example:
                 raise

@@ -1,11 +1,12 @@
 """What the JIT asks of the compiler, and what it gets. The cache holds all of these."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
 from loopwise.jit.stages import Handover
-from loopwise.runtime.executable import LARGEST_SIZE, Executable, Sizes
+from loopwise.runtime.executable import LARGEST_SIZE, Executable, Sizes, element_sizes
 from loopwise.runtime.feeds import Input
 from loopwise.runtime.memory import Array
 
@@ -62,6 +63,11 @@ class Order(NamedTuple):
         )
         return [name for name in own | others if own.get(name) != others.get(name)]
 
+    def code_for(self, executable: Executable) -> Executable:
+        """What was compiled for this order, told which integers are sizes and which are fixed."""
+        slots = (x._replace(elements=self.elements.get(x.name, ())) for x in executable.inputs)
+        return replace(executable, inputs=tuple(slots), fixed=self.values)
+
     def with_fixed(self, places: set[int]) -> "Order":
         """The order in which these run-time sizes are fixed at their examples."""
         kept = [at for at in range(len(self.example)) if at not in places]
@@ -72,6 +78,18 @@ class Order(NamedTuple):
             for part in (self.shapes, self.elements)
         )
         return Order(shapes, elements, self.values, tuple(self.example[at] for at in kept))
+
+
+def exact_order(feeds: Mapping[str, Array], outline: ModelOutline) -> Order:
+    """The order for just these feeds."""
+    values = {
+        name: array.copy()
+        for name, array in feeds.items()
+        if name in outline.deciding and array.size <= outline.content_limit
+    }
+    shapes = {name: array.shape for name, array in feeds.items() if name not in values}
+    elements = {n: element_sizes(x) for n, x in feeds.items() if n in outline.elements}
+    return Order(shapes, elements, values)
 
 
 class Code(NamedTuple):

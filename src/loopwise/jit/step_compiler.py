@@ -103,13 +103,7 @@ class StepCompiler:
 
     def outline(self) -> tuple[dict[str, str], dict[str, Input], Feeds]:
         graph, pairs = self.step
-        declared = {each.name: each for each in declared_inputs(graph) if each.name not in pairs}
-        blank = {
-            port.name: np.empty((0, *(dims.static(value.shape) or ())), value.dtype)
-            for port, value in zip(graph.ports, graph.outputs, strict=True)
-            if port.name not in pairs.values()
-        }
-        return pairs, declared, blank
+        return pairs, *step_outline(graph, pairs)
 
     def at_rest(self) -> list[tuple[Input, Array]]:
         graph = self.step[0].clone()
@@ -137,6 +131,17 @@ class StepCompiler:
         return pipeline.compile_batch(
             steps.graph, options, steps.shapes(1), steps.pairs, steps.results, BLOCK
         )
+
+
+def step_outline(graph: Graph, pairs: Mapping[str, str]) -> tuple[dict[str, Input], Feeds]:
+    """The inputs that are fed, and no steps of each output."""
+    declared = {each.name: each for each in declared_inputs(graph) if each.name not in pairs}
+    blank = {
+        port.name: np.empty((0, *(dims.static(value.shape) or ())), value.dtype)
+        for port, value in zip(graph.ports, graph.outputs, strict=True)
+        if port.name not in pairs.values()
+    }
+    return declared, blank
 
 
 def scan(

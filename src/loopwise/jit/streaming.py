@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from loopwise.jit.cache_source import CacheSource
 from loopwise.jit.recipe import Recipe
 from loopwise.jit.stream_sources import ChunkSource, StepSource
 from loopwise.limits import model_in_memory
 from loopwise.options import CacheOption, CycleDetection, Names, Options, Precision, Shapes
+from loopwise.runtime.cache_stream import CacheStream
 from loopwise.runtime.chunk_stream import ChunkStream
 from loopwise.runtime.step_stream import StepStream
 from loopwise.runtime.stream import Stream
@@ -63,6 +65,8 @@ def stream(
     recipe = Recipe.of(model, options)
     if state is None:
         return ChunkStream(ChunkSource(recipe, request))
+    if capacity is not None:
+        return CacheStream(CacheSource(recipe, request))
     return StepStream(StepSource(recipe, request))
 
 

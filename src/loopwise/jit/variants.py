@@ -14,11 +14,11 @@ from functools import partial
 from typing import NamedTuple
 
 from loopwise.errors import LoopwiseError, RecompileWarning, UnsupportedError
-from loopwise.jit.orders import Fixing, Order, general_order
+from loopwise.jit.orders import Fixing, Order, exact_order, general_order
 from loopwise.jit.recipe import Recipe
 from loopwise.jit.stages import Run, Staged
 from loopwise.jit.supplier import Supplier, Variant
-from loopwise.runtime.executable import Binding, element_sizes
+from loopwise.runtime.executable import Binding
 from loopwise.runtime.memory import Array
 
 _MOST_VARIANTS = 16
@@ -83,14 +83,7 @@ class Variants:
         return bindings
 
     def _exact(self, feeds: Mapping[str, Array]) -> Order:
-        values = {
-            name: array.copy()
-            for name, array in feeds.items()
-            if name in self.outline.deciding and array.size <= self.outline.content_limit
-        }
-        shapes = {name: array.shape for name, array in feeds.items() if name not in values}
-        elements = {n: element_sizes(x) for n, x in feeds.items() if n in self.outline.elements}
-        return Order(shapes, elements, values)
+        return exact_order(feeds, self.outline)
 
     def _compile(self, exact: Order) -> Variant:
         """Code that fits the run which `exact` describes, and more if more is likely to come."""

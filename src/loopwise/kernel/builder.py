@@ -18,7 +18,7 @@ from loopwise.kernel.interpret import is_constant, tabulate
 from loopwise.kernel.printable import Printable
 from loopwise.kernel.program import Branch, Fail, Loop
 from loopwise.kernel.reductions import fold
-from loopwise.kernel.scalar import Const, Scalar, select
+from loopwise.kernel.scalar import Const, Scalar, apply, select
 from loopwise.kernel.small_weights import FEWEST_KEPT, narrow_load, table_of
 from loopwise.kernel.tensors import (
     PARTS_LIMIT,
@@ -54,6 +54,7 @@ class Write(Printable):
 
 Item: TypeAlias = "Computed | Assembly | Write | Loop[Item] | Branch[Item] | Fail"
 Formula: TypeAlias = Callable[[Position], Scalar]
+Place: TypeAlias = Callable[[Position], tuple[Dim | Scalar, ...]]
 Body: TypeAlias = Callable[[Dim, Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 
 
@@ -201,6 +202,25 @@ class Builder:
         """Make one store for each position of `shape`, in order. It may read its own target."""
         axes = fresh_axes(shape)
         self.items.append(Write(axes, *update(axes), self.origin, final=False, ordered=True))
+
+    def scattered(
+        self, result: Value | None, base: Tensor, values: Tensor, place_of: Place, op: str
+    ) -> Tensor:
+        """`base` with each of `values` combined into its place. `result` is what that becomes."""
+        buffer = self.scratch(base.dtype, base.shape)
+        self.write(buffer, base, final=False)
+        self.update(values, lambda at: Load(buffer, place_of(at)), op)
+        return buffer
+
+    def update(self, values: Tensor, target_of: Callable[[Position], Load], op: str) -> None:
+        """Combine each of `values` into its target, or store it there if `op` is "none"."""
+
+        def store(at: Position) -> tuple[Load, Scalar]:
+            target = target_of(at)
+            value = values[at].to(target.dtype)
+            return target, value if op == "none" else apply(op, target, value)
+
+        self.scatter(values.shape, store)
 
     def repair(self, buffer: Buffer, shape: Shape, is_wrong: Formula, formula: Formula) -> None:
         """Overwrite the few places in the first corner `shape` of `buffer` that are wrong.

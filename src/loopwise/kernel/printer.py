@@ -24,6 +24,7 @@ from loopwise.kernel.tensors import Assembly, Buffer, Computed, Load, Tensor, lo
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "=="}
 _PREFIXES = {"input": "in", "output": "out", "constant": "w", "state": "state"}
+_PREFIXES["cache"] = "cache"
 _LONGEST_OPERAND = 60  # In characters. A longer one gets a line of its own.
 
 

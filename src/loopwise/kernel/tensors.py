@@ -42,6 +42,7 @@ class Role(Enum):
     CONSTANT = "constant"
     SCRATCH = "scratch"
     STATE = "state"  # Of a stream: like scratch, but kept from run to run.
+    CACHE = "cache"  # Like an output that each run finds as the last left it, and writes in part.
 
     @property
     def is_private(self) -> bool:
@@ -50,7 +51,7 @@ class Role(Enum):
 
     @property
     def outlives_run(self) -> bool:
-        return self in (Role.OUTPUT, Role.STATE)
+        return self in (Role.OUTPUT, Role.STATE, Role.CACHE)
 
 
 class Buffer(Tensor):

@@ -10,7 +10,7 @@ from loopwise.graph.types import BOOL, FLOAT64, INT64
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, filled, view
 from loopwise.kernel.interpret import is_constant, tabulate
-from loopwise.kernel.scalar import Scalar, apply, as_scalar, select
+from loopwise.kernel.scalar import Scalar, as_scalar, select
 from loopwise.kernel.small_weights import element_at, is_small
 from loopwise.kernel.tensors import Load, Position, Tensor, fresh_axes, loop_symbols
 from loopwise.ops.base import (
@@ -132,26 +132,15 @@ def scatter_updates(
     place_of: Callable[[Position], tuple[Dim | Scalar, ...]],
 ) -> Tensor:
     """`x` with each update combined into its place, by the node's reduction."""
-
-    def scattered(base: Tensor, values: Tensor, op: str) -> Tensor:
-        result = build.scratch(base.dtype, base.shape)
-        build.write(result, base, final=False)
-
-        def update(at: Position) -> tuple[Load, Scalar]:
-            target, value = Load(result, place_of(at)), values[at].to(base.dtype)
-            return target, value if op == "none" else apply(op, target, value)
-
-        build.scatter(updates.shape, update)
-        return result
-
     reduction = node.get("reduction", "none")
     if x.dtype == BOOL:
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
     if reduction != "mean":
-        return scattered(x, updates, reduction)
+        return build.scattered(node.outputs[0], x, updates, place_of, reduction)
     wide = FLOAT64 if x.dtype.kind == "f" else INT64
-    sums = scattered(view(x.shape, lambda at: x[at].to(wide)), updates, "add")
-    counts = scattered(filled(x.shape, 1, wide), filled(updates.shape, 1, wide), "add")
+    scattered = partial(build.scattered, None, place_of=place_of, op="add")
+    sums = scattered(view(x.shape, lambda at: x[at].to(wide)), updates)
+    counts = scattered(filled(x.shape, 1, wide), filled(updates.shape, 1, wide))
 
     def mean(at: Position) -> Scalar:
         total = sums[at]

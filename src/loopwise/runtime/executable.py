@@ -83,7 +83,9 @@ class Executable:
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, bytes]]:
         """For the cache of this machine only."""
-        own = {name: item for name, item in vars(self).items() if name != "library"}
+        own = {
+            name: item for name, item in vars(self).items() if name not in ("library", "measure")
+        }
         needed = ("bridge", "pool") if self.uses_threads else ("bridge",)
         return own, {name: support_object(name) for name in needed}
 
@@ -136,13 +138,12 @@ class Executable:
         return run._replace(inputs=inputs + _exactly({**self.fixed, **sizing}))
 
     def _measure(self, shapes: Sizes, elements: Sizes) -> _Measured | None:
-        sizes = self._sizes(shapes, elements)
+        sizes = self.sizes(shapes, elements)
         if sizes is None:
             return None
         table = np.zeros(1 + sum(len(slot.shape) for slot in self.outputs), np.int64)
         words = np.array([table.ctypes.data, *sizes], np.uint64)
-        measure = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(self.library.addresses[MEASURE])
-        if measure(words.ctypes.data):
+        if self.measure(words.ctypes.data):
             return None
         arena_bytes, *dims = table.tolist()
         rest = iter(dims)
@@ -152,7 +153,19 @@ class Executable:
         inputs = [Argument(slot.name, slot.dtype, shapes[slot.name]) for slot in self.inputs]
         return _Measured(inputs, outputs, sizes, arena_bytes)
 
-    def _sizes(self, shapes: Sizes, elements: Sizes) -> list[int] | None:
+    @cached_property
+    def measure(self) -> Callable[[int], int]:
+        """The entry `MEASURE`, given the address of its words."""
+        return ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(self.library.addresses[MEASURE])
+
+    @property
+    def size_count(self) -> int:
+        return len(
+            {size for slot in self.inputs for size in slot.shape + slot.elements if size < 0}
+        )
+
+    def sizes(self, shapes: Sizes, elements: Sizes) -> list[int] | None:
+        """The run-time sizes, if the inputs have all that is fixed."""
         if shapes.keys() != {slot.name for slot in self.inputs}:
             return None
         sizes: dict[int, int] = {}

@@ -4,7 +4,7 @@ Single steps go through the native driver. A push of several runs them as one of
 which all that is not recurrent is computed for all steps at once.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
@@ -81,7 +81,7 @@ class Moment(NamedTuple):
 class StepStream(Stream):
     def __init__(self, code: StepCode, moment: Moment | None = None) -> None:
         self._code, self._declared = code, code.declared
-        self.inputs = tuple(map(_stacked, code.declared.values()))
+        self.inputs = tuple(map(stacked, code.declared.values()))
         self.output_names = tuple(code.blank)
         self._settings: dict[str, set[int]] = {}  # The values so far, also of its forks.
         self._adopt(moment or Moment(code.blank, {}))
@@ -91,19 +91,8 @@ class StepStream(Stream):
         return Moment(self._mark()[0].blank, {})
 
     def _start_from(self, state: Mapping[str, Any]) -> Moment:
-        known = {each.name: each._replace(is_optional=True) for each in self._code.at_rest()}
-        if not isinstance(state, Mapping):
-            raise FeedError(
-                f"The state must be a dictionary of arrays, not a {type(state).__name__}.\n"
-                f"  Its keys are among {quoted(known)}."
-            )
-        for name in state:
-            if name not in known:
-                raise FeedError(
-                    f'The stream has no state "{name}".{suggestion(name, known)}\n'
-                    f"  Its states are the inputs {quoted(known)}."
-                )
-        given = {name: x.copy() for name, x in checked_feeds(state, [*known.values()], {}).items()}
+        known = {each.name: each for each in self._code.at_rest()}
+        given = checked_state(state, known.values())
         shapes = tuple((name, x.shape) for name, x in given.items() if x.shape != known[name].shape)
         return self._start._replace(state=given, shapes=shapes)
 
@@ -131,13 +120,9 @@ class StepStream(Stream):
         if not (steps and is_usual and all(_is_like(feeds.get(f.name), f) for f in signature)):
             feeds, signature = self._checked(feeds)
             steps, shapes = self._steps_for(signature, shapes)
-        counts = {len(feeds[feed.name]) for feed in signature if feed.is_stacked}
-        if len(counts) > 1:
-            raise FeedError(
-                f"A push needs equally many steps of each input, but has {sorted(counts)}."
-            )
+        count = require_one_count({len(feeds[feed.name]) for feed in signature if feed.is_stacked})
         native, after = now.native if signature == now.signature else None, None
-        if 1 in counts and (executable := steps.executable()):
+        if count == 1 and (executable := steps.executable()):
             feeds = checked_feeds(feeds, self._expected(feeds), self._code.constants)
             settings = {f.name: feeds[f.name].copy() for f in signature if f.value is not None}
             native = native or NativeStream(executable, settings, most_frames=1)
@@ -147,11 +132,11 @@ class StepStream(Stream):
             outputs = native.results_of(native.call(feeds), feeds)
         else:
             given = {feed.name: feeds[feed.name] for feed in signature if feed.value is None}
-            run = steps.run_one if 1 in counts else steps.run_many
+            run = steps.run_one if count == 1 else steps.run_many
             results = run(given | steps.initial | self._state())
             after = {name: results[feeder] for name, feeder in self._code.pairs.items()}
             outputs = {name: results[name] for name in self.output_names}
-        self._adopt(Moment(_no_steps(outputs), after, signature, steps, native, shapes))
+        self._adopt(Moment(no_steps(outputs), after, signature, steps, native, shapes))
         return outputs
 
     def _steps_for(
@@ -174,9 +159,7 @@ class StepStream(Stream):
             ) from error
 
     def _expected(self, given: Mapping[str, Any]) -> list[Input]:
-        return [
-            each if _is_held(given, each) else _stacked(each) for each in self._declared.values()
-        ]
+        return expected_feeds(given, self._declared.values())
 
     def _checked(self, given: Mapping[str, Any]) -> tuple[Feeds, tuple[StepFeed, ...]]:
         feeds = checked_feeds(given, self._expected(given), self._code.constants)
@@ -186,11 +169,7 @@ class StepStream(Stream):
             is_number = not array.ndim and array.dtype.kind in "biu"
             value = int(array) if is_number and self._is_setting(name, int(array)) else None
             signature.append(StepFeed(name, array.shape[is_stacked:], is_stacked, value))
-        if not any(feed.is_stacked for feed in signature):
-            raise FeedError(
-                "No feed has an axis of steps.\n  "
-                f"Stack steps on a new axis 0, even a single one: {self.inputs[0]}."
-            )
+        require_steps([feed for feed in signature if feed.is_stacked], self.inputs)
         for feed, before in zip(signature, self._now().signature, strict=False):
             if feed.name == before.name and feed.shape != before.shape:
                 raise FeedError(
@@ -208,7 +187,7 @@ class StepStream(Stream):
         return len(seen) <= _MOST_SETTINGS
 
     def _remaining(self) -> Feeds:
-        return _no_steps(self._now().blank)
+        return no_steps(self._now().blank)
 
     def _snapshot(self) -> Moment:
         """The present moment, with a state that no push will change."""
@@ -250,11 +229,46 @@ class StepStream(Stream):
         return self._code.reduced(self._snapshot())
 
 
-def _no_steps(outputs: Feeds) -> Feeds:
+def checked_state(state: object, states: Iterable[Input]) -> Feeds:
+    """Copies of the arrays that `reset` is given."""
+    known = {each.name: each._replace(is_optional=True) for each in states}
+    if not isinstance(state, Mapping):
+        raise FeedError(
+            f"The state must be a dictionary of arrays, not a {type(state).__name__}.\n"
+            f"  Its keys are among {quoted(known)}."
+        )
+    for name in state:
+        if name not in known:
+            raise FeedError(
+                f'The stream has no state "{name}".{suggestion(name, known)}\n'
+                f"  Its states are the inputs {quoted(known)}."
+            )
+    return {name: x.copy() for name, x in checked_feeds(state, [*known.values()], {}).items()}
+
+
+def expected_feeds(given: object, declared: Iterable[Input]) -> list[Input]:
+    return [each if _is_held(given, each) else stacked(each) for each in declared]
+
+
+def require_steps(stacks: Sized, inputs: Sequence[Input]) -> None:
+    if not stacks:
+        raise FeedError(
+            "No feed has an axis of steps.\n  "
+            f"Stack steps on a new axis 0, even a single one: {inputs[0]}."
+        )
+
+
+def require_one_count(counts: set[int]) -> int:
+    if len(counts) > 1:
+        raise FeedError(f"A push needs equally many steps of each input, but has {sorted(counts)}.")
+    return counts.pop()
+
+
+def no_steps(outputs: Feeds) -> Feeds:
     return {name: array[:0].copy() for name, array in outputs.items()}
 
 
-def _stacked(declared: Input) -> Input:
+def stacked(declared: Input) -> Input:
     return declared._replace(shape=None if declared.shape is None else ("steps", *declared.shape))
 
 

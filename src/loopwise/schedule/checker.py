@@ -130,6 +130,8 @@ class _Checker:
         self.run_start, self.needed, self.spoiler = self.time, {}, None
         for cells in (self.memories[Role.SCRATCH], *map(self.cells_of, self.program.outputs)):
             cells[...] = 0
+        for cache in (each for each in self.program.outputs if each.role is Role.CACHE):
+            self.cells_of(cache)[...] = self.stamp(cache)
         if self.block(self.program.commands):
             for output in self.program.outputs:
                 if self.is_foreign(self.cells_of(output), output).any():

@@ -1,6 +1,7 @@
 """Lowers the graphs of a chunk model as one program, whose state stays in native memory."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -33,6 +34,22 @@ def lower_stream(model: ChunkModel, prelude: Prelude, options: Options, target: 
     return _StreamLowering(model, options, target).lowered(prelude)
 
 
+def lower_prelude(
+    prelude: Prelude, build: Builder, inputs: Sequence[Buffer | None], is_stale: Symbol, role: Role
+) -> dict[Value, Buffer]:
+    """Gives the buffer that stands for each of its readers."""
+    if not prelude.readers:
+        return {}
+    buffers: dict[Value, Buffer] = {}
+    with build.repeat("prelude", is_stale):
+        results = lower_graph(prelude.graph, build, inputs)
+        for value, tensor in dict(zip(prelude.graph.outputs, results, strict=True)).items():
+            build.origin = f"{value.name} (derived {len(buffers)})"
+            buffers[value] = Buffer(tensor.dtype, tensor.shape, role, build.origin)
+            build.write(buffers[value], tensor)
+    return dict(zip(prelude.readers, map(buffers.__getitem__, prelude.graph.outputs), strict=True))
+
+
 class _StreamLowering:
     def __init__(self, model: ChunkModel, options: Options, target: Target) -> None:
         self.model, growing = model, model.growing
@@ -59,7 +76,9 @@ class _StreamLowering:
 
     def lowered(self, prelude: Prelude) -> Lowered:
         model, controls = self.model, self.controls
-        self._lower_prelude(prelude)
+        self.derived = lower_prelude(
+            prelude, self.build, self.inputs, controls.is_stale, Role.STATE
+        )
         if model.steady is model.general:
             self._lower(model.steady)
         else:
@@ -81,20 +100,6 @@ class _StreamLowering:
             list(controls),
             self._protocol,
             {*caches, *(buffer.origin for buffer in self.derived.values())},
-        )
-
-    def _lower_prelude(self, prelude: Prelude) -> None:
-        if not prelude.readers:
-            return
-        build, buffers = self.build, dict[Value, Buffer]()
-        with build.repeat("prelude", self.controls.is_stale):
-            results = lower_graph(prelude.graph, build, self.inputs)
-            for value, tensor in dict(zip(prelude.graph.outputs, results, strict=True)).items():
-                build.origin = f"{value.name} (derived {len(buffers)})"
-                buffers[value] = Buffer(tensor.dtype, tensor.shape, Role.STATE, build.origin)
-                build.write(buffers[value], tensor)
-        self.derived = dict(
-            zip(prelude.readers, map(buffers.__getitem__, prelude.graph.outputs), strict=True)
         )
 
     def _lower(self, graph: Graph) -> None:

@@ -4,14 +4,14 @@ y = MatMul(x, MatMul(speaker, w))    =>    when speaker changes:  k = MatMul(spe
                                            in each chunk:         y = MatMul(x, k)
 """
 
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from loopwise.graph import Editor, Graph, Node, Port, Value, dims
+from loopwise.graph import Dim, Editor, Graph, Node, Port, Symbol, Value, dims
 from loopwise.ops import definition
 from loopwise.ops.emitter import elements
 from loopwise.rewrite.dead_code import remove_dead_code
-from loopwise.streaming.chunks import ChunkModel
 from loopwise.streaming.emitter import ChunkEmitter
 
 
@@ -20,19 +20,21 @@ class Prelude(NamedTuple):
     readers: list[Value]  # For each output: the capture that stands for it in a chunk graph.
 
 
-def split_prelude(model: ChunkModel) -> Prelude:
-    """The graphs of `model` then capture the results of the prelude."""
-    count = len(model.general.inputs) - 1 - len(model.states)
-    emit = ChunkEmitter(Graph(replace(model.general.context, sizes=set())))
-    emit.graph.inputs = [value.copy() for value in model.general.inputs[:count]]
+def split_prelude(graphs: Sequence[Graph], count: int, timeless: Collection[str]) -> Prelude:
+    """The first `count` inputs of `graphs` are the feeds. They then capture what is derived."""
+    emit = ChunkEmitter(Graph(replace(graphs[0].context, sizes=set())))
+    emit.graph.inputs = [value.copy() for value in graphs[0].inputs[:count]]
     readers = []
-    for graph in model.graphs:
+    for graph in graphs:
         feeds = zip(graph.inputs, emit.graph.inputs, strict=False)
-        timeless = {value: copy for value, copy in feeds if value.name not in model.inputs}
-        emit.copies |= timeless
-        is_worked = dict.fromkeys(timeless, False)  # Whether it is more than a view of feeds.
+        own = {x: copy for x, copy in feeds if x.name in timeless and x.known is None}
+        emit.copies |= own
+        sizes = dims.all_symbols(size for value in own for size in value.shape or ())
+        is_worked = dict.fromkeys(own, False)  # Whether it is more than a view of feeds.
         for node in graph.nodes():
-            if (works := _works_ahead(node, is_worked)) is not None:
+            if (works := _works_ahead(node, is_worked, sizes)) is not None:
+                for value in (x for x in node.inputs if x and x.known is not None):
+                    emit.copies.setdefault(value, value.copy())
                 results = emit.like(node, emit.operands_of(node))
                 emit.copies.update(zip(node.outputs, results, strict=True))
                 is_worked |= dict.fromkeys(node.outputs, works)
@@ -46,12 +48,17 @@ def split_prelude(model: ChunkModel) -> Prelude:
     return Prelude(emit.graph, readers)
 
 
-def _works_ahead(node: Node, is_worked: dict[Value, bool]) -> bool | None:
+def _works_ahead(node: Node, is_worked: dict[Value, bool], sizes: frozenset[Symbol]) -> bool | None:
     """None if `node` must stay in the chunks. Otherwise whether its results take any arithmetic."""
-    op, varying = definition(node), [x for x in node.inputs if x and not x.weights]
+
+    def is_told(numbers: Iterable[Dim] | None) -> bool:
+        return numbers is not None and dims.all_symbols(numbers) <= sizes
+
+    op, given = definition(node), (x for x in node.inputs if x and not x.weights)
+    varying = [x for x in given if x.known is None or not is_told(x.known.flat)]
     if not (op and op.pure and varying and all(x in is_worked for x in varying)):
         return None
-    if any(dims.static(value.shape) is None or value.content is not None for value in node.outputs):
+    if any(not is_told(value.shape) or value.content is not None for value in node.outputs):
         return None
     if not op.moves_data:
         return True

@@ -49,29 +49,33 @@ class AttendedCaches:
                 rows = shape_of(product.input(0))[:-1]
                 self.lengths |= dims.all_symbols(keys) - dims.all_symbols(rows)
             return True
-        found = [self._place(*part, depth + 1) for part in self._parts(node, value, home)]
+        parts = parts_of(self._build, node, value, home)
+        found = [self._place(*part, depth + 1) for part in parts]
         if any(found) and node.op_type == "If":
             self.homes[value] = home
         return any(found)
 
-    def _parts(self, node: Node, value: Value, home: Tensor) -> Iterator[tuple[Value, Tensor]]:
-        """What `value` is made of, each with its own place. Some models stack their caches."""
-        if node.op_type == "If":
-            sides = (side for side in Conditional.branches(node) if side.fault is None)
-            yield from ((side.outputs[node.outputs.index(value)], home) for side in sides)
-        elif any(x is None or x.shape is None for x in node.inputs):
-            return
-        elif isinstance(definition(node), Reshaping) and home.shape == value.shape:
-            yield node.input(0), views.reshape(self._build, home, shape_of(node.input(0)))
-        elif node.op_type == "Transpose":
-            back = sorted(range(home.rank), key=Transpose.perm(node).__getitem__)
-            yield node.input(0), views.transpose(self._build, home, back)
-        elif node.op_type == "Concat":
-            axis = node.get("axis") % home.rank
-            start: Dim = 0
-            for part in filter(None, node.inputs):
-                yield part, views.cut(self._build, home, axis, start, shape_of(part)[axis])
-                start += shape_of(part)[axis]
+
+def parts_of(
+    build: Builder, node: Node, value: Value, home: Tensor
+) -> Iterator[tuple[Value, Tensor]]:
+    """What `value` is made of, each with its own place. Some models stack their caches."""
+    if node.op_type == "If":
+        sides = (side for side in Conditional.branches(node) if side.fault is None)
+        yield from ((side.outputs[node.outputs.index(value)], home) for side in sides)
+    elif any(x is None or x.shape is None for x in node.inputs):
+        return
+    elif isinstance(definition(node), Reshaping) and home.shape == value.shape:
+        yield node.input(0), views.reshape(build, home, shape_of(node.input(0)))
+    elif node.op_type == "Transpose":
+        back = sorted(range(home.rank), key=Transpose.perm(node).__getitem__)
+        yield node.input(0), views.transpose(build, home, back)
+    elif node.op_type == "Concat":
+        axis = node.get("axis") % home.rank
+        start: Dim = 0
+        for part in filter(None, node.inputs):
+            yield part, views.cut(build, home, axis, start, shape_of(part)[axis])
+            start += shape_of(part)[axis]
 
 
 def _moves_data(node: Node) -> bool:

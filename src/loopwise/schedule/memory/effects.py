@@ -134,11 +134,13 @@ def dependences(effects: Sequence[Effects]) -> Iterator[list[int]]:
     """The earlier commands that each command must follow.
 
     Nothing moves up past a check: it may be what makes a load safe, and a stream's state must
-    not slide until all checks have passed.
+    not slide until all checks have passed. Nor does a write to a cache move down past one, which
+    would part it from its record.
     """
     writer: dict[Buffer, int] = {}
     readers: defaultdict[Buffer, list[int]] = defaultdict(list)
     check: list[int] = []
+    cached: list[int] = []  # The writes to caches since then.
     for at, each in enumerate(effects):
         earlier = check + [writer[buffer] for buffer in each.buffers if buffer in writer]
         for buffer in each.writes:
@@ -147,5 +149,7 @@ def dependences(effects: Sequence[Effects]) -> Iterator[list[int]]:
         for buffer in each.reads:
             readers[buffer].append(at)
         if each.may_fail:
-            check = [at]
+            earlier, check, cached = earlier + cached, [at], []
+        elif any(buffer.role is Role.CACHE for buffer in each.writes):
+            cached.append(at)
         yield list(dict.fromkeys(earlier))
