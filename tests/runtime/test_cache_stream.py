@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import loopwise as lw
-from loopwise.runtime.caches import BoundStep
+from loopwise.runtime.step_caches import BoundStep
 from tests import decoders
 from tests.runtime.step_models import (
     GROWING,

@@ -17,8 +17,8 @@ from loopwise.pass_runner import compiling
 from loopwise.recurrence.draws import needs_key
 from loopwise.recurrence.stages import find_cut, is_sized_throughout
 from loopwise.rewrite.specialize import fix_constants
-from loopwise.runtime.caches import CacheProgram, StateStart, past_capacity
 from loopwise.runtime.feeds import Feeds, Input
+from loopwise.runtime.step_caches import CacheProgram, StateStart, past_capacity
 from loopwise.streaming.growth import state_starts
 
 _HELD = -1  # The label of each axis that grows.

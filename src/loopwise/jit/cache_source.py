@@ -12,9 +12,9 @@ from loopwise.jit.orders import ModelOutline, exact_order
 from loopwise.jit.recipe import Recipe
 from loopwise.jit.runner import Runner
 from loopwise.runtime.cache_stream import CacheStream
-from loopwise.runtime.caches import MOST_PROGRAMS, CacheProgram, StateStart
 from loopwise.runtime.feeds import Feeds, Input
 from loopwise.runtime.fingerprint import digest
+from loopwise.runtime.step_caches import MOST_PROGRAMS, CacheProgram, StateStart
 from loopwise.runtime.step_stream import checked_state
 
 if TYPE_CHECKING:

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 
 from loopwise.errors import FeedError
-from loopwise.runtime.caches import (
+from loopwise.runtime.feeds import Feeds, Input, checked_feeds, held_scalars
+from loopwise.runtime.lockstep import Lockstep
+from loopwise.runtime.memory import Array
+from loopwise.runtime.step_caches import (
     BoundStep,
     CacheBlock,
     CacheProgram,
@@ -14,9 +17,6 @@ from loopwise.runtime.caches import (
     is_placeholder,
     past_capacity,
 )
-from loopwise.runtime.feeds import Feeds, Input, checked_feeds, held_scalars
-from loopwise.runtime.lockstep import Lockstep
-from loopwise.runtime.memory import Array
 from loopwise.runtime.step_stream import (
     checked_state,
     expected_feeds,

@@ -24,7 +24,7 @@ from loopwise.ops.operands import shape_of
 from loopwise.ops.reshaping import Reshaping
 from loopwise.ops.slicing import Pad
 from loopwise.options import Options
-from loopwise.runtime.caches import LENGTHS, Cache, is_placeholder
+from loopwise.runtime.step_caches import LENGTHS, CachePlace, is_placeholder
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.fusion.caches import AttendedCaches, parts_of
 from loopwise.schedule.program import Lowered, fast_methods, input_buffer
@@ -43,7 +43,7 @@ class StepLayout(NamedTuple):
     results: int
     records: int
     derived: int
-    caches: tuple[Cache, ...]
+    caches: tuple[CachePlace, ...]
     timeless: tuple[str, ...]
     replaced: dict[str, str]
 
@@ -315,7 +315,7 @@ class _StepBuilder(Builder):
         records = [buffer for pair in self._records.values() for buffer in pair]
         made = list(dict.fromkeys(derived.values()))
         caches = tuple(
-            Cache(
+            CachePlace(
                 each.state.name,
                 each.buffer.dtype,
                 dims.static(each.buffer.shape) or (),

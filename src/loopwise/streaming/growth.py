@@ -9,7 +9,7 @@ from loopwise.graph import Dim, Graph, Symbol, Value, dims
 from loopwise.graph.context import Proofs
 from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.rewrite.folding import fold_constants
-from loopwise.runtime.caches import Size, StateStart
+from loopwise.runtime.step_caches import Size, StateStart
 
 _FOLDING_GROWTH = 1 << 16
 _NO_REAL_LIMIT = 1 << 23  # A higher one only says that a size fits an int32 or a float32.

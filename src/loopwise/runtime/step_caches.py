@@ -55,7 +55,7 @@ def is_placeholder(shape: Sequence[object]) -> bool:
     return len(shape) > 2 and shape[0] == 0
 
 
-class Cache(NamedTuple):
+class CachePlace(NamedTuple):
     """The place of one state in a stream's block."""
 
     name: str
@@ -91,7 +91,7 @@ class CacheProgram:
     results: int  # How many are new arrays. `LENGTHS` follows them.
     records: int  # Pairs: 1 + the place in the block of each overwritten element, and its value.
     derived: int  # What the prelude makes of the feeds in `timeless`.
-    caches: tuple[Cache, ...]
+    caches: tuple[CachePlace, ...]
     timeless: tuple[str, ...]
     replaced: Mapping[str, str]  # The result that feeds each state that is no cache, if any.
     growing: tuple[tuple[str, int], ...]  # Those of these states that grow, with the axis.
@@ -121,7 +121,7 @@ class CacheProgram:
 class CacheBlock:
     """Only the pages that hold rows take memory."""
 
-    def __init__(self, caches: tuple[Cache, ...], states: Mapping[str, Array]) -> None:
+    def __init__(self, caches: tuple[CachePlace, ...], states: Mapping[str, Array]) -> None:
         self.caches = caches
         self.data = sparse_bytes(max((each.offset + each.nbytes for each in caches), default=0))
         self.calls = [0]  # Its one element counts the steps that have begun.
@@ -132,7 +132,7 @@ class CacheBlock:
             if state.view(f"u{state.itemsize}").any():
                 self._view(cache, state.shape)[...] = state
 
-    def _view(self, cache: Cache, shape: Sequence[int]) -> Array:
+    def _view(self, cache: CachePlace, shape: Sequence[int]) -> Array:
         whole = np.ndarray(cache.room, cache.dtype, self.data.data, cache.offset)
         held: Any = (*map(slice, shape), ...)
         part: Array = whole[held]
