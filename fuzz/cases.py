@@ -72,13 +72,15 @@ def _cell(seed, choose):
 def _over_time(model, feeds, choose):
     time = {name: x.ndim - 1 for name, x in feeds[0].items()}
     request = {"time": time, "chunk": choose.choice((None, None, 12, 24, 48))}
+    if choose.random() < 1 / 3:  # Long pushes then run many chunks at once.
+        request["capacity"] = 1000
     return Case(
         choose.choice(("stream", "stream", "stream", "to_streaming")), model, feeds, request
     )
 
 
 def _layers_over_time(seed, choose):
-    model = StreamingNetwork(seed).model
+    model = StreamingNetwork(seed, may_be_unlimited=True).model
     # ONNX Runtime pools too short an input against the standard.
     pools = any(node.op_type.endswith("Pool") for node in model.graph.node)
     lengths = [choose.randint(60 if pools else 1, 150), 144, choose.choice((72, 216, 432))]

@@ -10,7 +10,8 @@ CHANNELS = 2
 class Network:
     """Weights are far from zero, so that the outermost frame of each window shows."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, may_be_unlimited=False):
+        self.may_be_unlimited = may_be_unlimited
         self.random = np.random.default_rng(seed)
         self.nodes, self.weights = [], []
         x = "x"
@@ -165,7 +166,8 @@ def attention(net, x):
     size, numbers = net.pick(1, 1, 2, 3), positions(net, x)
     blocks = net("Div", numbers, size)
     gap = net("Sub", net("Unsqueeze", blocks, [1]), blocks)
-    seen = net("And", net("Less", gap, net.number(1, 4)), net("Greater", gap, -net.number(1, 3)))
+    behind = net.number(1, 4) << 20 * (net.may_be_unlimited and net.number(0, 1))
+    seen = net("And", net("Less", gap, behind), net("Greater", gap, -net.number(1, 3)))
     rows = net("Transpose", x, perm=[0, 2, 1])
     scores = net("Tanh", net("MatMul", rows, x))
     if net.number(0, 1):

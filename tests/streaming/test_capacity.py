@@ -96,8 +96,8 @@ def test_any_cut_into_pushes_gives_the_offline_result(name):
 
 @pytest.mark.parametrize("seed", SEEDS[::2])
 def test_a_random_network_takes_many_chunks_at_once(seed):
-    source = Network(seed).model
-    lengths = Streamed(source).chunks.lengths
+    source = Network(seed, may_be_unlimited=True).model
+    lengths = Streamed(source, capacity=1000).chunks.lengths
     feeds = {"x": noise(1, 2, next(n for n in range(400, 900) if lengths.accepts(n)))}
     parts = in_pushes(lw.stream(source, capacity=1000), feeds, [0, 37, 38, 40, 51, 52], axis=2)
     assert_close(joined(parts, 2), reference(source, feeds))
