@@ -142,6 +142,23 @@ def test_grouped_attention_takes_its_mask_in_any_form(threads, compiles):
     assert in_place(run.stream) == {"k", "v"} and compiles() == 3
 
 
+@pytest.mark.parametrize("width", [6, 9])
+def test_stale_rows_reach_no_result(width):
+    model, pairs = grouped_attention(rows=9)
+    state = {name: noise(2, HEADS, 9, WIDTH, seed=at) for at, name in enumerate("kv")}
+    for cache in state.values():
+        cache[0, :, 2:], cache[1, :, 4:] = np.nan, np.inf
+    run = driven(model, pairs, state=state)
+    run.stream.reset(state)
+    for at in (1, 2):
+        mask = (np.arange(width) < np.array([[2], [4]]) + at).astype(int)
+        x = noise(2, 1, 8 * WIDTH, seed=at)
+        expected = run.expect({"x": x, "mask": mask})["y"][None]
+        assert np.isfinite(expected).all()
+        assert_close(run.stream.push({"x": x[None], "mask": mask}), {"y": expected})
+    assert in_place(run.stream) == {"k", "v"}
+
+
 def test_a_mask_that_does_not_fit_the_cache_is_explained():
     text = """g (float[T] x, float[M] mask, float[P] past) => (float[?] y, float[?] present) {
         present = Concat<axis=0>(past, x)  y = Mul(present, mask) }"""

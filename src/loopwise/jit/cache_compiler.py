@@ -17,8 +17,9 @@ from loopwise.pass_runner import compiling
 from loopwise.recurrence.draws import needs_key
 from loopwise.recurrence.stages import find_cut, is_sized_throughout
 from loopwise.rewrite.specialize import fix_constants
-from loopwise.runtime.feeds import Feeds, Input
+from loopwise.runtime.feeds import Feeds
 from loopwise.runtime.step_caches import CacheProgram, StateStart, past_capacity
+from loopwise.schedule.step import SCATTERS
 from loopwise.streaming.growth import state_starts
 
 _HELD = -1  # The label of each axis that grows.
@@ -46,8 +47,8 @@ class CacheCompiler(OrderCompiler):
         self._kept, pairs = self.step()
         return pairs
 
-    def interface(self) -> tuple[dict[str, str], dict[str, Input], Feeds, dict[str, Input], Any]:
-        """The pairs, the feeds, no steps of each output, the user's states, and the outline."""
+    def interface(self) -> tuple[Any, ...]:
+        """The attributes of a `CacheSource` that come from the model."""
         pairs, graph = self._pairs, self._source()
         inputs = {each.name: each for each in declared_inputs(graph)}
         states = {name: inputs[name] for name in self._request["state"]}
@@ -66,7 +67,8 @@ class CacheCompiler(OrderCompiler):
             and node.input(0).dtype == BOOL
         }
         outline = outline._replace(deciding={**outline.deciding, **switches})
-        return pairs, declared, blank, states, outline
+        scatters = any(node.op_type in SCATTERS for each in graph.walk() for node in each.members)
+        return pairs, declared, blank, states, outline, scatters
 
     def starts(self, ones: Mapping[str, tuple[bool, ...]], values: Feeds) -> dict[str, StateStart]:
         pairs = self._pairs

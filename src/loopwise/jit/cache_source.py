@@ -27,13 +27,16 @@ class CacheSource:
     blank: Feeds
     states: dict[str, Input]
     _outline: ModelOutline
+    _scatters: bool
 
     def __init__(self, recipe: Recipe, request: Mapping[str, Any]) -> None:
         """`request` holds the keywords of a `Request`."""
         self.recipe, self.request, self.constants = recipe, request, recipe.options.constants
         self._label = request, recipe.options.seed  # The seed is compiled in.
         interface = recipe.recall((self._label, "interface"), lambda: self._compiler.interface())
-        self.pairs, self.declared, self.blank, self.states, self._outline = interface
+        self.pairs, self.declared, self.blank, self.states, self._outline, self._scatters = (
+            interface
+        )
         self.capacity = int(request["capacity"])
         self._starts: dict[str, dict[str, StateStart]] = {}
         # By the kind of step, and how many earlier ones of that kind did not fit.
@@ -44,6 +47,14 @@ class CacheSource:
         from loopwise.jit.cache_compiler import CacheCompiler
 
         return CacheCompiler(self.recipe, self.request)
+
+    def has_caches(self) -> bool:
+        """If not, and only the batch is open, a plain stream of steps does better."""
+        inputs = (*self.declared.values(), *self.states.values())
+        is_open = any(x.shape is None or str in map(type, x.shape[1:]) for x in inputs)
+        if is_open or self._scatters or self._outline.elements:
+            return True
+        return any(start.growing for start in self._starts_for(None).values())
 
     def _kind(self, arrays: Feeds) -> tuple[dict[str, tuple[bool, ...]], Feeds]:
         """Which sizes of the feeds are 1, and the values that are compiled in."""

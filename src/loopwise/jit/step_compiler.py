@@ -1,6 +1,6 @@
 """Compiles streams over one-step models. Their steps become a Scan."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -8,25 +8,34 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwise import pipeline
-from loopwise.errors import LoopwiseError
+from loopwise.errors import LoopwiseError, UnsupportedError
 from loopwise.graph import Array, Graph, Port, Symbol, Value, dims
 from loopwise.graph.inputs import declared_inputs
 from loopwise.graph.types import INT64
 from loopwise.jit.recipe import Recipe
 from loopwise.kernel.protocol import Output
+from loopwise.ops.emitter import Emitter
 from loopwise.options import Options
 from loopwise.pass_runner import compiling
 from loopwise.recurrence.draws import add_key_state, needs_key
 from loopwise.rewrite.quantized import use_integer_products
+from loopwise.rewrite.simplify import simplify
 from loopwise.rewrite.specialize import fix_constants
 from loopwise.runtime.executable import Executable
 from loopwise.runtime.feeds import Feeds, Input
 from loopwise.runtime.lockstep import BLOCK
 from loopwise.runtime.step_stream import StateShapes, StepFeed
 from loopwise.streaming import Request
-from loopwise.streaming.chunks import ChunkModel, State
+from loopwise.streaming.chunks import ChunkModel, Growing, State
 from loopwise.streaming.denormals import may_flush_denormals
+from loopwise.streaming.fixed_room import (
+    Growth,
+    append_to_states,
+    count_in_steps,
+    suggesting_capacity,
+)
 from loopwise.streaming.lengths import Lengths
+from loopwise.streaming.shifts import slide_states
 from loopwise.streaming.steps import (
     initial_state,
     require_state_pairs,
@@ -59,27 +68,68 @@ class Scanned(NamedTuple):
         graph = pipeline.specialize_whole(self.graph, options, self.shapes(steps))
         if graph is None:
             return None
-        if options.runs("integer_products"):
-            use_integer_products(graph)
-        inputs = {value.name: value for value in graph.inputs}
-        outputs = {port.name: value for port, value in zip(graph.ports, graph.outputs, strict=True)}
-        states = [inputs.pop(name) for name in self.pairs]
-        graph.inputs = [*inputs.values(), Value("", INT64, ()), *states]
-        graph.clear_outputs()
-        for name in (*self.results, *self.pairs.values()):
-            graph.add_output(outputs[name], Port(name))
-        length = Symbol("steps")
-        return ChunkModel(
-            graph,
-            graph,
-            0,
-            steps,
-            {feed.name: 0 for feed in self.feeds if feed.is_stacked},
-            dict.fromkeys(self.results, Output(0, steps, 0, length)),
-            list(map(State.of, states)),
-            Lengths(length, (), 1, 1),
-            self.flushes_denormals,
-        )
+        stacked = [feed.name for feed in self.feeds if feed.is_stacked]
+        model = _chunk_model(graph, self.pairs, stacked, steps, options)
+        return replace(model, flushes_denormals=self.flushes_denormals)
+
+
+def _chunk_model(
+    graph: Graph, pairs: Mapping[str, str], stacked: Sequence[str], steps: int, options: Options
+) -> ChunkModel:
+    """`graph` makes so many steps. It gets the inputs and outputs of a chunk graph."""
+    inputs = {value.name: value for value in graph.inputs}
+    outputs = {port.name: value for port, value in zip(graph.ports, graph.outputs, strict=True)}
+    results = [name for name in outputs if name not in pairs.values()]
+    states = [inputs.pop(name) for name in pairs]
+    graph.inputs = [*inputs.values(), Value("", INT64, ()), *states]
+    graph.set_outputs((outputs[name], Port(name)) for name in (*results, *pairs.values()))
+    axes = slide_states(graph, states) if steps == 1 and options.runs("inplace") else {}
+    if options.runs("integer_products"):
+        use_integer_products(graph)
+    length = Symbol("steps")
+    return ChunkModel(
+        graph,
+        graph,
+        0,
+        steps,
+        dict.fromkeys(stacked, 0),
+        dict.fromkeys(results, Output(0, steps, 0, length)),
+        [State.of(state)._replace(axis=axes.get(state)) for state in states],
+        Lengths(length, (), 1, 1),
+    )
+
+
+def growing_chunks(
+    step: Graph, pairs: Mapping[str, str], growth: Growth, options: Options
+) -> ChunkModel:
+    """Single steps with static feeds, whose caches have room for all that may come."""
+    chunks = count_in_steps(step, growth)
+    simplify(step, options, native=True)
+    step.inputs.append(frames := Value("", INT64, ()))
+    append_to_states(step, pairs, growth, frames)
+    step.inputs.remove(frames)
+    emit, feeds = Emitter(step), [value for value in step.inputs if value.name not in pairs]
+    for feed in feeds:
+        stack = Value(feed.name, feed.dtype, (1, *(feed.shape or ())))
+        step.inputs[step.inputs.index(feed)] = stack
+        emit.editor.replace(feed, emit.squeeze(stack, 0))
+    for at, (port, value) in enumerate(zip(step.ports, step.outputs, strict=True)):
+        if port.name not in pairs.values():
+            if dims.static(value.shape) is None:
+                raise UnsupportedError(
+                    f'Cannot export the model: its output "{port.name}" has no fixed size.\n  '
+                    "Leave it out, with `outputs`."
+                )
+            emit.editor.set_input(step.sink, at, emit.unsqueeze(value, 0))
+    model = _chunk_model(step, pairs, [feed.name for feed in feeds], 1, options)
+    emit.editor.replace(frames, step.inputs[len(feeds)])
+    states = [
+        state._replace(axis=rate[0], growth=rate[1]) if (rate := growth.rates.get(name)) else state
+        for name, state in zip(pairs, model.states, strict=True)
+    ]
+    lengths = replace(model.lengths, capacity=growth.room)
+    growing = Growing(chunks, growth.room, 0, 1, 0)
+    return replace(model, states=states, lengths=lengths, growing=growing)
 
 
 class StepCompiler:
@@ -183,4 +233,5 @@ def scan(
             return Scanned(pipeline.prepare(scanned, options), pairs, feeds, initial, flushes)
         except LoopwiseError as error:
             errors.append(error)
-    raise errors[0]
+    with suggesting_capacity(step, pairs, {feed.name: feed.shape for feed in feeds}):
+        raise errors[0]

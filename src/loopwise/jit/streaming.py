@@ -65,8 +65,8 @@ def stream(
     recipe = Recipe.of(model, options)
     if state is None:
         return ChunkStream(ChunkSource(recipe, request))
-    if capacity is not None:
-        return CacheStream(CacheSource(recipe, request))
+    if capacity is not None and (source := CacheSource(recipe, request)).has_caches():
+        return CacheStream(source)
     return StepStream(StepSource(recipe, request))
 
 

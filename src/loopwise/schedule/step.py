@@ -32,7 +32,7 @@ from loopwise.schedule.stream import lower_prelude
 from loopwise.streaming.timeless import Prelude
 from loopwise.targets.target import ALIGNMENT, Target
 
-_SCATTERS = ("TensorScatter", "ScatterND", "ScatterElements")
+SCATTERS = ("TensorScatter", "ScatterND", "ScatterElements")
 _LONGEST_CHAIN = 300
 _USUAL_PROMPT = 64
 
@@ -138,7 +138,7 @@ def _place(build: Builder, kept: _Kept, value: Value, home: Tensor, depth: int =
     if source is kept.state or node is None or value in kept.homes or depth > _LONGEST_CHAIN:
         return source is kept.state
     parts: list[tuple[Value, Tensor]] = []
-    if node.op_type in _SCATTERS:
+    if node.op_type in SCATTERS:
         parts = [(node.input(0), home)] if node.get("reduction") != "mean" else []
     elif node.op_type == "Pad" and node.get("mode") == "constant":
         if all(before == 0 and dims.at_most(0, after) for before, after in Pad.margins(node)):
@@ -201,7 +201,7 @@ class _StepBuilder(Builder):
             return super().store(home, source)
         kept, value = self._owners[home]
         assert value.producer is not None
-        is_scatter = value.producer.op_type in _SCATTERS
+        is_scatter = value.producer.op_type in SCATTERS
 
         def place(at: Position) -> Load:
             load = home[at]

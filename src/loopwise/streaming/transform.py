@@ -15,6 +15,7 @@ from loopwise.rewrite.specialize import apply_options
 from loopwise.streaming.chunks import ChunkModel
 from loopwise.streaming.denormals import may_flush_denormals
 from loopwise.streaming.errors import StreamError
+from loopwise.streaming.fixed_room import close_steps, pad_states
 from loopwise.streaming.hops import slide_window
 from loopwise.streaming.offline import Blocked, Use, catches_up, cut_offline
 from loopwise.streaming.parts import StreamingPart, largest_part
@@ -30,30 +31,41 @@ def to_chunks(graph: Graph, request: Request, options: Options, **use: bool) -> 
     graph = in_recent_opset(graph)
     apply_options(graph, options)
     states = [value for value in graph.inputs if value.name in (request.state or ())]
-    for state in states:
+    for state in states if request.capacity is None else ():
         size_by_default(graph, state)
     # The default of a state is only its first value, so it must not be frozen.
     initial = {state: graph.defaults.pop(state) for state in states if state in graph.defaults}
     freeze_structure(graph)
     graph.defaults |= initial
     _require_free_names(graph)
-    axes = {} if request.state else time_axes(graph, request.time)
+    if request.state:
+        return _over_steps(graph, request.state, request, options, Use(**use))
+    axes = time_axes(graph, request.time)
     for value in graph.inputs:
         close_shape(value, axes.get(value.name), request.open_size)
     if request.hop is not None:
         may_lead = Use(**use).is_driven and catches_up(options)
         chunks = slide_window(graph, axes, int(request.hop), may_lead=may_lead)
         return replace(chunks, flushes_denormals=may_flush_denormals(graph))
-    if request.state:
-        graph = scan_over_steps(graph, request.state)
-        axes = time_axes(graph, None)
     try:
         return cut_offline(graph, axes, request, options, Use(**use))
     except Blocked as blocked:
         names = {value.name for node in graph.members for value in node.outputs} - {""}
         attempt = partial(_cut_part, graph, axes, request.capacity, options)
-        part = None if request.state else largest_part(blocked, names, attempt)
+        part = largest_part(blocked, names, attempt)
         raise blocked.error(*[part.advice(blocked.model.graph)] if part else []) from None
+
+
+def _over_steps(
+    step: Graph, pairs: Mapping[str, str], request: Request, options: Options, use: Use
+) -> ChunkModel:
+    growth = close_steps(step, pairs, request)
+    graph = scan_over_steps(step, pad_states(step, pairs, growth) if growth.rates else pairs)
+    try:
+        chunks = cut_offline(graph, time_axes(graph, None), request, options, use)
+    except Blocked as blocked:
+        raise blocked.error() from None
+    return replace(chunks, lengths=replace(chunks.lengths, capacity=growth.room or None))
 
 
 def _cut_part(

@@ -6,7 +6,9 @@ import onnx
 import pytest
 
 import loopwise as lw
+from tests.runtime.step_models import Driven, cached_layers, tokens
 from tests.streaming.networks import Network
+from tests.streaming.test_fixed_room import ONE_TOKEN
 from tests.support import DATA, assert_close, needs_data, noise, parse, reference
 from tests.tools.export.tools import STRICT, Instance, build, needs, succeeds
 
@@ -190,3 +192,15 @@ def test_the_callback_example(tmp_path):
         y = np.frombuffer(succeeds(tmp_path / "a.out", input=x.tobytes()), np.float32)
         expected = np.pad(reference(model, {"audio": x})["gated"].ravel(), (64 + 48, 0))
         assert_close({"y": y}, {"y": expected})
+
+
+@pytest.mark.parametrize("update", ["Concat", "TensorScatter"])
+def test_a_step_model_with_a_cache(tmp_path, update):
+    model, pairs = cached_layers(update)
+    options = {"state": pairs, "shapes": ONE_TOKEN, "capacity": 12}
+    written = lw.export(model, tmp_path, constants={"pick": [1], "at": [0]}, **options)
+    run = Driven(lw.stream(model, **options), model, pairs)
+    steps = [tokens(1, at) | {"at": np.array([0])} for at in range(12)]
+    expected = np.stack([run.expect(step)["y"] for step in steps])
+    y = piped(written, np.stack([step["x"] for step in steps]))
+    assert_close({"y": y.reshape(expected.shape)}, {"y": expected})

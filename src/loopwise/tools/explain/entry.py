@@ -89,7 +89,11 @@ def explain(
             keywords.update(time=time, chunk=chunk, hop=hop, state=state, capacity=capacity)
             opened = stream(model, **keywords)
             fed = _one_push(opened.inputs, given, request, chunks, options)
-            run = _steady_push(opened, fed, None if state else chunks)
+            if state and capacity:
+                run: Run = partial(_push_or_restart, opened, fed)
+                run()
+            else:
+                run = _steady_push(opened, fed, None if state else chunks)
         else:
             compiled = compile(model, **keywords)
             axes = _evident_time(streaming)
@@ -175,6 +179,15 @@ def _one_push(
 
 def _is_setting(stacked: Input) -> bool:
     return stacked.dtype.kind in "biu" and len(stacked.shape or ()) == 1
+
+
+def _push_or_restart(opened: Stream, fed: Feeds) -> None:
+    """The same feeds may not fit a cache that has grown."""
+    try:
+        opened.push(fed)
+    except FeedError:
+        opened.reset()
+        opened.push(fed)
 
 
 def _steady_push(opened: Stream, fed: Feeds, chunks: ChunkModel | None) -> Run:

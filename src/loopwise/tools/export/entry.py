@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from loopwise import pipeline
 from loopwise.codegen.driver import Driver
 from loopwise.codegen.program import ModuleGenerator
@@ -14,7 +16,7 @@ from loopwise.errors import OptionError, UnsupportedError, quoted
 from loopwise.frontends.snapshot import path_of
 from loopwise.frontends.sources import ModelSource
 from loopwise.graph import Array, Graph, dims
-from loopwise.jit.step_compiler import scan
+from loopwise.jit.step_compiler import growing_chunks, scan
 from loopwise.kernel.program import Program
 from loopwise.limits import model_in_memory
 from loopwise.options import CycleDetection, Names, Options, Precision, Shapes
@@ -25,8 +27,8 @@ from loopwise.rewrite.deciding import deciding_inputs
 from loopwise.rewrite.expansion import NeedsReference
 from loopwise.runtime.step_stream import StepFeed
 from loopwise.streaming import ChunkModel, Request, to_chunks
-from loopwise.streaming.request import close_shape
-from loopwise.streaming.steps import require_state_pairs, size_by_default
+from loopwise.streaming.fixed_room import close_steps
+from loopwise.streaming.steps import initial_state, require_state_pairs
 from loopwise.targets.catalog import export_target
 from loopwise.targets.target import Target
 from loopwise.tools.export.example import example
@@ -144,9 +146,14 @@ def _steps_in_chunks(
     require_state_pairs(step, pairs)
     if needs_key(step):
         pairs |= add_key_state(step, options.seed or 0)
-    for value in step.inputs:
-        size_by_default(step, value)
-        close_shape(value, None, None)
+    growth = close_steps(step, pairs, request)
+    if growth.rates:
+        if (request.chunk or 1) != 1:
+            raise OptionError("A state that grows is exported for single steps. Leave out `chunk`.")
+        inputs = {value.name: value for value in step.inputs}
+        empty = np.zeros(0)
+        first = [empty if x in growth.rates else initial_state(step, inputs[x]) for x in pairs]
+        return growing_chunks(step, pairs, growth, options), first
     fed = (value for value in step.inputs if value.name not in pairs)
     feeds = tuple(StepFeed(v.name, dims.static(v.shape) or (), True, None) for v in fed)
     steps = scan(step, pairs, feeds, options)

@@ -152,7 +152,8 @@ def _stream_calls(interface: Interface, facts: StreamFacts, initial: Sequence[Ar
     results = [name for pair in zip(outputs, ranges, strict=True) for name in pair]
     image = np.zeros(facts.state_bytes, np.uint8)
     for view, state in zip(state_views(facts.states, image), initial, strict=False):
-        view[...] = state
+        if view.size:  # A cache starts empty.
+            view[...] = state
     image = np.trim_zeros(image[: facts.saved_bytes], "b")
     return _llvm(
         "stream.ll",
