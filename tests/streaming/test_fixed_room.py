@@ -36,6 +36,20 @@ def test_streaming_onnx_is_exact_up_to_its_capacity(update, chunk):
         assert streamed.exact == [at < 7 // chunk for at in range(len(calls))]
 
 
+def test_grouped_attention_streams_with_a_cache_and_a_mask_of_full_length():
+    model, pairs = grouped_attention()
+    state = dict.fromkeys(pairs, np.zeros((1, HEADS, 5, WIDTH), np.float32))
+    shapes = {"x": [1, 1, None], "mask": [1, 5]} | {name: x.shape for name, x in state.items()}
+    feeds = {"x": noise(5, 1, 1, 8 * WIDTH), "mask": np.tri(5, dtype=np.int64)[:, None]}
+    run, calls = (
+        Driven(None, model, pairs, state),
+        Streamed(model, shapes, state=pairs).calls(feeds),
+    )
+    for at, results in enumerate(islice(calls, 5)):
+        expected = run.expect({name: x[at] for name, x in feeds.items()})
+        assert_close(results, {"y": expected["y"][None]})
+
+
 @pytest.mark.parametrize("model", [cached_layers("Concat"), grouped_attention()])
 def test_without_a_capacity_the_refusal_suggests_one(model, tmp_path):
     model, pairs = model

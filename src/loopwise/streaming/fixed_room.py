@@ -84,9 +84,9 @@ def _close_states(step: Graph, pairs: Mapping[str, str], capacity: int) -> Growt
     if unsized := [name for name, shape in sizes.items() if shape is None]:
         if axes:
             raise OptionError(
-                f"The feeds of a streaming model have static shapes, but {quoted(unsized)} have "
-                "open ones.\n  Fix them in `shapes`, for one token a step. A feed that grows with "
-                f"the cache, such as a mask, cannot be fixed.\n  {_ADVICE}"
+                "The feeds of a streaming model have static shapes, but a size is open in "
+                f"{quoted(unsized)}.\n  Fix it in `shapes`, for one token a step. A feed that "
+                f"grows with the cache, such as a mask, cannot be fixed.\n  {_ADVICE}"
             )
         return Growth({}, 0)
     for state in (value for value in step.inputs if value.name in pairs):

@@ -130,6 +130,8 @@ def _agreed_tile(kernel: Kernel, search: "_TileSearch", widths: _Widths, reuse: 
     if reuse.is_far and (is_one_row or not all(search.is_static[axis] for axis in rows)):
         sums = sum(group.accumulators for group in search.profile.groups)
         width = min(max(search.registers // 8 // sums, 1), search.counts[vector])
+        if any(each.registers > 1 for operands in search.operands for each in operands):
+            width = 1  # A whole block of words takes the registers that more vectors would need.
         tie = math.inf if is_one_row else _FAR_TIE
     width = widths.get(large, width)
     if width != best.get(vector, 1):
