@@ -29,6 +29,7 @@ class Stored(NamedTuple):
     axis: int  # Of time, in `x`.
     out_axis: int
     pushed: int  # The frames that the stored stream has taken.
+    since: int = 1  # The first version that could store it.
 
     def frames(self, start, stop=None):
         return self.x.take(range(start, stop or self.x.shape[self.axis]), self.axis)
@@ -82,6 +83,17 @@ CELL = parse(
     w=wave(3, 4),
     u=wave(4, 4),
 )
+DECODER = parse(
+    """g (float[1, T, 4] x) => (float[1, T, 4] y) {
+        q = MatMul(x, w)  k = Transpose <perm = [0, 2, 1]> (x)  scores = MatMul(q, k)
+        p = Trilu <upper = 0> (scores)  y = MatMul(p, x) }""",
+    w=wave(4, 4),
+)
+GROWING = parse(
+    """g (float[1, 4] x, float[P, 4] h) => (float[1, 4] y, float[?, 4] next) {
+        next = Concat <axis = 0> (h, x)  scores = Gemm <transB = 1> (x, next)
+        p = Softmax(scores)  y = MatMul(p, next) }"""
+)
 
 STORED = {
     "convolutions": Stored(CONVOLUTIONS, {"chunk": 4}, wave(2, 2, 90), 2, 2, 43),
@@ -91,6 +103,10 @@ STORED = {
     "phases": Stored(PHASES, {"chunk": 8}, wave(1, 100), 1, 1, 45),
     "hop": Stored(WINDOW, {"time": {"x": 2}, "hop": 3}, wave(1, 1, 60), 2, 0, 25),
     "state": Stored(CELL, {"state": {"h": "next"}}, wave(20, 1, 3), 0, 0, 7),
+    "derived_cache": Stored(DECODER, {"capacity": 48}, wave(1, 40, 4), 1, 1, 17, since=3),
+    "step_cache": Stored(
+        GROWING, {"state": {"h": "next"}, "capacity": 24}, wave(20, 1, 4), 0, 0, 7, since=3
+    ),
 }
 
 if __name__ == "__main__":

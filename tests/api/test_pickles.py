@@ -173,15 +173,17 @@ def expected_results(case):
         windows = (case.frames(n, n + 12) for n in range(0, case.x.shape[2] - 11, 3))
         return np.concatenate([reference(case.model, {"x": x})["y"] for x in windows])
     if "state" in case.keywords:
-        steps = [{"next": np.zeros((1, 4), np.float32)}]
+        steps = [{"next": np.zeros((0 if "capacity" in case.keywords else 1, 4), np.float32)}]
         for x in case.x:
             steps.append(reference(case.model, {"x": x, "h": steps[-1]["next"]}))
         return np.stack([step["y"] for step in steps[1:]])
     return reference(case.model, {"x": case.x})["y"]
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
-@pytest.mark.parametrize("name", STORED)
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [(name, each) for name, case in STORED.items() for each in range(case.since, VERSION + 1)],
+)
 def test_a_stored_stream_goes_on_exactly(name, version, moved):
     case, axis = STORED[name], STORED[name].out_axis
     given = lw.stream(case.model, **case.keywords).push({"x": case.frames(0, case.pushed)})["y"]

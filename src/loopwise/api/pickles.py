@@ -17,7 +17,7 @@ from loopwise.jit.recipe import Recipe
 from loopwise.options import Options
 from loopwise.runtime.memory import Array
 
-VERSION = 2
+VERSION = 3
 
 Record: TypeAlias = dict[str, Any]
 Reduced: TypeAlias = tuple[Callable[[Record], Any], tuple[Record]]
