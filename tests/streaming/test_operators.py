@@ -222,6 +222,10 @@ CASES = {
         w=noise(1, 4, 3),
         u=noise(4, 1, 3),
     ),
+    "a part of a list, and a type taken from it": model(
+        "parts = SplitToSequence<axis=2>(x, one)  a = SequenceAt(parts, one)"
+        " b = CastLike(three, a)  y = Mul(a, b)"
+    ),
     "an old opset": model(
         'z = Pad<pads=[0,0,2,0,0,1], mode="edge">(x)  c = Conv(z, w)'
         " y = Slice<starts=[1], ends=[-1], axes=[2]>(c)",

@@ -22,8 +22,8 @@ def aligned_bytes(size: int) -> Array:
     return block[start : start + size]
 
 
-def sparse_bytes(size: int) -> Array:
-    """As `aligned_bytes`, but only the small pages that are touched take memory."""
+def sparse_bytes(size: int, dense: int = 0) -> Array:
+    """As `aligned_bytes`, but past the first `dense`, only pages that are touched take memory."""
     try:
         pages = mmap.mmap(-1, size + 2 * SLACK, mmap.MAP_PRIVATE)
     except OSError:
@@ -31,6 +31,7 @@ def sparse_bytes(size: int) -> Array:
     if hasattr(mmap, "MADV_NOHUGEPAGE"):
         with suppress(OSError):  # The system has no huge pages.
             pages.madvise(mmap.MADV_NOHUGEPAGE)
+            pages.madvise(mmap.MADV_HUGEPAGE, 0, dense)
     return np.frombuffer(pages, np.uint8, size, SLACK)
 
 

@@ -31,8 +31,10 @@ class NativeStream:
         assert executable.stream is not None
         self.executable, self.facts = executable, executable.stream
         self._settings, self._most_frames = settings or {}, most_frames
-        allocate = aligned_bytes if self.facts.capacity is None else sparse_bytes
-        self._state = allocate(self.facts.state_bytes)
+        is_sparse = self.facts.capacity is not None
+        allocate = sparse_bytes if is_sparse else aligned_bytes
+        size, dense = self.facts.state_bytes, self.facts.saved_bytes + self.facts.prelude_bytes
+        self._state = sparse_bytes(size, dense) if is_sparse else aligned_bytes(size)
         self._controls = control_words(self._state)
         self._controls[WAITING] = self.facts.lead
         self._untouched: dict[int, Array] = {}  # States that `resume` gave, and the block lacks.

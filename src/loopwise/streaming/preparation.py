@@ -9,7 +9,7 @@ from loopwise.frontends.onnx.upgrades_to_13 import TO_OPSET_13
 from loopwise.graph import Graph, Symbol, Value
 from loopwise.ops import definition
 from loopwise.ops.operands import shape_of
-from loopwise.recurrence import convert_to_scans, resolve_delays
+from loopwise.recurrence import convert_to_scans, standardize_loops
 from loopwise.rewrite.dead_code import remove_dead_code
 from loopwise.rewrite.expansion import expand_functions
 from loopwise.rewrite.folding import fold_constants
@@ -50,7 +50,7 @@ def freeze_structure(graph: Graph) -> None:
 
 def settle(graph: Graph, time: TimeAxis | None = None) -> None:
     """Infer every shape, and leave only operators that have a definition or are opaque."""
-    resolve_delays(graph)
+    standardize_loops(graph, for_file=True)
     expand_functions(graph)
     restore_phases(graph)
     fold = partial(fold_constants, graph, _FOLDING_GROWTH, for_file=True)

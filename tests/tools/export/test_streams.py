@@ -8,6 +8,7 @@ import pytest
 import loopwise as lw
 from tests.runtime.step_models import Driven, cached_layers, tokens
 from tests.streaming.networks import Network
+from tests.streaming.test_capacity import DECODERS
 from tests.streaming.test_fixed_room import ONE_TOKEN
 from tests.support import DATA, assert_close, needs_data, noise, parse, reference
 from tests.tools.export.tools import STRICT, Instance, build, needs, succeeds
@@ -204,3 +205,10 @@ def test_a_step_model_with_a_cache(tmp_path, update):
     expected = np.stack([run.expect(step)["y"] for step in steps])
     y = piped(written, np.stack([step["x"] for step in steps]))
     assert_close({"y": y.reshape(expected.shape)}, {"y": expected})
+
+
+@pytest.mark.parametrize("name", ["causal", "a window and the first frame"])
+def test_a_decoder_with_a_derived_cache(tmp_path, name):
+    model, x = DECODERS[name], noise(1, 12, 2)
+    written = lw.export(model, tmp_path, time={"x": 1}, capacity=12)
+    assert_close({"y": piped(written, x).reshape(x.shape)}, reference(model, {"x": x}))

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from loopwise.graph import Dim, Symbol, dims
+from loopwise.graph.types import BOOL
 from loopwise.kernel.program import Command, Kernel, Loop, blocks, kernels
 from loopwise.kernel.scalar import Reduce
 from loopwise.kernel.small_weights import narrow_load
@@ -100,6 +101,8 @@ class _Blocker:
         sizes = (self.nbytes(each.tensor) for each in first.accesses if each.data is None)
         if all(size <= self.block_bytes for size in sizes):
             return None
+        if all(target.dtype == BOOL for target in first.targets):
+            return None  # A mask serves all heads, so its chain could not be cut by them.
         for loop in first.loops:
             plans = filter(None, map(self.plan, chains(commands, loop, self.footprints)))
             best = max(plans, key=lambda plan: plan.saved_bytes, default=None)
