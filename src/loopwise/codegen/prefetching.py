@@ -1,4 +1,4 @@
-"""Prefetches the next panel of weights, a little at each step, while the rows pass over one."""
+"""Prefetches what a product reads next, where the processor would not guess it."""
 
 import math
 from collections.abc import Mapping
@@ -10,6 +10,8 @@ from loopwise.kernel.scalar import Reduce
 from loopwise.kernel.tensors import Buffer, extent
 from loopwise.targets.target import ALIGNMENT
 
+_SHORT_ROW, _LEAD = 512, 4096  # In bytes.
+
 
 def next_panel(
     kernel: Kernel,
@@ -19,7 +21,7 @@ def next_panel(
     first: Mapping[Symbol, Dim],
     copies: int,
 ) -> list[Statement]:
-    """Prefetches for `copies` steps of `fold`, in the tile at `first`, that read `weights`."""
+    """A little of the next panel of `weights`, for `copies` steps of the tile at `first`."""
     loops, axes, unroll = kernel.loops, fold.axes, kernel.tiling.unroll
     if kernel.tiling.vector not in loops:
         return []
@@ -39,3 +41,25 @@ def next_panel(
     share, line = -(-pitch // passes), ALIGNMENT // weights.dtype.itemsize
     ahead = panel + steps * pitch + done * share
     return [Prefetch(weights, ahead + offset) for offset in range(0, share * copies, line)]
+
+
+def next_rows(
+    kernel: Kernel,
+    fold: Reduce,
+    table: Buffer,
+    address: Dim,
+    first: Mapping[Symbol, Dim],
+    rows: int,
+) -> list[Statement]:
+    """Later rows of `table`, if the tile at `first` sums along `rows` short ones side by side.
+
+    That is how a query meets a cache of keys. Such reads jump back and forth within a page.
+    """
+    loop, size = kernel.loops[-1], table.dtype.itemsize
+    pitch, width = dims.stride(address, loop), dims.product(map(extent, fold.axes))
+    if rows < 2 or not isinstance(pitch, int) or pitch != width or pitch * size > _SHORT_ROW:
+        return []
+    if dims.bounds(extent(loop))[1] * pitch * size < 4 * _LEAD:
+        return []
+    ahead = dims.substitute(address, {**first, **dict.fromkeys(fold.axes, 0)}) + _LEAD // size
+    return [Prefetch(table, ahead + at) for at in range(0, rows * pitch, ALIGNMENT // size)]

@@ -1,6 +1,7 @@
 """Moves data between lanes: horizontal folds, and transposes in registers."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from loopwise.kernel.loops import Memory, Shuffle, Store
 from loopwise.kernel.scalar import Const, Scalar, apply
@@ -23,6 +24,20 @@ def fold_lanes(op: str, vector: Scalar, lanes: int) -> Scalar:
         )
         vector = apply(op, *halves)
     return vector
+
+
+def fold_lanes_of_each(op: str, vectors: Sequence[Scalar], lanes: int) -> list[Scalar]:
+    """As `fold_lanes`, in fewer steps: two vectors that have been halved share one."""
+    if len(vectors) < 4 or lanes == 1:
+        return [fold_lanes(op, vector, lanes) for vector in vectors]
+    packs, width = list(vectors), lanes
+    while width > 1:
+        width //= 2
+        low = [lane for lane in range(2 * lanes) if lane // width % 2 == 0]
+        halves = tuple(low), tuple(lane + width for lane in low)
+        pairs = zip_longest(packs[::2], packs[1::2], fillvalue=packs[-1])
+        packs = [apply(op, *(Shuffle(pair, picks, lanes) for picks in halves)) for pair in pairs]
+    return [Shuffle((packs[at // lanes],), (at % lanes,), lanes) for at in range(len(vectors))]
 
 
 def _column(first: Memory, lane: int, rows: int, width: int) -> Memory:

@@ -15,8 +15,14 @@ from typing import NamedTuple, TypeAlias
 
 from loopwise.codegen.carrying import carry_in_registers
 from loopwise.codegen.long_sums import Runs, is_summed_in_runs, plan_runs, runs_by_blocks
-from loopwise.codegen.prefetching import next_panel
-from loopwise.codegen.shuffles import fold_lanes, gather_columns, scatter_columns, tree
+from loopwise.codegen.prefetching import next_panel, next_rows
+from loopwise.codegen.shuffles import (
+    fold_lanes,
+    fold_lanes_of_each,
+    gather_columns,
+    scatter_columns,
+    tree,
+)
 from loopwise.graph import Dim, Symbol, dims
 from loopwise.graph.dims import Binary
 from loopwise.kernel.loops import (
@@ -207,7 +213,7 @@ class _Generator:
 
     def tile(self, spans: Spans) -> list[Statement]:
         tile = _TileValues(self, spans)
-        code: list[Statement] = []
+        code = self.row_prefetches(spans)
         for axes in dict.fromkeys(fold.axes for fold in self.folds):
             code += self.reduce([fold for fold in self.folds if fold.axes == axes], tile)
         return code + tile.stores()
@@ -291,8 +297,10 @@ class _Generator:
         for key, (fold, _) in wanted.items():
             totals = [grand[key], *sums[key]] if key in grand else sums[key]
             code += [Assign(total, identity(fold.op, fold.dtype)) for total in totals]
-            result = grand.get(key) or tree(fold.op, sums[key])
-            tile.values[key] = fold_lanes(fold.op, result, lanes)
+        for fold in folds:
+            keys = [key for key, (each, _) in wanted.items() if each is fold]
+            results = [grand.get(key) or tree(fold.op, sums[key]) for key in keys]
+            tile.values.update(zip(keys, fold_lanes_of_each(fold.op, results, lanes), strict=True))
         pause = _Pause(runs, hold, collect) if runs and grand else None
         code += [] if pause and scales else hold(tile.spans)
         pause = pause if scales or not pause else pause._replace(begin=lambda _: [])
@@ -308,6 +316,15 @@ class _Generator:
                     self.kernel, fold, each.buffer, self.addresses[each], first, copies
                 )
         return []
+
+    def row_prefetches(self, spans: Spans) -> list[Statement]:
+        first, code = {axis: span.first for axis, span in spans.items()}, list[Statement]()
+        for fold in self.folds if spans else ():
+            for each in fold.args if fold.is_contraction and self.vector in fold.axes else ():
+                if isinstance(each, Access) and not each.args:
+                    rows, address = spans[self.kernel.loops[-1]].copies, self.addresses[each]
+                    code += next_rows(self.kernel, fold, each.buffer, address, first, rows)
+        return code
 
     def running_tile(self, spans: Spans) -> list[Statement]:
         (fold,) = self.folds
