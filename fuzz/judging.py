@@ -257,6 +257,8 @@ def _leaves_open(node, operands, results):
     if node.op_type == "Cast" and floats and results[0].dtype.kind in "iu":
         limits, x = np.iinfo(results[0].dtype), np.trunc(np.float64(operands[0]))
         return not ((x >= limits.min) & (x < limits.max + 1.0)).all()
+    if node.op_type == "ReduceLogSumExp" and not floats:
+        return True  # The standard truncates the result, and ONNX Runtime its parts.
     if node.op_type.startswith(_THROUGH_FLOATS) and not floats:
         return any(
             (abs(np.float64(x)) >= min(2**24, np.iinfo(x.dtype).max)).any()
@@ -265,8 +267,6 @@ def _leaves_open(node, operands, results):
         )
     if node.op_type == "ReduceMean" and not operands[0].size:
         return True
-    if node.op_type == "ReduceLogSumExp" and not floats:
-        return True  # The standard truncates the result, and ONNX Runtime its parts.
     if node.op_type == "Resize" and operands[0].dtype.kind in "iu":
         # The standard does not say how an interpolated integer is rounded.
         return any(each.name == "mode" and each.s != b"nearest" for each in node.attribute)

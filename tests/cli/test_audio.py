@@ -258,6 +258,30 @@ def test_a_length_that_only_the_stream_refuses_runs_whole(run):
     assert_close({"y": heard("out.wav")}, reference(model, {"x": padded}))
 
 
+def test_unlimited_attention_streams_with_a_capacity(run):
+    model = parse(
+        """g (float[1, T] x) => (float[1, T] y) {
+            q = Transpose(x)  s = MatMul(q, x)  w = Trilu(s)  y = MatMul(x, w) }"""
+    )
+    expected = reference(model, {"x": record(length=701)[0]})
+    assert "capacity" in run(model, "in.wav -o out.npz")
+    for capacity in (701, 5000, 100):
+        printed = run(model, f"in.wav -o out.npz --capacity {capacity}")
+        assert ("whole recording" in printed) == (capacity < 701)
+        assert_close(dict(np.load("out.npz")), expected)
+
+
+def test_a_state_grows_within_a_capacity(run):
+    model = parse(
+        """g (float[4] x, float[P] h) => (float[1] y, float[?] next) {
+            next = Concat <axis = 0> (h, x)  y = ReduceSum(next) }"""
+    )
+    x = record(length=400).ravel()
+    run(model, "in.wav -o out.npz --state h=next --capacity 400")
+    assert_close(dict(np.load("out.npz")), {"y": np.cumsum(x)[3::4, None]})
+    assert "capacity" in run(model, "in.wav -o short.npz --state h=next --capacity 99", 1)
+
+
 def test_a_model_that_cannot_stream_runs_whole(run):
     model = parse(
         "g (float[1, T] x) => (float[1, T] y, float[1, 1] peak) {"

@@ -53,6 +53,7 @@ def run(
     chunk: ChunkFlag = None,
     hop: HopFlag = None,
     state: options.StateFlag = None,
+    capacity: options.CapacityFlag = None,
     pad: PadFlag = False,
     encoding: EncodingFlag = None,
     *,
@@ -74,12 +75,12 @@ def run(
 
         given = options.stream_keywords(time, chunk, hop, state)
         axes, pairs = given["time"] or {}, given["state"] or {}
-        wishes = Wishes(axes, chunk, hop, pairs, pad, out, encoding)
+        wishes = Wishes(axes, chunk, hop, pairs, pad, out, encoding, capacity)
         summary = run_recordings(prepare_job(model, feeds, keywords, wishes), select or ())
-    elif time or state or pad or encoding or chunk is not None or hop is not None:
+    elif time or state or pad or encoding or {chunk, hop, capacity} != {None}:
         raise OptionError(
-            "--time, --chunk, --hop, --state, --pad and --encoding need an audio file as a feed.\n"
-            "  Leave them out: arrays run whole."
+            "--time, --chunk, --hop, --state, --capacity, --pad and --encoding need an audio file "
+            "as a feed.\n  Leave them out: arrays run whole."
         )
     else:
         summary = _run_arrays(model, feeds or (), keywords, out, select or ())

@@ -44,7 +44,7 @@ def choose_run(job: Job) -> AudioRun:
 
 def _steps(job: Job, window: int | None) -> AudioRun:
     wishes = job.wishes
-    request = Request(chunk=wishes.chunk, state=wishes.state)
+    request = Request(chunk=wishes.chunk, state=wishes.state, capacity=wishes.capacity)
     window = window or wishes.hop
     if window is None:
         raise OptionError(
@@ -57,7 +57,7 @@ def _steps(job: Job, window: int | None) -> AudioRun:
 
 def _windows(job: Job, window: int | None) -> AudioRun:
     wishes = job.wishes
-    hop = Request(chunk=wishes.chunk, hop=wishes.hop).hop
+    hop = Request(chunk=wishes.chunk, hop=wishes.hop, capacity=wishes.capacity).hop
     if window is None or hop is None:
         raise OptionError(
             "--hop needs a fixed window, and the model takes any length.\n"
@@ -78,7 +78,8 @@ def _offline(job: Job) -> AudioRun:
     for name in sorted(job.arrays.keys() & time_axes(job.graph, {**wishes.time, **job.axes})):
         return whole(f'The model does not stream, because the array for "{name}" has time too.')
     try:
-        model = to_chunks(job.load(), Request(job.axes, wishes.chunk), Options())
+        request = Request(job.axes, wishes.chunk, capacity=wishes.capacity)
+        model = to_chunks(job.load(), request, Options())
     except UnsupportedError as error:
         return whole(str(error))
     length, lengths = job.first.length, model.lengths

@@ -34,6 +34,7 @@ class Wishes(NamedTuple):
     pads: bool
     out: Path | None
     encoding: str | None
+    capacity: int | None = None
 
 
 @dataclass(frozen=True)

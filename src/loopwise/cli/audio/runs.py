@@ -53,7 +53,13 @@ class Chunks(AudioRun):
 
     def results(self) -> Iterator[tuple[int, Arrays]]:
         job = self.job
-        stream = loopwise.stream(job.model, time=job.axes, chunk=self._chunk, **job.shaped())
+        stream = loopwise.stream(
+            job.model,
+            time=job.axes,
+            chunk=self._chunk,
+            capacity=job.wishes.capacity,
+            **job.shaped(),
+        )
         # Frames that only the padding made are dropped.
         left = {
             name: math.ceil(job.first.length * self._ratio(name)) for name in self._model.outputs
@@ -124,8 +130,10 @@ class StatefulSteps(_Stepwise):
         self.padding = -job.first.length % hop
 
     def results(self) -> Iterator[tuple[int, Arrays]]:
-        job = self.job
-        stream = loopwise.stream(job.model, state=self._request.state, **job.shaped(self.window))
+        job, state, capacity = self.job, self._request.state, self._request.capacity
+        stream = loopwise.stream(
+            job.model, state=state, capacity=capacity, **job.shaped(self.window)
+        )
         for done, windows in self.windows():
             yield done, stream.push(job.feeds(windows))
 
