@@ -49,6 +49,23 @@ DECODERS = {
         f"{GAP}  a = Less(gap, three)  b = Equal(p, zero)  c = Or(a, b)"
         " d = GreaterOrEqual(gap, zero)  seen = And(c, d)  masked = Where(seen, scores, low)"
     ),
+    "a sink behind the keys": model(
+        f"{SCORES} {CAUSAL}  sink = Slice(x, first, second, third)"
+        " all = Concat<axis=2>(masked, sink)  top = ReduceMax(all, third)  less = Sub(all, top)"
+        " p2 = Softmax(less)  w = Slice(p2, first, last, third)  y = MatMul(w, x)",
+        last=[-1],
+    ),
+    "scores of a memory before the keys": model(
+        f"{SCORES} {CAUSAL}  old = MatMul(x, memory)  all = Concat<axis=-1>(old, masked)"
+        " p2 = Softmax(all)  a = Slice(p2, first, third, third)  b = Slice(p2, third, end, third)"
+        " c = MatMul(b, x)  y = Add(a, c)",
+        memory=noise(2, 2),
+    ),
+    "a difference of two softmaxes": model(
+        f"{SCORES} {CAUSAL}  a = Softmax(masked)  sharp = Mul(masked, gain)  b = Softmax(sharp)"
+        " w = Sub(a, b)  y = MatMul(w, x)",
+        gain=np.float32(2),
+    ),
     "no softmax": model(f"{SCORES}  w = Trilu<upper=0>(scores)  y = MatMul(w, x)"),
     "behind a delay and a running sum": behind(
         "a = Pad(x, pads)  b = Sub(x, a)  c = CumSum(b, one)  z = Tanh(c)", pads=[0, 3, 0, 0, -3, 0]
@@ -150,3 +167,9 @@ def test_members_of_a_batch_hold_caches_of_their_own():
     tails = batch.push({key: {"x": x[key][:, key + 1 :]} for key in range(3)})
     for key in range(3):
         assert_close(joined([heads[key], tails[key]]), reference(source, {"x": x[key]}))
+
+
+def test_a_sum_of_weights_needs_both_sides_masked():
+    body = "a = Softmax(masked)  b = Sigmoid(scores)  w = Add(a, b)  y = MatMul(w, x)"
+    with pytest.raises(lw.UnsupportedError, match="attend to the last one"):
+        lw.stream(model(f"{SCORES} {CAUSAL} {body}"), capacity=20)

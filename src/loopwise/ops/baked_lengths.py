@@ -1,4 +1,4 @@
-"""Recognises the traced length that PyTorch's default exporter leaves behind a GRU or an LSTM."""
+"""Recognises the traced length that PyTorch's exporters leave in a Reshape."""
 
 from loopwise.graph import Node, dims
 
@@ -6,20 +6,30 @@ _RECURRENCES = ("GRU", "LSTM", "RNN")
 
 
 def baked_length_advice(node: Node) -> str | None:
-    """What to do, if `node` is a Reshape that takes only one length of a recurrence before it."""
-    if node.op_type != "Reshape" or (constant := node.input(1).array) is None:
+    """What to do, if `node` is a Reshape that has failed, and seems to take only one length."""
+    if node.op_type != "Reshape" or not (shape := node.input(0).shape):
         return None
-    shape, wanted = node.input(0).shape, constant.ravel().tolist()
-    recurrence = _recurrence_before(node)
-    if not shape or not recurrence or not (steps := recurrence.input(0).shape):
+    known, recurrence = node.input(1).content, _recurrence_before(node)
+    wanted = known.ravel().tolist() if known is not None else [-1]
+    is_fixed = all(isinstance(size, int) and size > 0 for size in wanted)
+    is_open = not isinstance(dims.product(shape), int)
+    if not recurrence or not (steps := recurrence.input(0).shape):
+        advice = (
+            f"Its new shape {wanted} is a constant, so it takes only one length.\n  If PyTorch's "
+            "tracing wrote the example's length there, convert the module with `lw.from_torch`."
+        )
+        return advice if is_fixed and is_open else None
+    if not is_open and not isinstance(steps[recurrence.get("layout", 0)], int):
         return None
-    length, count = steps[recurrence.get("layout", 0)], dims.product(shape)
-    if min(wanted, default=0) < 1 or (not isinstance(length, int) and isinstance(count, int)):
+    if node.input(1).array is None:
+        finding = "Its new shape may be computed from only one length of"
+    elif is_fixed:
+        finding = f"Its new shape {wanted} is a constant, so it takes only one length of"
+    else:
         return None
     return (
-        f"Its new shape {wanted} is a constant, so it takes only one length of {recurrence}.\n  "
-        "PyTorch's default exporter writes the traced length there. Convert the module with "
-        "`lw.from_torch`, or export it with `dynamo=False`."
+        f"{finding} {recurrence}.\n  PyTorch's default exporter writes the traced length there. "
+        "Convert the module with `lw.from_torch`, or export it with `dynamo=False`."
     )
 
 

@@ -96,7 +96,9 @@ class _Reach(NamedTuple):
     is_unlimited: bool = False  # Keys further behind may be seen too.
 
 
-def _terms(flow: Flow, root: _MaskTerm) -> Iterator[_MaskTerm]:
+def _terms(
+    flow: Flow, root: _MaskTerm, of_addends: dict[_MaskTerm, list[_MaskTerm]]
+) -> Iterator[_MaskTerm]:
     """The functions of positions that hide a key in `root`, whatever the input is."""
     pending, seen, first = [root], set(), Span(0, 1, opening=True)
     while pending:
@@ -108,8 +110,14 @@ def _terms(flow: Flow, root: _MaskTerm) -> Iterator[_MaskTerm]:
         is_positional = all(line.delay is None for line in track.lines.values())
         if is_positional and track.read(first, first).weights is not None:
             yield term._replace(scale=1)
-        else:
-            pending += _causes(flow, node, term)
+            continue
+        pending += _causes(flow, node, term)
+        if term.hides is _FALSE and node.op_type in ("Add", "Sub"):  # It is 0 where both sides are.
+            left, right = sides = [term._replace(value=node.input(slot)) for slot in (0, 1)]
+            for side in sides:
+                if side not in of_addends:
+                    of_addends[side] = list(_terms(flow, side, of_addends))
+            yield from (each for each in of_addends[left] if each in of_addends[right])
 
 
 def _causes(flow: Flow, node: Node, term: _MaskTerm) -> Iterator[_MaskTerm]:
@@ -183,7 +191,7 @@ def find_band(flow: Flow, value: Value, key_axis: int, outside: float) -> Band:
     for levels in _LEVELS:
         hides = levels.low if are_scores else _TRUE if outside else _FALSE
         root = _MaskTerm(value, key_axis < query_axis, hides, levels)
-        terms = list(_terms(flow, root))
+        terms = list(_terms(flow, root, {}))
         known = (*terms, are_scores, queries.frames, queries.length, keys.frames, keys.length)
         try:
             if known not in flow.bands:

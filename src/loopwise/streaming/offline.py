@@ -22,6 +22,7 @@ from loopwise.streaming.pacing import paced_by_bursts
 from loopwise.streaming.preparation import over_all_time
 from loopwise.streaming.relative import recognise_skews
 from loopwise.streaming.request import Request
+from loopwise.streaming.sinks import split_joint_softmaxes
 from loopwise.streaming.timeline import Band
 
 _BLOCK_FRAMES = 128  # Of the slowest output. With so many, a product no longer waits for weights.
@@ -89,6 +90,7 @@ class Offline:
         self.axes, self.catches_up = axes, catches_up(options)
         chunk, self.capacity = (n and int(n) for n in (request.chunk, request.capacity))
         graph, time = self.graph, self.time = over_all_time(graph, axes, chunk or 1, extends_tables)
+        split_joint_softmaxes(graph, time)
         margins_to_pads(graph, time)
         simplify(graph, options, native=True, rules=[recognise_interpolation])
         self.flushes_denormals = may_flush_denormals(graph)
