@@ -40,7 +40,7 @@ def test_another_reshape_is_not_blamed_on_the_exporter(producer, shape):
 def test_a_length_that_is_baked_into_arithmetic():
     text = """g (float[T, 1, 4] x) => (float[?, ?] y) {
         h = GRU <hidden_size = 6> (x, w, r)  n = Shape <end = 1> (x)  width = Div(traced, n)
-        shape = Concat <axis = 0> (n, width)  [view] y = Reshape(h, shape) }"""
+        shape = Concat <axis = 0> (n, width)  [view] y = Reshape <allowzero = 1> (h, shape) }"""
     model = parse(text, w=noise(1, 18, 4), r=noise(1, 18, 6), traced=[5 * 6])
     with pytest.raises(lw.UnsupportedError, match=r'(?s)Reshape "view".*GRU.*lw\.from_torch'):
         lw.stream(model, time={"x": 0})

@@ -55,6 +55,17 @@ DECODERS = {
         " p2 = Softmax(less)  w = Slice(p2, first, last, third)  y = MatMul(w, x)",
         last=[-1],
     ),
+    "a sink of zeros, and an idle Cast": model(
+        f"{SCORES} {CAUSAL}  r = Shape<end=2>(x)  c = Concat<axis=0>(r, second)"
+        " sink = ConstantOfShape(c)  all = Concat<axis=2>(masked, sink)  p2 = Softmax(all)"
+        " p3 = Cast<to=1>(p2)  w = Slice(p3, first, last, third)  y = MatMul(w, x)",
+        last=[-1],
+    ),
+    "masked scores with a floor": attention(
+        f"{GAP}  seen = GreaterOrEqual(gap, zero)  mask = Where(seen, nought, least)"
+        " sum = Add(scores, mask)  masked = Max(sum, least)",
+        least=np.finfo(np.float32).min,
+    ),
     "scores of a memory before the keys": model(
         f"{SCORES} {CAUSAL}  old = MatMul(x, memory)  all = Concat<axis=-1>(old, masked)"
         " p2 = Softmax(all)  a = Slice(p2, first, third, third)  b = Slice(p2, third, end, third)"
@@ -169,7 +180,15 @@ def test_members_of_a_batch_hold_caches_of_their_own():
         assert_close(joined([heads[key], tails[key]]), reference(source, {"x": x[key]}))
 
 
-def test_a_sum_of_weights_needs_both_sides_masked():
-    body = "a = Softmax(masked)  b = Sigmoid(scores)  w = Add(a, b)  y = MatMul(w, x)"
+@pytest.mark.parametrize(
+    "weights",
+    [
+        "a = Softmax(masked)  b = Sigmoid(scores)  w = Add(a, b)",
+        "a = Max(masked, nought)  w = Softmax(a)",
+        "a = Clip(masked, nought)  w = Softmax(a)",
+    ],
+)
+def test_weights_that_undo_their_mask_are_refused(weights):
+    body = f"{weights}  y = MatMul(w, x)"
     with pytest.raises(lw.UnsupportedError, match="attend to the last one"):
         lw.stream(model(f"{SCORES} {CAUSAL} {body}"), capacity=20)

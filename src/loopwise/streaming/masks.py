@@ -164,6 +164,10 @@ def _causes(flow: Flow, node: Node, term: _MaskTerm) -> Iterator[_MaskTerm]:
         yield from [operand(0, low)] * (key_axis in Softmax.axes(node))
     elif hides == low and kind in ("Add", "Sub", "Min"):
         yield from (operand(0), operand(1, low.negated() if kind == "Sub" else low))
+    elif hides == low and kind in ("Max", "Clip") and len(varying) == 1:
+        floors = arrays[1:2] if kind == "Clip" else arrays
+        is_low = all(floor is None or low.holds(floor).all() for floor in floors)
+        yield from [operand(varying[0])] * (is_low and (kind == "Max" or varying == [0]))
     elif hides == low and kind in ("Mul", "Div"):
         for slot in (1, 0) if kind == "Mul" else (1,):
             if (factor := arrays[slot]) is not None and factor.size and (factor > 0).all():

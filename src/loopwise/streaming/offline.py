@@ -90,9 +90,9 @@ class Offline:
         self.axes, self.catches_up = axes, catches_up(options)
         chunk, self.capacity = (n and int(n) for n in (request.chunk, request.capacity))
         graph, time = self.graph, self.time = over_all_time(graph, axes, chunk or 1, extends_tables)
-        split_joint_softmaxes(graph, time)
         margins_to_pads(graph, time)
         simplify(graph, options, native=True, rules=[recognise_interpolation])
+        split_joint_softmaxes(graph, time)
         self.flushes_denormals = may_flush_denormals(graph)
         self.has_skews = recognise_skews(graph, time)
         values = [value for node in graph.members for value in node.outputs]
