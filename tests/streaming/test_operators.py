@@ -226,6 +226,12 @@ CASES = {
         "parts = SplitToSequence<axis=2>(x, one)  a = SequenceAt(parts, one)"
         " b = CastLike(three, a)  y = Mul(a, b)"
     ),
+    "frames stacked by clamped indexes": model(
+        f"{POSITIONS}  column = Unsqueeze(p, second)  near = Add(column, context)"
+        " last = Sub(n, one)  at = Clip(near, zero, last)  frames = Gather<axis=1>(x, at)"
+        " y = ReduceSum<keepdims=0>(frames, third)",
+        context=[-2, 0, 2],
+    ),
     "an old opset": model(
         'z = Pad<pads=[0,0,2,0,0,1], mode="edge">(x)  c = Conv(z, w)'
         " y = Slice<starts=[1], ends=[-1], axes=[2]>(c)",

@@ -81,6 +81,35 @@ def test_no_length_is_baked_behind_a_recurrence():
     assert_streams(converted(module, 10, [1, 77]), module, signal(37), "y")
 
 
+def test_running_products_extremes_and_log_sums():
+    def forward(self, x):
+        top, low = x.cummax(1), torch.cummin(x.mT, dim=-1).values.mT
+        ramp = 30 * torch.ones_like(x).cumsum(1)  # Beside the last frame, the first would vanish.
+        return {
+            "top": top.values,
+            "where": top.indices,
+            "low": low,
+            "product": (x + 4).sigmoid().cumprod(1).cumprod(2),
+            "sum": (x + ramp).logcumsumexp(1),
+        }
+
+    module = module_of(forward)
+    model = converted(module, 10, [1, 2, 77])
+    for name in ("top", "where", "low", "product", "sum"):
+        assert_streams(model, module, signal(37), name)
+
+
+def test_names_that_the_exporter_also_gives_to_steps():
+    def forward(self, mean):
+        return {"tanh": (mean.mean(2, keepdim=True) + mean.tanh()).diff(dim=2)}
+
+    module, x = module_of(forward), signal(9)
+    graph = lw.from_torch(module, {"mean": x}, time={"mean": 1})
+    assert_close(
+        reference(write_model(graph), {"mean": x.numpy()}), {"tanh": module(x)["tanh"].numpy()}
+    )
+
+
 def test_layers_that_the_exporters_refuse():
     def forward(self, x):
         mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1])

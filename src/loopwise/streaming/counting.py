@@ -64,6 +64,21 @@ class LengthEmitter(Emitter):
     def extent(self, x: Value, axis: int) -> Value:
         return self("Gather", self("Shape", x), axis)
 
+    def along(self, vector: Value, axis: int, like: Value) -> Value:
+        return self.unsqueeze(vector, *range(1, rank_of(like) - axis))
+
+    def spread(self, x: Value, like: Value) -> Value:
+        x, shape = self.cast(x, like.dtype), dims.static(like.shape)
+        return self("Expand", x, self("Shape", like) if shape is None else shape)
+
+    def spelled(self, formulas: Formulas, formula: Formula, like: Value) -> Value:
+        """The value whose elements `formula` gives, with the type and shape of `like`."""
+        positions = {}
+        for axis, symbol in enumerate(formula.axes):
+            if isinstance(symbol, Symbol) and symbol in dims.symbols(formula.dim):
+                positions[symbol] = self.along(count_to(self, self.extent(like, axis)), axis, like)
+        return self.spread(self.size(formulas.outward(formula.dim), positions), like)
+
 
 def respell_counts(graph: Graph, time: TimeAxis) -> bool:
     """Returns whether anything changed. The graph is inferred, and stays so."""
@@ -191,19 +206,8 @@ class _Speller:
                     return True
         return False
 
-    def _along(self, vector: Value, axis: int) -> Value:
-        return self.emit.unsqueeze(vector, *range(1, rank_of(self.value) - axis))
-
-    def _like_the_value(self, x: Value) -> Value:
-        x, shape = self.emit.cast(x, self.value.dtype), dims.static(self.value.shape)
-        return self.emit("Expand", x, self.emit("Shape", self.value) if shape is None else shape)
-
     def _spelled(self, formula: Formula) -> Value:
-        emit, positions = self.emit, {}
-        for axis, symbol in enumerate(formula.axes):
-            if isinstance(symbol, Symbol) and symbol in dims.symbols(formula.dim):
-                positions[symbol] = self._along(count_to(emit, emit.extent(self.value, axis)), axis)
-        return self._like_the_value(emit.size(self.formulas.outward(formula.dim), positions))
+        return self.emit.spelled(self.formulas, formula, self.value)
 
     def _before_an_end(self, formula: Formula) -> Value | None:
         """`position < end`, for an end that keeps near the last frame, is padding after it."""
@@ -228,4 +232,5 @@ class _Speller:
         ones = emit("Expand", np.ones((), np.int64), emit.reshape(emit.size(kept), [1]))
         rest = emit.reshape(emit.size(size - kept), [1])
         inside = emit("Pad", ones, emit.concat([emit.sizes([0]), rest]))
-        return self._like_the_value(self._along(emit("Equal", inside, int(step == -1)), axis))
+        holds = emit("Equal", inside, int(step == -1))
+        return emit.spread(emit.along(holds, axis, self.value), self.value)

@@ -11,6 +11,7 @@ from loopwise.graph import Graph, Node, Symbol, Value
 from loopwise.options import Options
 from loopwise.rewrite.simplify import simplify
 from loopwise.streaming.chunks import ChunkModel, NewFrames, finish
+from loopwise.streaming.clamping import clamps_to_pads
 from loopwise.streaming.counting import read_values
 from loopwise.streaming.denormals import may_flush_denormals
 from loopwise.streaming.draft import Draft, Pace
@@ -91,6 +92,7 @@ class Offline:
         chunk, self.capacity = (n and int(n) for n in (request.chunk, request.capacity))
         graph, time = self.graph, self.time = over_all_time(graph, axes, chunk or 1, extends_tables)
         margins_to_pads(graph, time)
+        clamps_to_pads(graph, time)
         simplify(graph, options, native=True, rules=[recognise_interpolation])
         split_joint_softmaxes(graph, time)
         self.flushes_denormals = may_flush_denormals(graph)

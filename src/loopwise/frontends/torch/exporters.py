@@ -8,6 +8,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +32,8 @@ from loopwise.frontends.torch.rounding import round_exactly
 from loopwise.frontends.torch.scalars import KnownScalars, whole_numbers
 from loopwise.frontends.torch.sizes import Namespaces, namespaces_in, symbolic_sizes
 from loopwise.graph import Graph
+
+_MARK = "loopwise port "
 
 Condition = Callable[[Mapping[str, int]], bool]  # Given the length of each input with time.
 
@@ -99,14 +102,24 @@ def by_export(
         torch.onnx.export(
             program,
             f=path,
-            input_names=list(inputs),
-            output_names=outputs,
+            input_names=[_MARK + name for name in inputs],
+            output_names=[_MARK + name for name in outputs],
             opset_version=OPSET,
             dynamo=True,
             optimize=False,
             verbose=False,
         )
-        return Trace(_read(path), conditions)
+        return Trace(_unmarked(_read(path), {*inputs, *outputs}), conditions)
+
+
+def _unmarked(graph: Graph, names: set[str]) -> Graph:
+    """Gives inputs and outputs their names, which the exporter may also have given to a step."""
+    for each in graph.walk():
+        for value in (*each.inputs, *(y for node in each.members for y in node.outputs)):
+            is_taken = value.name in names
+            value.name = f"{value.name} (inner)" if is_taken else value.name.removeprefix(_MARK)
+    graph.ports = [replace(port, name=port.name.removeprefix(_MARK)) for port in graph.ports]
+    return graph
 
 
 def _conditions(program: Any, names: list[str], axes: Mapping[str, int]) -> list[Condition]:

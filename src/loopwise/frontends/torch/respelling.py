@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
-from loopwise.frontends.torch import layers, pairs, spectra
+from loopwise.frontends.torch import layers, pairs, running, spectra
 from loopwise.frontends.torch.pairs import Pair
 
 Rule = Callable[..., Any]  # It declines with `NotImplemented`.
@@ -33,10 +33,14 @@ _ALWAYS: dict[str, Rule] = {
     "fft_rfft": partial(spectra.transform, False, True),
     "fft_irfft": partial(spectra.transform, True, True),
 }
-# TorchScript's exporter writes these well itself.
+# TorchScript's exporter writes these well itself, or would unroll their loops.
 _FOR_EXPORT: dict[str, Rule] = {
     "interpolate": layers.interpolate,
     "unfold": layers.patches,
+    "cumprod": running.product,
+    "cummax": partial(running.extreme, True),
+    "cummin": partial(running.extreme, False),
+    "logcumsumexp": running.log_sum,
     **{kind: partial(layers.recurrence, kind) for kind in layers.RECURRENCES},
 }
 _ON_COMPLEX: dict[str, Rule] = {
