@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import loopwise as lw
 from tests.streaming.driver import Streamed
 from tests.support import noise, parse
 
@@ -340,3 +341,9 @@ def test_it_streams_exactly(name):
     lengths = [n for n in lengths if least.chunks.output_length("y", n)]
     least.check_lengths(lengths)
     Streamed(CASES[name], chunk=5 * least.chunks.chunk).check_lengths(lengths)
+
+
+def test_dynamic_quantization_is_refused_with_the_way_out():
+    rounded = model("q, s, z = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, s, z)")
+    with pytest.raises(lw.UnsupportedError, match=r"(?s)all the frames of \"x\".*lw\.quantize"):
+        lw.stream(rounded)

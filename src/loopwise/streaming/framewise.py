@@ -160,3 +160,11 @@ def framewise(flow: Flow, node: Node) -> list[Track]:
         return track
 
     return [result(i, operands.labels.of_result(i)) for i in range(len(node.outputs))]
+
+
+@streams("DynamicQuantizeLinear")
+def scaled_by_all_frames(flow: Flow, node: Node) -> list[Track]:
+    raise Refusal(
+        f"takes its scale from all the frames of {node.input(0)}, up to the last",
+        "Start from the float model, and quantize it with `lw.quantize`, whose result streams",
+    )
