@@ -85,6 +85,7 @@ def test_any_other_difference_gives_another_key():
         tiled(lambda i, k: Tiling(reverses_on=Symbol("turn"))),
         tiled(lambda i, k: Tiling(prefetches=True)),
         tiled(lambda i, k: Tiling(slides=True)),
+        tiled(lambda i, k: Tiling(is_far=True)),
     ]
     assert len({facts(**change) for change in changes}) == len(changes)
 

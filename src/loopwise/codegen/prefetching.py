@@ -20,8 +20,14 @@ def next_panel(
     address: Dim,
     first: Mapping[Symbol, Dim],
     copies: int,
+    is_main: bool,
 ) -> list[Statement]:
-    """A little of the next panel of `weights`, for `copies` steps of the tile at `first`."""
+    """What follows in `weights`, for `copies` steps of the tile at `first`.
+
+    While several tiles of rows pass over a panel of the main table, each asks for a share of the
+    next. A single tile asks for what it reads a page later in every table, which pays only if
+    that comes from main memory.
+    """
     loops, axes, unroll = kernel.loops, fold.axes, kernel.tiling.unroll
     if kernel.tiling.vector not in loops:
         return []
@@ -33,12 +39,16 @@ def next_panel(
         return []
     counts = tuple(-(-int(n) // unroll.get(axis, 1)) for axis, n in zip(rows, sizes, strict=True))
     passes, steps = math.prod(counts), dims.product(map(extent, axes))
-    if passes < 2:
+    line = ALIGNMENT // weights.dtype.itemsize
+    if passes < 2 and kernel.tiling.is_far:
+        ahead = dims.substitute(address, first) + _LEAD // weights.dtype.itemsize
+        return [Prefetch(weights, ahead + offset) for offset in range(0, pitch * copies, line)]
+    if passes < 2 or not is_main:
         return []
     panel = dims.substitute(address, {**first, **dict.fromkeys(axes, 0)})
     done = dims.flat_index((first[axis] // unroll.get(axis, 1) for axis in rows), counts)
     done = done * steps + (dims.substitute(address, first) - panel) // pitch
-    share, line = -(-pitch // passes), ALIGNMENT // weights.dtype.itemsize
+    share = -(-pitch // passes)
     ahead = panel + steps * pitch + done * share
     return [Prefetch(weights, ahead + offset) for offset in range(0, share * copies, line)]
 

@@ -265,7 +265,7 @@ class _Generator:
         def step(spans: Spans) -> list[Statement]:
             inner = _TileValues(self, spans)
             inner.values.update(held)
-            code = self.prefetches(folds[0], spans) if self.tiling.prefetches else []
+            code = self.prefetches(folds, spans) if self.tiling.prefetches else []
             terms = [
                 (sums[key][turn % chains], fold, place | offset)
                 for turn, offset in enumerate(inner.places(axes))
@@ -306,16 +306,19 @@ class _Generator:
         pause = pause if scales or not pause else pause._replace(begin=lambda _: [])
         return code + self.sweep(axes, tile.spans, step, pause)
 
-    def prefetches(self, fold: Reduce, spans: Spans) -> list[Statement]:
-        for each in walk(fold.args):
+    def prefetches(self, folds: list[Reduce], spans: Spans) -> list[Statement]:
+        fold, tables = folds[0], dict[Buffer, Dim]()
+        for each in walk([arg for sibling in folds for arg in sibling.args]):
             is_constant = isinstance(each, Access) and each.buffer.role is Role.CONSTANT
             if isinstance(each, Access) and is_constant and self.needs[each] >= {*fold.axes}:
-                first = {axis: span.first for axis, span in spans.items()}
-                copies = math.prod(spans[axis].copies for axis in fold.axes)
-                return next_panel(
-                    self.kernel, fold, each.buffer, self.addresses[each], first, copies
-                )
-        return []
+                tables.setdefault(each.buffer, self.addresses[each])
+        first = {axis: span.first for axis, span in spans.items()}
+        copies = math.prod(spans[axis].copies for axis in fold.axes)
+        return [
+            statement
+            for at, table in enumerate(tables.items())
+            for statement in next_panel(self.kernel, fold, *table, first, copies, is_main=at == 0)
+        ]
 
     def row_prefetches(self, spans: Spans) -> list[Statement]:
         first, code = {axis: span.first for axis, span in spans.items()}, list[Statement]()

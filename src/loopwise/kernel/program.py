@@ -52,6 +52,7 @@ class Tiling:
     reverses_on: Symbol | None = None
     prefetches: bool = False  # Its weights are not in cache, so each panel asks for the next.
     slides: bool = False  # The rows of a tile read the same data under different taps.
+    is_far: bool = False  # No cache could hold all the weights of a run.
 
     def width(self, axis: Symbol) -> int:
         """The elements that a whole tile covers along `axis`."""

@@ -101,7 +101,9 @@ def _tile_kernel(
     reorder_reductions(kernel, {axes[i]: search.jump(i) for i in range(profile.loops, len(axes))})
     unroll: dict[Symbol, int] = {axes[i]: factor for i, factor in tile.items() if factor > 1}
     across = None if vector is None else axes[vector]
-    kernel.tiling = Tiling(across, lanes, unroll, reverses_on, reuse.is_cold, bool(sliding))
+    kernel.tiling = Tiling(
+        across, lanes, unroll, reverses_on, reuse.is_cold, bool(sliding), reuse.is_far
+    )
     return cost * kernel.activity
 
 
