@@ -22,8 +22,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from sentences import in_new_process
-from workloads import DATA
+from workloads import DATA, in_new_process
 
 HELD, STEPS, ROUNDS = (32, 512, 2048), 16, 3
 CAPACITY = max(HELD) + STEPS

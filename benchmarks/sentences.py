@@ -9,13 +9,12 @@ Kokoro's style are drawn at random.
 """
 
 import argparse
-import multiprocessing
 import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+from workloads import in_new_process
 
 LENGTHS = (40, 55, 70, 23, 96, 48, 31, 120, 62)
 FILES = {
@@ -73,11 +72,6 @@ def restart(load, name, path, threads, cache):
     for length in LENGTHS[:3]:
         run(sentence(name, length))
     return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-
-
-def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def main():

@@ -15,8 +15,6 @@ are not timed.
 """
 
 import argparse
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +23,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from vendor_files import relative_error, session
 from whole import ROWS, model_of, signal
+from workloads import in_new_process
 
 import loopwise as lw
 from loopwise.cli.peers import load_openvino
@@ -137,8 +136,7 @@ def main():
         parser.error(f"there is no {', '.join(sorted(unknown))}; try {', '.join(EVERY_ROW)}")
     print(f"| row | {' | '.join(COLUMNS)} |\n{'| --- ' * (len(COLUMNS) + 1)}|")
     for row in (row for row in EVERY_ROW if names & {row, model_of(row)}):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            cells = process.submit(measure, row, arguments.folder, arguments.seconds).result()
+        cells = in_new_process(measure, row, arguments.folder, arguments.seconds)
         print(f"| {row} | {' | '.join(cells)} |", flush=True)
 
 

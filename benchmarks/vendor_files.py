@@ -15,11 +15,9 @@ MiniLM and Kokoro. `--offline` adds the shared offline ones, which take much lon
 import argparse
 import contextlib
 import logging
-import multiprocessing
 import statistics
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -198,8 +196,7 @@ def main():
             print(f"No row for {row}: {source} is missing.", file=sys.stderr)
         elif is_wanted:
             given = tool, source, arguments.folder, feeds, arguments.threads, arguments.seconds
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                cells, gain = process.submit(measure, *given).result()
+            cells, gain = workloads.in_new_process(measure, *given)
             if cells:
                 print(f"| {row} | {' | '.join(cells.get(c, '-') for c in COLUMNS)} |", flush=True)
             gains += [gain] if gain else []

@@ -11,16 +11,15 @@ With `--seconds 0`, runs are not timed.
 """
 
 import argparse
-import multiprocessing
 import resource
 import statistics
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from workloads import in_new_process
 
 import loopwise as lw
 from loopwise.cli.bench import largest_error
@@ -92,12 +91,11 @@ def measure(row, folder, threads, seconds):
 
 
 def measure_apart(*arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        try:
-            return process.submit(measure, *arguments).result()
-        except Exception as error:
-            reason = " ".join(str(error).split())[:100].replace("|", "/")
-            return {TIMES[0]: f"fails: {type(error).__name__}: {reason}"}, None
+    try:
+        return in_new_process(measure, *arguments)
+    except Exception as error:
+        reason = " ".join(str(error).split())[:100].replace("|", "/")
+        return {TIMES[0]: f"fails: {type(error).__name__}: {reason}"}, None
 
 
 def main():

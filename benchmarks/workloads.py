@@ -4,7 +4,9 @@ The shared models are in $LOOPWISE_DATA. The others are in a folder that `other_
 """
 
 import json
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,3 +74,8 @@ def whole_runs(others=None):
         for path, f in _over_time(others)
         if f.get("kind") != "step"
     ]
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
