@@ -12,7 +12,7 @@ from fuzz.graphs import Graph
 from fuzz.signals import with_events
 from fuzz.worker import reference_at_work
 from loopwise.pipeline import PASSES
-from loopwise.targets.catalog import runnable_targets
+from loopwise.targets.native import runnable_targets
 from tests.node_cases import as_array, excuse, node_cases
 from tests.recurrence.cells import CELLS, cell
 from tests.rewrite.checks import feeds_for

@@ -12,7 +12,7 @@ from loopwise.codegen import long_sums
 from loopwise.ops import winograd_plan
 from loopwise.schedule.fusion import blocking, inlining
 from loopwise.schedule.tiling import reuse, sharing, widening
-from loopwise.targets import catalog
+from loopwise.targets import native
 from loopwise.targets.target import TYPICAL_CACHES
 from tests.streaming.driver import Streamed
 from tests.support import reference
@@ -72,8 +72,8 @@ def _window_by_window(case, run, feeds):
 def _settings(case):
     with ExitStack() as patches:
         patches.enter_context(patch.dict(os.environ, LOOPWISE_TARGET=case.target))
-        patches.enter_context(patch.object(catalog, "available_cores", lambda: 4))
-        patches.enter_context(patch.object(catalog, "host_caches", lambda: TYPICAL_CACHES))
+        patches.enter_context(patch.object(native, "available_cores", lambda: 4))
+        patches.enter_context(patch.object(native, "host_caches", lambda: TYPICAL_CACHES))
         for (module, name), number in _EAGER.items() if case.is_eager else ():
             patches.enter_context(patch.object(module, name, number))
         yield

@@ -4,8 +4,8 @@ import pytest
 
 from loopwise import pipeline
 from loopwise.schedule.checker import check_if_small
-from loopwise.targets import catalog
-from loopwise.targets.catalog import runnable_targets
+from loopwise.targets import native
+from loopwise.targets.native import runnable_targets
 from loopwise.targets.target import TYPICAL_CACHES
 
 
@@ -36,7 +36,7 @@ def default_environment(monkeypatch):
     monkeypatch.delenv("LOOPWISE_SKIP", raising=False)
     monkeypatch.delenv("LOOPWISE_DUMP", raising=False)
     # Tests expect certain tiles and blocks, on any machine.
-    monkeypatch.setattr(catalog, "host_caches", lambda: TYPICAL_CACHES)
+    monkeypatch.setattr(native, "host_caches", lambda: TYPICAL_CACHES)
 
 
 @pytest.fixture(params=list(runnable_targets()))

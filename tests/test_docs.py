@@ -8,7 +8,7 @@ import pytest
 
 import loopwise as lw
 from loopwise.ops import OPERATORS
-from loopwise.targets.catalog import runnable_targets
+from loopwise.targets.native import runnable_targets
 from tests.recurrence.cells import bodies, cell, hoisted, scan
 from tests.rewrite.checks import checked, operators
 from tests.support import assert_close, noise, parse, reference

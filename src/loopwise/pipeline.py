@@ -53,7 +53,7 @@ from loopwise.streaming import ChunkModel
 from loopwise.streaming.packing import pack_state
 from loopwise.streaming.preparation import in_recent_opset
 from loopwise.streaming.timeless import split_prelude
-from loopwise.targets.catalog import native_target
+from loopwise.targets.native import native_target
 from loopwise.targets.target import Target
 
 _SCHEDULING = ("fuse", "layout", "inplace", "order", "winograd", "fft", "block", "integer_products")

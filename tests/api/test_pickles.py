@@ -8,7 +8,7 @@ import pytest
 
 import loopwise as lw
 from loopwise.api.pickles import VERSION, restore
-from loopwise.targets.catalog import runnable_targets
+from loopwise.targets.native import runnable_targets
 from tests.api.stored import FOLDER, STORED
 from tests.jit.test_cache import STAGED, WINDOW, X, dense, with_positives
 from tests.runtime.test_stream import CELL, CONV, even, pushed

@@ -10,7 +10,8 @@ from loopwise.codegen import module
 from loopwise.codegen.assembler import Assembler, _recent_piece
 from loopwise.options import Options
 from loopwise.runtime.machine import Library, ObjectWriter
-from loopwise.targets.catalog import best_target, export_target
+from loopwise.targets.catalog import export_target
+from loopwise.targets.native import best_target
 from tests.schedule.graphs import random_model
 from tests.support import noise, parse
 

@@ -18,7 +18,7 @@ from fuzz.worker import Verdict, Worker
 from loopwise.ops import winograd_safety
 from loopwise.ops.base import OPERATORS
 from loopwise.runtime import executable
-from loopwise.targets.catalog import native_target
+from loopwise.targets.native import native_target
 from tests.support import noise, parse, reference
 
 

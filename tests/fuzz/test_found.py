@@ -7,7 +7,7 @@ import pytest
 import loopwise as lw
 from fuzz.cases import Case
 from fuzz.judging import judge
-from loopwise.targets.catalog import native_target
+from loopwise.targets.native import native_target
 from tests.support import noise, parse
 
 

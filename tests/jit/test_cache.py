@@ -15,7 +15,7 @@ import loopwise as lw
 from loopwise import pipeline
 from loopwise.jit import recipe
 from loopwise.jit.supplier import Supplier
-from loopwise.targets.catalog import runnable_targets
+from loopwise.targets.native import runnable_targets
 from tests.runtime.test_stream import CELL, CONV, pushed, ragged
 from tests.support import assert_close, noise, parse, reference
 

@@ -8,7 +8,7 @@ from loopwise import pipeline
 from loopwise.kernel.program import Loop, flatten
 from loopwise.options import Options
 from loopwise.recurrence import PASS_NAMES
-from loopwise.targets.catalog import native_target
+from loopwise.targets.native import native_target
 from tests.recurrence.cells import CELLS, cell, hoisted, weights
 from tests.recurrence.test_hoisting import random_cell
 from tests.support import DATA, assert_close, needs_data, noise, parse, reference

@@ -7,7 +7,7 @@ import pytest
 import loopwise as lw
 from loopwise.runtime import machine
 from loopwise.runtime.machine import Library, assemble
-from loopwise.targets.catalog import best_target
+from loopwise.targets.native import best_target
 
 
 def test_a_missing_symbol_is_an_error():

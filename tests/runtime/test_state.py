@@ -6,7 +6,7 @@ from loopwise.frontends.sources import load_graph
 from loopwise.options import Options
 from loopwise.runtime.native_stream import NativeStream
 from loopwise.streaming import Request, to_chunks
-from loopwise.targets.catalog import runnable_targets
+from loopwise.targets.native import runnable_targets
 from tests.streaming.driver import Streamed, run
 from tests.streaming.networks import Network
 from tests.support import assert_close, noise, parse

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from loopwise.kernel.program import Loop, flatten
 from loopwise.runtime import fingerprint
-from loopwise.targets import catalog, host
+from loopwise.targets import catalog, host, native
 from loopwise.targets.target import TYPICAL_CACHES, Caches
 from tests.programs import program_of
 from tests.support import parse
@@ -68,9 +68,9 @@ def test_caches_reach_native_code_and_its_key_but_not_exports(monkeypatch):
     monkeypatch.setattr(fingerprint, "source_digest", lambda: "source")
     key = fingerprint.installation.__wrapped__()
     odd = SMALL._replace(l1=12345)
-    for module in (catalog, fingerprint):
+    for module in (native, fingerprint):
         monkeypatch.setattr(module, "host_caches", lambda: odd)
-    assert catalog.native_target().caches == odd
+    assert native.native_target().caches == odd
     assert fingerprint.installation.__wrapped__() != key
     exported = catalog.export_target(None)
     assert (exported.caches, exported.cores) == (TYPICAL_CACHES, 1)

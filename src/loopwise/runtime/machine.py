@@ -38,7 +38,7 @@ def llvm_version() -> tuple[int, ...]:
 def target_machine(target: Target) -> Any:
     _initialize()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+        target.cpu, target.features, opt=2, reloc=target.relocation, codemodel=target.code_model
     )
 
 

@@ -5,7 +5,7 @@ from importlib.resources import files
 from string import Template
 
 from loopwise.runtime.machine import assemble
-from loopwise.targets.catalog import best_target
+from loopwise.targets.native import best_target
 from loopwise.targets.target import PARTS_PER_THREAD, Target
 
 _objects: dict[str, bytes] = {}

@@ -39,7 +39,7 @@ from loopwise.ops.operands import shape_of
 from loopwise.ops.reduction import Cumulative, Reduction
 from loopwise.ops.slicing import Pad
 from loopwise.streaming.lengths import TimeAxis
-from loopwise.targets.catalog import native_target
+from loopwise.targets.native import native_target
 
 _PICKING = Pad | GatherElements | GatherND
 _COUNTING = Elementwise | Range | ConstantOfShape | Trilu | Reduction | Cumulative

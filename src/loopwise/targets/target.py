@@ -68,6 +68,8 @@ class Target:
     cpu: str
     features: str = ""  # As LLVM lists them.
     object_format: ObjectFormat = "elf"
+    relocation: Literal["pic", "static"] = "pic"
+    code_model: Literal["small", "large"] = "small"
     vector_bytes: int
     registers: int
     converts_halves: bool = True  # One instruction widens a vector of float16.

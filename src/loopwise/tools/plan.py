@@ -16,7 +16,7 @@ from loopwise.recurrence import end_stage
 from loopwise.recurrence.draws import add_key_input, needs_key
 from loopwise.rewrite.expansion import NeedsReference
 from loopwise.schedule.listing import format_program, is_in_place
-from loopwise.targets.catalog import native_target
+from loopwise.targets.native import native_target
 
 
 @dataclass(frozen=True, slots=True)

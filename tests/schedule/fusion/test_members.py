@@ -6,7 +6,8 @@ from loopwise.codegen.program import generate
 from loopwise.kernel.program import kernels
 from loopwise.kernel.tensors import extent
 from loopwise.options import Options
-from loopwise.targets.catalog import TARGETS, native_target
+from loopwise.targets.catalog import TARGETS
+from loopwise.targets.native import native_target
 from tests.support import assert_close, noise, parse, reference
 
 

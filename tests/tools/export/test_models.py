@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 import loopwise as lw
 from loopwise.cli.main import app
-from loopwise.targets.catalog import runnable_targets
+from loopwise.targets.native import runnable_targets
 from tests.support import assert_close, noise, parse, reference
 from tests.tools.export.tools import STRICT, Instance, build, needs, on_x86, run, succeeds
 

@@ -23,7 +23,7 @@ from loopwise.pass_runner import observed
 from loopwise.runtime.feeds import Input, checked_feeds
 from loopwise.runtime.stream import Stream
 from loopwise.streaming import ChunkModel, Request, to_chunks
-from loopwise.targets.catalog import native_target
+from loopwise.targets.native import native_target
 from loopwise.tools.explain.context import streaming_of
 from loopwise.tools.explain.data import Explanation
 from loopwise.tools.explain.findings import findings

@@ -13,7 +13,7 @@ from loopwise.kernel.small_weights import FEWEST_KEPT
 from loopwise.ops.fourier_bases import find_basis
 from loopwise.ops.operands import fixed, shape_of
 from loopwise.rewrite.dead_code import is_preserved
-from loopwise.targets.catalog import native_target
+from loopwise.targets.native import native_target
 from loopwise.tools.quantize.recurrences import CELLS, can_spell
 
 _WEIGHT_SLOTS = {

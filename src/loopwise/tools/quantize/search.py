@@ -14,7 +14,7 @@ from loopwise.graph import Array, Graph
 from loopwise.progress import report_progress
 from loopwise.runtime.feeds import Feeds
 from loopwise.streaming.request import time_axes
-from loopwise.targets.catalog import native_target
+from loopwise.targets.native import native_target
 from loopwise.tools.faster import THRESHOLD, median_times
 from loopwise.tools.quantize.calibration import calibrate
 from loopwise.tools.quantize.costs import Costs

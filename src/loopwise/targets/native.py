@@ -1,0 +1,49 @@
+"""The targets of code that runs in this process."""
+
+import os
+import sys
+from dataclasses import replace
+from functools import cache
+
+from loopwise.errors import OptionError, quoted
+from loopwise.targets import aarch64, x86
+from loopwise.targets.host import available_cores, host_caches, host_processor
+from loopwise.targets.target import ObjectFormat, Target
+
+_OBJECT_FORMATS: dict[str, ObjectFormat] = {"darwin": "macho", "win32": "coff"}
+_REQUIRED = (
+    (x86.AVX512, {"+avx512f", "+avx512bw", "+avx512dq", "+avx512vl"}),
+    (x86.AVX2, {"+avx2", "+fma", "+f16c"}),
+    (x86.SSE, {"+sse4.2"}),
+)
+
+
+def _for_this_system(target: Target) -> Target:
+    object_format = _OBJECT_FORMATS.get(sys.platform, "elf")
+    return replace(target, triple=host_processor()[0], object_format=object_format)
+
+
+@cache
+def runnable_targets() -> dict[str, Target]:
+    """The targets that this machine can run, the best first. That one is tuned to its processor."""
+    _, cpu, features = host_processor()
+    present = set(features.split(","))
+    best, *others = [target for target, needed in _REQUIRED if needed <= present] or [aarch64.NEON]
+    tuned = replace(best, cpu=cpu, features=features)
+    return {target.name: _for_this_system(target) for target in (tuned, *others)}
+
+
+def best_target() -> Target:
+    return next(iter(runnable_targets().values()))
+
+
+def native_target() -> Target:
+    """This machine, with its caches and cores. LOOPWISE_TARGET may ask for narrower vectors."""
+    targets = runnable_targets()
+    name = os.environ.get("LOOPWISE_TARGET") or best_target().name
+    if name not in targets:
+        raise OptionError(
+            f'LOOPWISE_TARGET is "{name}", which this processor cannot run.\n'
+            f"  Unset it, or choose from {quoted(targets)}."
+        )
+    return replace(targets[name], caches=host_caches(), cores=available_cores())
