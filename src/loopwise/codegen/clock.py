@@ -6,8 +6,8 @@ from loopwise.targets.target import Target
 
 
 def read_clock(code: Instructions, target: Target) -> Register:
-    barrier = code.call_text(*target.architecture.barrier)
-    read = code.call_text(*target.architecture.clock)
+    assert target.architecture.clock is not None
+    read, barrier = (code.call_text(*each) for each in target.architecture.clock)
     code.lines.append(barrier)
     ticks = code.emit(read, INT64, 1)
     code.lines.append(barrier)

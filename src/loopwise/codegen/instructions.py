@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+from loopwise.codegen.library import remainder
 from loopwise.graph import DType
-from loopwise.graph.types import BOOL, FLOAT32, FLOAT64, INT32
+from loopwise.graph.types import BOOL, FLOAT32, INT32
 
 _FLOAT_NAMES = {2: "half", 4: "float", 8: "double"}
 _INTEGER_OPS = {"add", "sub", "mul", "and", "or", "xor", "shl"}  # LLVM has the same names.
@@ -16,7 +17,6 @@ _FLOAT_OPS = {
     "mul": "fmul",
     "scale": "fmul",
     "div": "fdiv",
-    "rem": "frem",
 }
 _FLOAT_INTRINSICS = {
     "abs": "fabs",
@@ -125,6 +125,11 @@ class Instructions:
         text = self.call_text(like.type, function, [arg.argument for arg in args])
         return self.emit(text, like.dtype, like.lanes)
 
+    def call_own(self, function: str, args: Sequence[Register]) -> Register:
+        """A call to a function that the module defines. Its result is like its first argument."""
+        _, call = _call(args[0].type, function, [arg.argument for arg in args])
+        return self.emit(call, args[0].dtype, args[0].lanes)
+
     def intrinsic(self, name: str, *args: Register) -> Register:
         """A call whose arguments and result all have one type."""
         _, dtype, lanes, _ = args[0]
@@ -210,9 +215,11 @@ class Instructions:
                 return result
             is_nan = self.emit(f"fcmp uno {other}, {other.text}", BOOL, x.lanes)
             return self.select(is_nan, other, result)
-        function = op if x.dtype == FLOAT64 else f"{op}f"
+        assert op == "rem"
+        function = f"remainder.{type_name(x.dtype)}"
+        self.declarations[remainder(type_name(x.dtype))] = None
         by_lane = ([self.extract(arg, lane) for arg in args] for lane in range(x.lanes))
-        return self.join([self.call(function, each[0], each) for each in by_lane], x.lanes)
+        return self.join([self.call_own(function, each) for each in by_lane], x.lanes)
 
     def _integer_op(self, op: str, args: Sequence[Register]) -> Register:
         x, sign = args[0], "s" if args[0].dtype.kind == "i" else "u"

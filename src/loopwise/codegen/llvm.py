@@ -1,22 +1,31 @@
 """Turns one function of loop IR into LLVM's text form."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from loopwise.codegen.clock import read_clock
 from loopwise.codegen.dot_products import WORD_PRIMITIVES, word_primitive
-from loopwise.codegen.instructions import Instructions, Register, literal, literals, type_name
+from loopwise.codegen.instructions import (
+    Instructions,
+    Register,
+    literal,
+    literals,
+    suffix,
+    type_name,
+)
+from loopwise.codegen.library import DIFFER
 from loopwise.codegen.memory import Lanes, stored_type
 from loopwise.codegen.nibbles import nibble
-from loopwise.codegen.vector_math import DOMAINS, FORMULAS, fused
-from loopwise.graph import Dim, Symbol, dims
+from loopwise.codegen.vector_math import formula_for, fused
+from loopwise.graph import Dim, DType, Symbol, dims
 from loopwise.graph.dims import Binary, Expr
-from loopwise.graph.types import FLOAT32, INT64
+from loopwise.graph.types import FLOAT32, INT32, INT64
 from loopwise.kernel import loops
 from loopwise.kernel.loops import Function, Local, Memory, Ramp, Shuffle, Statement
-from loopwise.kernel.scalar import Apply, Const, Index, Scalar, apply
+from loopwise.kernel.scalar import Apply, Const, Index, Scalar, walk
 from loopwise.kernel.tensors import Buffer, Role, extent
 from loopwise.runtime.pool import PARALLEL
 from loopwise.targets.target import Target
@@ -47,6 +56,7 @@ class FunctionWriter:
         self.cache: dict[object, Any] = {}
         self.depths: dict[Symbol, int] = {}
         self.slots: dict[Local, str] = {}
+        self.address_type = INT32 if target.architecture.pointer_bytes == 4 else INT64
 
     def text(self) -> str:
         function, parameters = self.function, []
@@ -56,7 +66,7 @@ class FunctionWriter:
                 word = self.code.line(f"getelementptr i64, ptr %words, i64 {index}")
                 name = self.code.line(f"load {kind}, ptr {word}")
             parameters.append(f"{kind} {name}")
-            self.cache[item] = name
+            self.cache[item if isinstance(item, Buffer) else (item, INT64)] = name
         self.depths = dict.fromkeys(function.sizes, 0)
         for symbol, name in zip(function.share or (), ("%part", "%parts"), strict=False):
             self.define(symbol, name)
@@ -81,8 +91,8 @@ class FunctionWriter:
         self.scopes[depth].known.append(key)
         return value
 
-    def define(self, symbol: Symbol, register: str) -> None:
-        self.remember(symbol, register)
+    def define(self, symbol: Symbol, register: str, dtype: DType = INT64) -> None:
+        self.remember((symbol, dtype), register)
         self.depths[symbol] = len(self.scopes) - 1
 
     def block(self, statements: Sequence[Statement]) -> None:
@@ -94,7 +104,7 @@ class FunctionWriter:
                     code.lines.append(f"store {result}, ptr {self.slot(local)}")
                 case loops.Let(symbol, value):
                     self.define(symbol, self.value(value).text)
-                case loops.Prefetch(buffer, address):
+                case loops.Prefetch(buffer, address) if self.target.architecture.has_prefetch:
                     pointer = self.pointer(buffer, address, type_name(buffer.dtype))
                     hints = [("ptr", pointer), ("i32", "0"), ("i32", "2"), ("i32", "1")]
                     code.call_void("llvm.prefetch.p0", hints)
@@ -149,28 +159,28 @@ class FunctionWriter:
     def compare(self, statement: loops.Compare) -> None:
         code = self.code
         first, second = (self.pointer(*at, "i8") for at in (statement.first, statement.second))
-        is_same = code.line(f"icmp eq ptr {first}, {second}")
-        size = code.line(f"select i1 {is_same}, i64 0, i64 {self.index(statement.size)}")
-        args = [("ptr", first), ("ptr", second), ("i64", size)]
-        differs = code.line(f"icmp ne i32 {code.line(code.call_text('i32', 'memcmp', args))}, 0")
+        code.declarations[DIFFER] = None
+        size = self.index(statement.size)
+        differs = code.line(f"call i1 @differ(ptr {first}, ptr {second}, i64 {size})")
         code.lines.append(f"store i1 {differs}, ptr {self.slot(statement.differs)}")
 
     def loop(self, counter: Symbol, body: Sequence[Statement]) -> None:
-        code, limit = self.code, self.index(extent(counter))
+        dtype = self.type_for(extent(counter))
+        code, limit, kind = self.code, self.index(extent(counter), dtype), type_name(dtype)
         before, head, latch, after = (code.name("block") for _ in range(4))
         step, following = code.name(), code.name()
         with self.scope() as lines:
-            self.define(counter, step)
+            self.define(counter, step, dtype)
             self.block(body)
-        enters, repeats = code.line(f"icmp sgt i64 {limit}, 0"), code.name()
+        enters, repeats = code.line(f"icmp sgt {kind} {limit}, 0"), code.name()
         code.lines += [
             f"br i1 {enters}, label %{before}, label %{after}",
             f"{before}:\nbr label %{head}",
-            f"{head}:\n{step} = phi i64 [0, %{before}], [{following}, %{latch}]",
+            f"{head}:\n{step} = phi {kind} [0, %{before}], [{following}, %{latch}]",
             *lines,
             f"br label %{latch}",
-            f"{latch}:\n{following} = add nuw nsw i64 {step}, 1",
-            f"{repeats} = icmp ne i64 {following}, {limit}",
+            f"{latch}:\n{following} = add nuw nsw {kind} {step}, 1",
+            f"{repeats} = icmp ne {kind} {following}, {limit}",
             f"br i1 {repeats}, label %{head}, label %{after}",
             f"{after}:",
         ]
@@ -196,37 +206,55 @@ class FunctionWriter:
         yield
         self.code.lines = lines
 
-    def index(self, dim: Dim) -> str:
+    def type_for(self, *numbers: Dim) -> DType:
+        """That of an address, if it is sure to hold them."""
+        is_wide = self.address_type is INT64 or any(
+            abs(end) >= 2**31 for number in numbers for end in dims.bounds(number)
+        )
+        return INT64 if is_wide else INT32
+
+    def index(self, dim: Dim, dtype: DType = INT64) -> str:
+        """In a narrower type than `dim` needs, these are its low bits."""
         if not isinstance(dim, Expr):
-            return str(dim)
-        if dim not in self.cache:
+            return str(dim if dtype is INT64 else (dim + 2**31) % 2**32 - 2**31)
+        if (key := (dim, dtype)) not in self.cache:
             depth = self.depth(dim)
             with self.at_depth(depth):
-                self.remember(dim, self._compute_index(dim), depth)
-        return str(self.cache[dim])
+                self.remember(key, self._compute_index(dim, dtype), depth)
+        return str(self.cache[key])
 
-    def _compute_index(self, dim: Expr) -> str:
-        code = self.code
+    def _compute_index(self, dim: Expr, dtype: DType) -> str:
+        code, kind = self.code, type_name(dtype)
+
+        def line(op: str, left: Dim, right: Dim) -> str:
+            return code.line(f"{op} {kind} {self.index(left, dtype)}, {self.index(right, dtype)}")
+
+        if isinstance(dim, Symbol):  # It was defined in the other type.
+            own = INT32 if dtype is INT64 else INT64
+            return code.cast(Register(self.cache[dim, own], own), dtype).text
         if isinstance(dim, Binary):
-            left, right = (Register(self.index(side), INT64) for side in (dim.left, dim.right))
-            if dim.kind != "//":
-                return code.intrinsic(f"s{dim.kind}", left, right).text
-            if isinstance(dim.right, Expr):
-                right = code.intrinsic("smax", right, literal(1, INT64))
-            if dims.bounds(dim.left)[0] >= 0:
-                return code.binary("udiv", left, right).text
-            # For a negative numerator, floor(n / d) == ~(~n / d).
-            sign = code.binary("ashr", left, literal(63, INT64))
-            quotient = code.binary("udiv", code.binary("xor", left, sign), right)
-            return code.binary("xor", quotient, sign).text
+            return code.cast(self._binary(dim, self.type_for(dim.left, dim.right)), dtype).text
         if dim.constant:
-            return code.line(f"add i64 {self.index(dim - dim.constant)}, {dim.constant}")
+            return line("add", dim - dim.constant, dim.constant)
         last = self._innermost_term(dim)
         if last != dim:
-            return code.line(f"add i64 {self.index(dim - last)}, {self.index(last)}")
+            return line("add", dim - last, last)
         ((monomial, factor),) = dim.terms.items()
         *others, atom = sorted(monomial, key=self.depth)
-        return code.line(f"mul i64 {self.index(atom)}, {self.index(dims.product(others) * factor)}")
+        return line("mul", atom, dims.product(others) * factor)
+
+    def _binary(self, dim: Binary, dtype: DType) -> Register:
+        code = self.code
+        left, right = (Register(self.index(side, dtype), dtype) for side in (dim.left, dim.right))
+        if dim.kind != "//":
+            return code.intrinsic(f"s{dim.kind}", left, right)
+        if isinstance(dim.right, Expr):
+            right = code.intrinsic("smax", right, literal(1, dtype))
+        if dims.bounds(dim.left)[0] >= 0:
+            return code.binary("udiv", left, right)
+        # For a negative numerator, floor(n / d) == ~(~n / d).
+        sign = code.binary("ashr", left, literal(8 * dtype.itemsize - 1, dtype))
+        return code.binary("xor", code.binary("udiv", code.binary("xor", left, sign), right), sign)
 
     def _innermost_term(self, dim: Expr) -> Dim:
         monomial = max(dim.terms, key=lambda monomial: max(map(self.depth, monomial)))
@@ -245,7 +273,8 @@ class FunctionWriter:
             depth, last = self.depth(address), self._innermost_term(address)
             with self.at_depth(depth):
                 base = self.pointer(buffer, address - last, element)
-                step = f"getelementptr {element}, ptr {base}, i64 {self.index(last)}"
+                distance = Register(self.index(last, self.address_type), self.address_type)
+                step = f"getelementptr {element}, ptr {base}, {distance}"
                 self.remember(key, self.code.line(step), depth)
         return str(self.cache[key])
 
@@ -309,32 +338,55 @@ class FunctionWriter:
             first, *rest = (self.vector(arg, node.source_lanes) for arg in node.args)
             return self.code.shuffle(first, rest[0] if rest else None, node.picks)
         assert isinstance(node, Apply)
-        if node.dtype == FLOAT32 and (formula := fused(node)):
-            return self.value(formula)
+        if node.dtype == FLOAT32 and (whole := fused(node)):
+            return self.value(whole)
         args = [self.value(arg) for arg in node.args]
-        if node.op in FORMULAS and node.dtype == FLOAT32:
-            result = self.value(FORMULAS[node.op](*node.args))
-            return self._corrected(node, result) if node.op in DOMAINS else result
-        if node.op == "sigmoid":
-            return self.value(1 / (1 + apply("exp", -node.args[0])))
+        formula = formula_for(node.op, node.dtype, self.target) if node.dtype.kind == "f" else None
+        if formula and formula.usual:
+            result = self.value(formula.usual(*node.args))
+            return self._corrected(node, result, formula.domain) if formula.domain else result
         lanes = max([arg.lanes for arg in args])
         args = [self.widen(arg, lanes) for arg in args]
+        if formula:
+            return self._general(node.op, args)
         if node.op in WORD_PRIMITIVES:
             return word_primitive(self.code, self.target, node.op, args)
         if node.op == "nibble":
             return nibble(self.code, self.target, *args)
         return self.code.primitive(node.op, node.dtype, args)
 
-    def _corrected(self, node: Apply, result: Register) -> Register:
-        """`result`, with the lanes that lie outside its formula's domain from the C library."""
-        code, holds = self.code, self.vector(DOMAINS[node.op](*node.args), result.lanes)
+    def _general(self, op: str, args: Sequence[Register]) -> Register:
+        name, texts = _general_function(op, args[0].dtype, args[0].lanes, len(args), self.target)
+        self.code.declarations.update(dict.fromkeys(texts))
+        return self.code.call_own(name, args)
+
+    def _corrected(self, node: Apply, result: Register, domain: Callable[..., Scalar]) -> Register:
+        """`result`, with the lanes that lie outside `domain` from the general formula."""
+        code, holds = self.code, self.vector(domain(*node.args), result.lanes)
         args = [self.vector(arg, result.lanes) for arg in node.args]
         bits = code.line(f"bitcast {holds} to i{result.lanes}")
         is_done = code.line(f"icmp eq i{result.lanes} {bits}, -1")
         test, rare, after = (code.name("block") for _ in range(3))
         code.lines += [f"br label %{test}", f"{test}:"]
         code.lines += [f"br i1 {is_done}, label %{after}, label %{rare}, {_LIKELY}", f"{rare}:"]
-        mixed = code.select(holds, result, code.primitive(node.op, node.dtype, args))
+        mixed = code.select(holds, result, self._general(node.op, args))
         code.lines += [f"br label %{after}", f"{after}:"]
         choice = f"phi {result.type} [{result.text}, %{test}], [{mixed.text}, %{rare}]"
         return code.emit(choice, result.dtype, result.lanes)
+
+
+@cache
+def _general_function(
+    op: str, dtype: DType, lanes: int, count: int, target: Target
+) -> tuple[str, list[str]]:
+    """The name of a function for the general formula of `op`, and all that defines it."""
+    formula, needs = formula_for(op, dtype, target), dict[str, None]()
+    assert formula is not None and formula.general is not None
+    writer = FunctionWriter(Function([], [], []), target, needs, is_entry=False)
+    given = {Scalar(dtype): Register(f"%x{index}", dtype, lanes) for index in range(count)}
+    writer.cache.update(given.items())
+    # From the leaves up, since the formula is too deep for recursion.
+    *_, result = map(writer.value, walk([formula.general(*given)]))
+    name = f"{op}.{suffix(dtype, lanes)}"
+    head = f"define internal {result.type} @{name}({', '.join(map(str, given.values()))}) #0 {{"
+    return name, [*needs, "\n".join([head, *writer.code.lines, f"ret {result}", "}"])]

@@ -27,7 +27,8 @@ class Module:
         flushes_denormals: bool = False,
         take_piece: Callable[[str], None] | None = None,
     ) -> None:
-        self.target, self.flushes_denormals = target, flushes_denormals
+        self.target = target
+        self.flushes_denormals = flushes_denormals and target.architecture.float_mode.flushing_bits
         self.declarations: dict[str, None] = {}
         self.names: dict[str, str] = {}  # By the text of a function, so that twins share code.
         self.definitions: dict[str, str] = {}  # By name, each from its result's type on.
@@ -116,5 +117,8 @@ class Module:
         if any("half" in text for text in functions):
             parts.append(half_conversions(self.target))
         bits = self.target.vector_bytes * 8
-        widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-        return "\n".join([*parts, f"attributes #0 = {{ nounwind noinline {widths} }}"])
+        attributes = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        if probe := self.target.architecture.stack_probes.get(self.target.system):
+            parts.append(probe)
+            attributes += ' "probe-stack"="stack.probe"'
+        return "\n".join([*parts, f"attributes #0 = {{ nounwind noinline {attributes} }}"])

@@ -90,7 +90,9 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     # With a second operand, these two keep their denormal results in native code as well.
     "decay": lambda x, *_: np.exp(x),  # Of float32 that is not positive.
     "sigmoid": lambda x, *_: np.exp(-np.logaddexp(0, -x.astype(np.float64))),
+    "expm1": np.expm1,
     "log": np.log,
+    "log1p": np.log1p,
     "tanh": np.tanh,
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "pow": _power,

@@ -2,24 +2,13 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from loopwise.graph import Node
 from loopwise.kernel.scalar import Scalar, apply, maximum, minimum, select
 from loopwise.ops.elementwise import elementwise
 
-
-def _log1p(x: Scalar) -> Scalar:
-    """The quotient cancels the rounding error of `1 + x`."""
-    rounded = 1 + x
-    is_exact = (rounded - 1).equals(x)
-    corrected = apply("log", rounded) * select(is_exact, 1, x / (rounded - 1))
-    return select(rounded.equals(1), x, corrected)
-
-
-def _expm1(x: Scalar) -> Scalar:
-    """A short series near zero, where `exp(x) - 1` loses its digits."""
-    series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24))))
-    return select(abs(x) < 2.0 ** (-1.25 * x.dtype.itemsize), series, apply("exp", x) - 1)
+_log1p, _expm1 = partial(apply, "log1p"), partial(apply, "expm1")
 
 
 def _softplus(x: Scalar) -> Scalar:

@@ -28,23 +28,25 @@ define internal i1 @export.has_all(i32 %bits, i32 %wanted) #1 {
 }
 
 define internal i1 @export.has_features() #1 {
-  %last.leaf = call i32 @export.register(i32 0, i64 0)
-  %has.leaves = icmp uge i32 %last.leaf, 7
   %basic = call i32 @export.register(i32 1, i64 2)
   %has.basic = call i1 @export.has_all(i32 %basic, i32 $basic)
-  %may.ask = and i1 %has.leaves, %has.basic  ; XGETBV is itself among the basic features.
-  br i1 %may.ask, label %ask, label %lacking
-lacking:
-  ret i1 false
-ask:
-  %extended = call i32 @export.register(i32 7, i64 1)
-  %has.extended = call i1 @export.has_all(i32 %extended, i32 $extended)
   %amd = call i32 @export.register(i32 u0x80000001, i64 2)
   %has.amd = call i1 @export.has_all(i32 %amd, i32 $amd)
+  %has.both = and i1 %has.basic, %has.amd
+  %needs.more = icmp ne i32 $extended, 0
+  %goes.on = and i1 %has.both, %needs.more  ; XGETBV is then among the basic features.
+  br i1 %goes.on, label %ask, label %known
+known:
+  ret i1 %has.both
+ask:
+  %last.leaf = call i32 @export.register(i32 0, i64 0)
+  %has.leaves = icmp uge i32 %last.leaf, 7
+  %extended = call i32 @export.register(i32 7, i64 1)
+  %has.extended = call i1 @export.has_all(i32 %extended, i32 $extended)
   %saved = call x86_64_sysvcc i32 @export.xgetbv()
   %is.saved = call i1 @export.has_all(i32 %saved, i32 $saved)
-  %has.both = and i1 %has.extended, %has.amd
-  %result = and i1 %has.both, %is.saved
+  %is.listed = and i1 %has.leaves, %has.extended
+  %result = and i1 %is.listed, %is.saved
   ret i1 %result
 }
 

@@ -23,12 +23,23 @@ define internal void @mode.set(i64 %mode) nounwind {
   call void @llvm.x86.sse.ldmxcsr(ptr %place)
   ret void
 }"""
+# mov r10, rsp; mov r11, rax; again: sub r10, 4096; test [r10], r10; sub r11, 4096; jg again; ret
+_STACK_PROBE = r"""define internal void @stack.probe() nounwind naked noinline prologue [26 x i8]
+    c"\49\89\e2\49\89\c3\49\81\ea\00\10\00\00\4d\85\12\49\81\eb\00\10\00\00\7f\ed\c3" {
+  unreachable
+}"""
 
 _X86_64 = Architecture(
     pointer_bytes=8,
+    triples={
+        "linux": "x86_64-unknown-linux-gnu",
+        "windows": "x86_64-pc-windows-gnu",  # Microsoft's linker takes it too; the reverse fails.
+        "macos": "x86_64-apple-macosx10.13.0",
+        "ios": "x86_64-apple-ios13.0.0-simulator",
+        "android": "x86_64-unknown-linux-android21",
+    },
     float_mode=FloatMode(_MODE_FUNCTIONS, 1 << 15 | 1 << 6),  # FTZ and DAZ in MXCSR.
-    clock=("i64", "llvm.readcyclecounter", []),
-    barrier=("void", "llvm.x86.sse2.lfence", []),
+    clock=(("i64", "llvm.readcyclecounter", []), ("void", "llvm.x86.sse2.lfence", [])),
     dot_products=[
         *(
             DotProduct("u8*i8", lanes, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", feature)
@@ -47,6 +58,7 @@ _X86_64 = Architecture(
         DotProduct("i16*i16", 16, "llvm.x86.avx512.pmaddw.d.512"),
     ],
     half_arguments={"elf": "half", "coff": "half", "macho": "i16"},
+    stack_probes={"windows": _STACK_PROBE},
 )
 
 
@@ -54,25 +66,26 @@ def _bits(*places: int) -> int:
     return sum(1 << place for place in places)
 
 
-def _processor_check(extended: int = 0, saved: int = 0) -> str:
-    """Tests for x86-64-v3, and for more bits in CPUID's leaf 7 and among the saved registers."""
-    return Template(files(__package__).joinpath("x86.ll").read_text()).substitute(
-        basic=_bits(0, 9, 12, 13, 19, 20, 22, 23, 26, 27, 28, 29),
-        extended=_bits(3, 5, 8) | extended,
-        saved=_bits(1, 2) | saved,
-        amd=_bits(0, 5),
-    )
+def _processor_check(level: int) -> str:
+    """Tests for x86-64-v2, v3 or v4."""
+    basic, extended, saved, amd = _bits(0, 9, 13, 19, 20, 23), 0, 0, _bits(0)
+    if level >= 3:
+        basic, amd = basic | _bits(12, 22, 26, 27, 28, 29), amd | _bits(5)
+        extended, saved = _bits(3, 5, 8), _bits(1, 2)
+    if level >= 4:
+        extended, saved = extended | _bits(16, 17, 28, 30, 31), saved | _bits(5, 6, 7)
+    text = Template(files(__package__).joinpath("x86.ll").read_text("ascii"))
+    return text.substitute(basic=basic, extended=extended, saved=saved, amd=amd)
 
 
-AVX2 = Target(
+AVX2 = Target.first_of(
+    _X86_64,
     name="avx2",
     description="x86-64 with AVX2",
-    architecture=_X86_64,
-    triple="x86_64-unknown-linux-gnu",
     cpu="x86-64-v3",
     vector_bytes=32,
     registers=16,
-    processor_check=_processor_check,
+    processor_check=partial(_processor_check, 3),
 )
 AVX512 = replace(
     AVX2,
@@ -82,7 +95,7 @@ AVX512 = replace(
     vector_bytes=64,
     registers=32,
     nibble_lookup="llvm.x86.avx512.permvar.sf.512",
-    processor_check=partial(_processor_check, _bits(16, 17, 28, 30, 31), _bits(5, 6, 7)),
+    processor_check=partial(_processor_check, 4),
 )
 SSE = replace(
     AVX2,
@@ -91,5 +104,5 @@ SSE = replace(
     cpu="x86-64-v2",
     vector_bytes=16,
     converts_halves=False,
-    processor_check=None,
+    processor_check=partial(_processor_check, 2),
 )

@@ -18,6 +18,7 @@ from loopwise.targets.target import NEAR_STRIDE, Target
 _INSTRUCTIONS = {"div": 10, "rem": 40, "sqrt": 12, "exp": 18, "log": 24, "erf": 36, "pow": 80}
 _INSTRUCTIONS |= {"tanh": 26, "sigmoid": 22, "select": 1, "bitcast": 0}
 _INSTRUCTIONS |= {"sin": 24, "cos": 24, "atan": 26, "decay": 14, "pair": 3, "short": 2}
+_INSTRUCTIONS |= {"log1p": 42, "expm1": 18}
 _QUAD_PRODUCTS = frozenset({"u8*i8", "i8*i8", "short"})
 _FAR = 1 << 10  # The least estimate for a stride that depends on a run-time size.
 
