@@ -19,7 +19,15 @@ def export(
         str | None, typer.Option(help="The prefix of all C names. By default, from MODEL.")
     ] = None,
     target: Annotated[
-        str | None, typer.Option(help="avx2, avx512 or neon. By default avx2, or neon on Arm.")
+        str | None,
+        typer.Option(
+            help="avx2, avx512, sse, neon, armv7, cortex-m4, cortex-m55 or wasm. "
+            "By default avx2, or neon on Arm."
+        ),
+    ] = None,
+    system: Annotated[
+        str | None,
+        typer.Option(help="linux, windows, macos, ios or android. By default this machine's."),
     ] = None,
     *,
     streaming: options.Keywords,
@@ -28,22 +36,39 @@ def export(
     seed: options.SeedFlag = None,
     cycle_detection: options.CycleDetectionFlag = "incremental",
 ) -> None:
-    """Write a model, or a stream, as an object file with a C header and an example."""
+    """Write a model, or a stream, as an object file for C, or as WebAssembly."""
     written = loopwise.export(
         model,
         out,
         name=name,
         target=target,
+        system=system,
         precision=precision,
         seed=seed,
         cycle_detection=cycle_detection,
         **streaming,
         **keywords,
     )
-    console.print(
-        f'Wrote {written.object.name}, {written.header.name} and example.c to "{out}".\n'
-        f"The code is for {written.target}, with {decimal(written.weight_bytes)} of weights. "
-        f"An instance takes {decimal(written.memory_bytes)} of memory.\n"
-        "To check it, run this there: cc example.c *.o -lm -o example && ./example",
-        soft_wrap=True,
-    )
+    *others, last = (path.name for path in written.files)
+    lines = [f'Wrote {", ".join(others)} and {last} to "{out}".']
+    memory, weights = decimal(written.memory_bytes), decimal(written.weight_bytes)
+    if written.flash_bytes is None or written.stack_bytes is None:
+        place = "" if written.system == "web" else f" on {written.system}"
+        lines.append(
+            f"The code is for {written.target}{place}, with {weights} of weights. "
+            f"An instance takes {memory} of memory."
+        )
+    else:
+        lines.append(
+            f"On {written.target} it takes {decimal(written.flash_bytes)} of flash ({weights} for "
+            f"weights), {memory} of RAM and {decimal(written.stack_bytes)} of stack."
+        )
+    if written.system == "web":
+        lines.append("To try it, run `python -m http.server` there, and open example.html.")
+    elif last == "CMakeLists.txt":
+        lines.append(
+            "To check it, run `cmake -B build && cmake --build build` there, then example."
+        )
+    else:
+        lines.append("Your CMakeLists.txt was kept. To check it, build example.c with the object.")
+    console.print("\n".join(lines), soft_wrap=True)

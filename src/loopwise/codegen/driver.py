@@ -2,7 +2,7 @@
 
 A stream's program computes one chunk. The driver collects frames until a chunk is full, chooses the
 program's path, and hands on the frames that are real. Python drives a stream with `push_entries`,
-which take any number of frames, and C with `chunk_entries`, which need no memory of open size.
+and C with the entries of `codegen/exported.py`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -27,14 +27,16 @@ from loopwise.kernel.loops import (
 )
 from loopwise.kernel.program import Program
 from loopwise.kernel.scalar import Scalar, as_scalar
-from loopwise.kernel.tensors import Buffer, Role
+from loopwise.kernel.tensors import Buffer, Role, extent
 from loopwise.runtime.executable import FLUSH, MEASURE, MEASURE_FLUSH, RUN
-from loopwise.runtime.state import CHUNKS, FRESH, LENGTH, WAITING, WRONG_LENGTH, StreamFacts
+from loopwise.runtime.state import CHUNKS, FRESH, WAITING, WRONG_LENGTH, StreamFacts
 from loopwise.targets.target import ALIGNMENT
 
 Code: TypeAlias = list[Statement]
 Pointer: TypeAlias = tuple[Buffer, Dim]
 Place: TypeAlias = tuple[Pointer | None, Dim, Dim]  # An array, its length, and one of its frames.
+Places: TypeAlias = tuple[Sequence[Pointer | None], Dim, Dim]  # The same, for all inputs.
+Room: TypeAlias = tuple[Dim, Dim]  # The length of an output, and where in it the frames start.
 
 
 class Driver:
@@ -54,17 +56,21 @@ class Driver:
         self.blocks = [*blocks, self.workspace]
         self.table_bytes = 8 * sum(max(y.rank, 2) for y in program.outputs)
         *staged, saved_bytes = program.staged
-        self.most_at_once = self.protocol.most_at_once
+        self.runs = self.protocol.runs
         timed = [x for x in program.inputs if x.origin in self.protocol.input_axes]
-        spare = [*program.outputs, *(timed if self.most_at_once > 1 else ())]
+        spare = [*program.outputs, *(timed if self.runs.most > 1 else ())]
         sizes = (self.table_bytes, *(program.most(buffer.nbytes) for buffer in spare))
-        *starts, workspace_bytes = accumulate(size + -size % ALIGNMENT for size in sizes)
+        *offsets, workspace_bytes = accumulate(size + -size % ALIGNMENT for size in sizes)
         places: dict[Buffer, Pointer] = {
-            buffer: (self.workspace, start) for buffer, start in zip(spare, starts, strict=True)
+            buffer: (self.workspace, start) for buffer, start in zip(spare, offsets, strict=True)
         }
         self.staged: list[Pointer] = [(self.state, offset) for offset in staged]
         self.spilled = [places[y] for y in program.outputs]
         self.gathered = list(map(places.get, program.inputs, self.staged))
+        # Each entry starts with `position`, which reads how far the stream has come.
+        self.chunks, self.waiting = Symbol("chunks"), Symbol("waiting", self.chunk)
+        self.position = [self.load(self.chunks, CHUNKS), self.load(self.waiting, WAITING)]
+        self.length = self.chunks * self.chunk + self.waiting - self.protocol.lead
         self.facts = StreamFacts(
             self.chunk,
             self.protocol.lead,
@@ -88,119 +94,109 @@ class Driver:
             self.protocol.prelude_bytes,
         )
 
-    def for_one_chunk(self, port: Buffer) -> Shape:
+    def for_chunks(self, port: Buffer, count: int = 1) -> Shape:
         """The shape of an input or an output."""
-        return tuple(dims.substitute(size, {self.protocol.controls.more: 0}) for size in port.shape)
+        more = {self.protocol.controls.more: count - 1}
+        return tuple(dims.substitute(size, more) for size in port.shape)
 
     def push_entries(self) -> dict[str, Function]:
         """Before a push or a flush, its measure writes the outputs' shapes to the table."""
-        frames, chunks, waiting = Symbol("frames"), Symbol("chunks"), Symbol("waiting")
-        position = [self._load(chunks, CHUNKS), self._load(waiting, WAITING)]
-        length = chunks * self.chunk + waiting - self.protocol.lead
-        full = (waiting + frames) // self.chunk
-        given, totals = self._given(chunks), self._totals(length)
-        pushed = [a - b for a, b in zip(self._given(chunks + full), given, strict=True)]
-        flushed = [dims.maximum(a - b, 0) for a, b in zip(totals, given, strict=True)]
-        inputs, outputs = _starts(self.program.inputs), _starts(self.program.outputs)
-
-        def take(turn: Dim, stop: Dim) -> Code:
-            """The frames of chunk number `turn` of this push, up to frame `stop` of it."""
-            start = turn * self.chunk - waiting
-            first, place = dims.maximum(start, 0), dims.maximum(-start, 0)
-            return self._take(inputs, frames, first, place, stop - place)
-
-        singles: Dim = full
-        if self.most_at_once > 1:  # Frames that wait are staged for a run of their own.
-            singles = dims.maximum(dims.minimum(waiting, 1), self.protocol.settled - chunks)
-            singles = dims.minimum(singles, full)
-        run = Symbol("run", dims.ceil_div(full - singles, self.most_at_once))
-        done = singles + run * self.most_at_once
-        count = dims.minimum(full - done, self.most_at_once)
-        first, size = done * self.chunk - waiting, count * self.chunk
-        many = [
-            *self._take(inputs, frames, first, 0, size, count),
-            *self._step_and_give(chunks, done, pushed, count=count),
-        ]
-        turn, left = Symbol("turn", singles), (waiting + frames) % self.chunk
-        is_steady = _is(waiting, 0) & _is(frames, self.chunk) & self._is_warm(chunks)
-        direct = If(is_steady, [*self._step(inputs, outputs, chunks), Return(0)], [])
+        frames, chunks, length = Symbol("frames"), self.chunks, self.length
+        pushed = self.new_frames(self.completed_by(frames))
+        totals = zip(self._totals(length), self._given(chunks), strict=True)
+        flushed = [dims.maximum(a - b, 0) for a, b in totals]
+        inputs = starts(self.program.inputs)
         push = [
-            *self._take_timeless(inputs),
-            *([] if any(y.backlog for y in self.protocol.outputs) else [direct]),
-            For(turn, [*take(turn, self.chunk), *self._step_and_give(chunks, turn, pushed)]),
-            *([For(run, many)] if self.most_at_once > 1 else []),
-            *take(full, left),
-            Store(Memory(self.state, WAITING), as_scalar(left)),
+            *self.take_timeless(inputs),
+            *self.directly(inputs, frames),
+            *self.push(inputs, frames, [(count, 0) for count in pushed]),
         ]
-        turn = Symbol("turn", self._chunks_in_all(length) - chunks)
+        turn = Symbol("turn", self.chunks_left(length))
         flush = [
-            *self._silence_from(waiting),
-            For(turn, self._step_and_give(chunks, turn, flushed, length)),
+            *self.silence(self.staged, self.chunk, self.waiting),
+            For(turn, self._step_and_give(turn, [(count, 0) for count in flushed], length)),
         ]
-        measure = [*self._require_room(length + frames), *self._report_shapes(pushed)]
-        measure_flush = [*self._require_exact(length), *self._report_shapes(flushed)]
+        measure = [*self.require_room(length + frames), *self._report_shapes(pushed)]
+        measure_flush = [*self.require_exact(length), *self._report_shapes(flushed)]
         pushing = [*self.blocks, *self.program.inputs, *self.program.outputs]
         flushing = [*self.blocks, *self.program.outputs]
         return {
-            MEASURE: Function(pushing, [frames], [*position, *measure]),
-            RUN: Function(pushing, [frames], [*position, *push], computes=True),
-            MEASURE_FLUSH: Function(flushing, [], [*position, *measure_flush]),
-            FLUSH: Function(flushing, [], [*position, *flush], computes=True),
+            MEASURE: Function(pushing, [frames], [*self.position, *measure]),
+            RUN: Function(pushing, [frames], [*self.position, *push], computes=True),
+            MEASURE_FLUSH: Function(flushing, [], [*self.position, *measure_flush]),
+            FLUSH: Function(flushing, [], [*self.position, *flush], computes=True),
         }
 
-    def chunk_entries(self) -> dict[str, Function]:
-        """Every array is one chunk long.
+    def completed_by(self, frames: Dim) -> Dim:
+        """The chunks that are full once so many more frames have come."""
+        return (self.waiting + frames) // self.chunk
 
-        `accept` takes the first `frames` frames of its inputs, which are the last if `ends` is 1.
-        `step` runs one chunk, and writes the first and the count of each output's real frames to
-        the table. `pending` gives 1 while an input that has ended leaves chunks to run.
+    def new_frames(self, count: Dim, end: Dim | None = None) -> list[Dim]:
+        """The real frames of each output in the next `count` chunks."""
+        before, after = self._given(self.chunks), self._given(self.chunks + count)
+        if end is not None:
+            after = list(map(dims.maximum, before, map(dims.minimum, after, self._totals(end))))
+        return [b - a for a, b in zip(before, after, strict=True)]
+
+    def directly(self, inputs: list[Pointer], frames: Dim, *then: Statement) -> Code:
+        """Returns after one usual run on the caller's own arrays, if that is all there is to do."""
+        if any(y.backlog for y in self.protocol.outputs):
+            return []
+        usual, is_warm = self.runs.usual, as_scalar(self.chunks) >= as_scalar(self.facts.warmup)
+        run = self._step(inputs, starts(self.program.outputs), self.chunks, None, usual)
+        fits = equals(self.waiting, 0) & equals(frames, self.chunk * usual)
+        return [If(fits & is_warm, [*run, *then, Return(0)], [])]
+
+    def push(
+        self, inputs: list[Pointer], frames: Dim, room: Sequence[Room], end: Dim | None = None
+    ) -> Code:
+        """Takes `frames` frames, and runs the chunks that they complete.
+
+        With an `end`, it runs only those that an input of that length has left.
         """
-        frames, ends = Symbol("frames"), Symbol("ends", 2)
-        chunks, length = Symbol("chunks"), Symbol("length")
-        position = [self._load(chunks, CHUNKS), self._load(length, LENGTH)]
-        inputs, outputs = _starts(self.program.inputs), _starts(self.program.outputs)
-        longer, has_ended = chunks * self.chunk + frames, _is(ends, 1)
-        accept = [
-            If(has_ended, self._require_exact(longer), self._require_room(longer)),
-            *self._take_timeless(inputs),
-            *self._take(inputs, self.chunk, 0, 0, frames),
-            If(has_ended, self._silence_from(frames), []),
-            Store(Memory(self.state, LENGTH), as_scalar(longer)),
-        ]
-        is_pending = as_scalar(chunks) < as_scalar(self._chunks_in_all(length))
+        chunk, waiting, most = self.chunk, self.waiting, self.runs.most
+        full = self.completed_by(frames)
+        full = full if end is None else dims.minimum(full, self.chunks_left(end))
 
-        def step(end: Dim | None) -> Code:
-            ranges = self._real_frames(chunks, end)
-            report = self._report(number for pair in ranges for number in pair)
-            return [*self._step(self.staged, outputs, chunks, end), *report]
+        def take(into: list[Pointer], size: Dim, turn: Dim, stop: Dim) -> Code:
+            """From chunk number `turn` of this push on, until `into` has `stop` frames."""
+            start = turn * chunk - waiting
+            first, place = dims.maximum(start, 0), dims.maximum(-start, 0)
+            code = self.copy_inputs((into, size, place), (inputs, frames, first), stop - place)
+            if into is not self.staged and chunk > 1:
+                code += self.copy_inputs((into, size, 0), (self.staged, chunk, 0), place)
+            return code
 
-        nothing = self._report(n for y in self.protocol.outputs for n in (y.frames, 0))
-        either = If(has_ended, [If(is_pending, step(length), nothing)], step(None))
-        accepting = [*self.blocks, *self.program.inputs]
-        stepping = [*self.blocks, *self.program.outputs]
-        return {
-            "accept": Function(accepting, [frames, ends], [*position, *accept]),
-            "step": Function(stepping, [ends], [*position, either], computes=True),
-            "pending": Function(self.blocks, [], [*position, If(is_pending, [Return(1)], [])]),
-        }
+        unsettled = dims.maximum(self.runs.settled - self.chunks, 0)
+        turn = Symbol("turn", full if most == 1 else dims.minimum(unsettled, full))
+        one = [*take(self.staged, chunk, turn, chunk), *self._step_and_give(turn, room, end)]
+        code: Code = [For(turn, one)] if most == 1 or self.runs.settled else []
+        if most > 1:
+            run = Symbol("run", dims.ceil_div(full - extent(turn), most))
+            done = extent(turn) + run * most
+            count = dims.minimum(full - done, most)
+            many = take(self.gathered, count * chunk, done, count * chunk)
+            code.append(For(run, many + self._step_and_give(done, room, end, count)))
+        left = (waiting + frames) % chunk
+        if chunk > 1:
+            code += take(self.staged, chunk, self.completed_by(frames), left)
+            code.append(Store(Memory(self.state, WAITING), as_scalar(left)))
+        return code
 
-    def _load(self, symbol: Symbol, word: int) -> Statement:
+    def load(self, symbol: Symbol, word: int) -> Statement:
         return Let(symbol, Memory(self.state, word))
 
-    def _report(self, numbers: Iterable[Dim]) -> Code:
+    def report(self, numbers: Iterable[Dim]) -> Code:
         return [Store(Memory(self.workspace, at), as_scalar(n)) for at, n in enumerate(numbers)]
 
     def _report_shapes(self, counts: Sequence[Dim]) -> Code:
-        return self._report(
+        return self.report(
             count if axis == timing.axis else size
             for y, timing, count in zip(
                 self.program.outputs, self.protocol.outputs, counts, strict=True
             )
             for axis, size in enumerate(y.shape)
         )
-
-    def _is_warm(self, chunks: Dim) -> Scalar:
-        return as_scalar(chunks) >= as_scalar(self.facts.warmup)
 
     def _at_length(self, dim: Dim, length: Dim) -> Dim:
         return dims.substitute(dim, {self.protocol.length: length})
@@ -210,13 +206,14 @@ class Driver:
         sizes = (self._at_length(y.length, length) for y in self.protocol.outputs)
         return [dims.maximum(size, 0) * dims.minimum(length, 1) for size in sizes]
 
-    def _chunks_in_all(self, length: Dim) -> Dim:
+    def chunks_left(self, length: Dim) -> Dim:
+        """Those that have yet to run, once an input of that length has ended."""
         needed: Dim = 0
         for total, y in zip(self._totals(length), self.protocol.outputs, strict=True):
             own = dims.maximum(dims.ceil_div(total + y.delay, y.frames), y.first + 1)
             own *= dims.minimum(total, 1)
             needed = dims.maximum(needed, own)
-        return needed
+        return dims.maximum(needed - self.chunks, 0)
 
     def _given(self, chunks: Dim) -> list[Dim]:
         """The real frames of each output in so many chunks, while the input goes on."""
@@ -239,13 +236,13 @@ class Driver:
             ranges.append((first, dims.maximum(dims.minimum(stop, size) - first, 0)))
         return ranges
 
-    def _require_room(self, length: Dim) -> Code:
+    def require_room(self, length: Dim) -> Code:
         longest = self.protocol.longest
         return [] if longest is None else [_refuse_if_negative(longest - length)]
 
-    def _require_exact(self, length: Dim) -> Code:
+    def require_exact(self, length: Dim) -> Code:
         conditions = (self._at_length(each, length) for each in self.protocol.conditions)
-        return [If(_is(length, 0), [], list(map(_refuse_if_negative, conditions)))]
+        return [If(equals(length, 0), [], list(map(_refuse_if_negative, conditions)))]
 
     def _step(
         self,
@@ -256,55 +253,44 @@ class Driver:
         count: Dim = 1,
     ) -> Code:
         """Runs `count` chunks from number `chunk` on. `end` is the length of an ended input."""
-        is_steady = dims.is_less(self.facts.warmup, chunk + 1) * dims.is_less(count, 2)
+        is_usual = dims.is_equal(count, self.runs.usual)
+        is_steady = dims.is_less(self.facts.warmup, chunk + 1) * is_usual
         real = self.chunk * count
         if end is not None:
             left = end + self.protocol.lead - chunk * self.chunk
-            is_steady, real = 0, dims.minimum(dims.maximum(left, 0), self.chunk)
+            is_steady, real = 0, dims.minimum(dims.maximum(left, 0), real)
         is_fresh = Symbol("fresh", 2)
         controls = [chunk, is_steady, real, count - 1, 1 - is_fresh]
-        pointers = [*_starts(self.blocks[:-1]), *inputs, *outputs]
+        pointers = [*starts(self.blocks[:-1]), *inputs, *outputs]
         return [
-            self._load(is_fresh, FRESH),
+            self.load(is_fresh, FRESH),
             Call(self.compute, pointers, controls, may_fail=True),
             Store(Memory(self.state, CHUNKS), as_scalar(chunk + count)),
             Store(Memory(self.state, FRESH), as_scalar(1)),
         ]
 
     def _step_and_give(
-        self, first: Dim, turn: Dim, counts: Sequence[Dim], end: Dim | None = None, count: Dim = 1
+        self, turn: Dim, room: Sequence[Room], end: Dim | None = None, count: Dim = 1
     ) -> Code:
-        """Runs the chunks that were taken, and adds their real frames to outputs `counts` long."""
-        chunk, inputs = first + turn, self.staged if count == 1 else self.gathered
-        code = self._step(inputs, self.spilled, chunk, end, count)
-        places = [a - b for a, b in zip(self._given(chunk), self._given(first), strict=True)]
+        """Runs the chunks that were taken, and adds their real frames to the outputs."""
+        chunk, inputs = self.chunks + turn, self.staged if count == 1 else self.gathered
+        code, given = self._step(inputs, self.spilled, chunk, end, count), self.new_frames(turn)
         for at, (start, real) in enumerate(self._real_frames(chunk, end, count)):
-            y, timing = self.program.outputs[at], self.protocol.outputs[at]
+            y, timing, (size, first) = self.program.outputs[at], self.protocol.outputs[at], room[at]
             source: Place = self.spilled[at], timing.frames * count + timing.backlog, start
-            code += _copy_frames(y, timing.axis, ((y, 0), counts[at], places[at]), source, real)
+            code += _copy_frames(y, timing.axis, ((y, 0), size, first + given[at]), source, real)
         return code
 
-    def _take(
-        self,
-        inputs: Sequence[Pointer | None],
-        length: Dim,
-        first: Dim,
-        place: Dim,
-        frames: Dim,
-        chunks: Dim = 1,
-    ) -> Code:
-        """Puts `frames` frames at `place` in a run of `chunks`, from inputs of `length` frames."""
-        targets = self.staged if chunks == 1 else self.gathered
+    def copy_inputs(self, target: Places, source: Places, frames: Dim) -> Code:
+        """Copies so many frames of each input that has time."""
         return [
             statement
-            for x, given, target in zip(self.program.inputs, inputs, targets, strict=True)
+            for x, to, origin in zip(self.program.inputs, target[0], source[0], strict=True)
             if (axis := self.protocol.input_axes.get(x.origin)) is not None
-            for statement in _copy_frames(
-                x, axis, (target, self.chunk * chunks, place), (given, length, first), frames
-            )
+            for statement in _copy_frames(x, axis, (to, *target[1:]), (origin, *source[1:]), frames)
         ]
 
-    def _take_timeless(self, inputs: list[Pointer]) -> Code:
+    def take_timeless(self, inputs: list[Pointer]) -> Code:
         """The end of the input needs their latest values, and the prelude whether they are new."""
         code: Code = []
         differs, stale = Local(BOOL), Store(Memory(self.state, FRESH), as_scalar(0))
@@ -314,15 +300,16 @@ class Driver:
                 code.append(If(differs, [Copy(staged, given, x.nbytes), stale], []))
         return code
 
-    def _silence_from(self, frame: Dim) -> Code:
-        return self._take([None] * len(self.staged), self.chunk, frame, frame, self.chunk - frame)
+    def silence(self, inputs: list[Pointer], length: Dim, first: Dim) -> Code:
+        zeros = [None] * len(inputs), length, first
+        return self.copy_inputs((inputs, length, first), zeros, length - first)
 
 
-def _starts(buffers: Iterable[Buffer]) -> list[Pointer]:
+def starts(buffers: Iterable[Buffer]) -> list[Pointer]:
     return [(buffer, 0) for buffer in buffers]
 
 
-def _is(dim: Dim, number: int) -> Scalar:
+def equals(dim: Dim, number: int) -> Scalar:
     return as_scalar(dim).equals(number)
 
 
@@ -344,5 +331,5 @@ def _copy_frames(like: Buffer, axis: int, target: Place, source: Place, count: D
         return Copy(to, origin, frames * frame_bytes)
 
     row = Symbol("row", rows * dims.minimum(count, 1))
-    is_whole = _is(target[1] - count, 0) & _is(source[1] - count, 0)
+    is_whole = equals(target[1] - count, 0) & equals(source[1] - count, 0)
     return [If(is_whole, [copy(0, rows * count)], [For(row, [copy(row, count)])])]

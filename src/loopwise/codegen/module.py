@@ -118,7 +118,6 @@ class Module:
             parts.append(half_conversions(self.target))
         bits = self.target.vector_bytes * 8
         attributes = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-        if probe := self.target.architecture.stack_probes.get(self.target.system):
-            parts.append(probe)
-            attributes += ' "probe-stack"="stack.probe"'
-        return "\n".join([*parts, f"attributes #0 = {{ nounwind noinline {attributes} }}"])
+        parts.append(self.target.architecture.stack_probes.get(self.target.system, ""))
+        attributes += f" noinline {self.target.function_attributes}"
+        return "\n".join([*parts, f"attributes #0 = {{ {attributes} }}"])

@@ -45,7 +45,7 @@ def executable_of(generator: "ModuleGenerator", assembler: Assembler) -> Executa
         return Slot(buffer.origin, buffer.dtype, tuple(shape))
 
     def declared(buffer: Buffer) -> Shape:
-        return generator.driver.for_one_chunk(buffer) if generator.driver else buffer.shape
+        return generator.driver.for_chunks(buffer) if generator.driver else buffer.shape
 
     return Executable(
         weights=generator.weights.take(),  # First, since other threads are still assembling.

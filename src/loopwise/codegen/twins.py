@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import fields
 
 from loopwise.codegen.instructions import literal
-from loopwise.graph import Dim, Symbol
+from loopwise.graph import Dim, Symbol, dims
 from loopwise.graph.dims import Atom, Binary, Expr
 from loopwise.kernel.program import Kernel, Tiling
 from loopwise.kernel.scalar import Apply, Const, Index, Reduce, Scalar, walk
@@ -79,7 +79,7 @@ class CellKey:
                 self._facts.append((atom.kind, self._dim(atom.left), self._dim(atom.right)))
             else:
                 assert isinstance(atom, Symbol)
-                self._facts.append(("symbol", self._dim(atom.limit)))
+                self._facts.append(("symbol", self._dim(atom.limit), dims.bounds(atom)))
             self.numbers[atom] = len(self.atoms)
             self.atoms.append(atom)
         return self.numbers[atom]

@@ -118,12 +118,15 @@ class Atom(Expr):
 
 
 class Symbol(Atom):
-    """An unknown integer with `0 <= value < limit`. Two symbols are never equal."""
+    """An unknown integer with `0 <= value < limit`. Two symbols are never equal.
+
+    One with a `limit` counts a loop. A size has none, but may be known to be at `most` so large.
+    """
 
     __slots__ = ("binaries", "limit", "name")
 
-    def __init__(self, name: str = "?", limit: Dim | None = None) -> None:
-        super().__init__(0, math.inf if limit is None else max(bounds(limit)[1] - 1, 0))
+    def __init__(self, name: str = "?", limit: Dim | None = None, most: float = math.inf) -> None:
+        super().__init__(0, most if limit is None else max(bounds(limit)[1] - 1, 0))
         self.name = name
         self.limit = limit
         self._symbols = frozenset((self,))

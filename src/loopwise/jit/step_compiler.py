@@ -9,14 +9,15 @@ import numpy as np
 
 from loopwise import pipeline
 from loopwise.errors import LoopwiseError, UnsupportedError
-from loopwise.graph import Array, Graph, Port, Symbol, Value, dims
+from loopwise.graph import Array, Dim, Graph, Port, Symbol, Value, dims
 from loopwise.graph.inputs import declared_inputs
 from loopwise.graph.types import INT64
 from loopwise.jit.recipe import Recipe
-from loopwise.kernel.protocol import Output
+from loopwise.kernel.protocol import Output, Runs
 from loopwise.ops.emitter import Emitter
 from loopwise.options import Options
 from loopwise.pass_runner import compiling
+from loopwise.recurrence import end_stage
 from loopwise.recurrence.draws import add_key_state, needs_key
 from loopwise.rewrite.quantized import use_integer_products
 from loopwise.rewrite.simplify import simplify
@@ -55,8 +56,9 @@ class Scanned(NamedTuple):
     initial: Feeds
     flushes_denormals: bool
 
-    def shapes(self, steps: int) -> dict[str, dims.Shape]:
-        shapes = {feed.name: feed.shape_in(steps) for feed in self.feeds if feed.value is None}
+    def shapes(self, steps: Dim) -> dict[str, dims.Shape]:
+        fed = (feed for feed in self.feeds if feed.value is None)
+        shapes = {feed.name: (steps,) * feed.is_stacked + feed.shape for feed in fed}
         return {**shapes, **{name: array.shape for name, array in self.initial.items()}}
 
     @property
@@ -71,6 +73,26 @@ class Scanned(NamedTuple):
         stacked = [feed.name for feed in self.feeds if feed.is_stacked]
         model = _chunk_model(graph, self.pairs, stacked, steps, options)
         return replace(model, flushes_denormals=self.flushes_denormals)
+
+    def in_runs(self, steps: int, options: Options) -> ChunkModel | None:
+        """As `in_chunks`, but a chunk is one step, and a run takes any number up to `steps`."""
+        whole, more = self.in_chunks(steps, options), Symbol("more", most=steps - 1)
+        if whole is None or steps == 1:
+            return whole
+        graph = pipeline.specialize(
+            self.graph, options, self.shapes(more + 1), {}, {more: steps - 1}
+        )
+        assert graph.context.assumptions is not None
+        if graph.context.assumptions.nonnegative or end_stage(graph):
+            return whole
+        general = _chunk_model(graph, self.pairs, [*whole.inputs], steps, options).general
+        return replace(
+            whole,
+            general=general,
+            chunk=1,
+            outputs={name: y._replace(frames=1) for name, y in whole.outputs.items()},
+            growing=Growing(Symbol("chunks"), 0, more, Runs(steps, steps)),
+        )
 
 
 def _chunk_model(
@@ -128,7 +150,7 @@ def growing_chunks(
         for name, state in zip(pairs, model.states, strict=True)
     ]
     lengths = replace(model.lengths, capacity=growth.room)
-    growing = Growing(chunks, growth.room, 0, 1, 0)
+    growing = Growing(chunks, growth.room, 0, Runs())
     return replace(model, states=states, lengths=lengths, growing=growing)
 
 

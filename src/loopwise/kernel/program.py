@@ -200,4 +200,4 @@ class Program(Printable):
             return size
         assert self.protocol is not None
         protocol, (chunks, _, _, more, _) = self.protocol, self.protocol.controls
-        return int(evaluate(size, {chunks: protocol.most_chunks, more: protocol.most_at_once - 1}))
+        return int(evaluate(size, {chunks: protocol.most_chunks, more: protocol.runs.most - 1}))

@@ -23,6 +23,14 @@ class Output(NamedTuple):
         return (self.backlog + self.delay) // self.frames if self.backlog else 0
 
 
+class Runs(NamedTuple):
+    """How many chunks one run of a stream's program takes."""
+
+    usual: int = 1  # The steady path takes exactly so many,
+    most: int = 1  # and the general path any number up to this,
+    settled: int = 0  # but only one before this chunk.
+
+
 class Controls(NamedTuple):
     """What the driver tells each run of a stream's program."""
 
@@ -48,6 +56,5 @@ class StreamProtocol(NamedTuple):
     controls: Controls
     capacity: int | None
     most_chunks: int  # That ever run, if scratch memory grows with them.
-    most_at_once: int
-    settled: int  # From this chunk on, a run may take more than one.
+    runs: Runs
     prelude_bytes: int  # Of what is derived from the inputs without time.

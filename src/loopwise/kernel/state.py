@@ -4,12 +4,13 @@ A run only writes where the next run will read, and nothing slides until every c
 So a run that fails leaves the state as it was.
 """
 
-from loopwise.graph.dims import Dim, Symbol
+from loopwise.graph.dims import Dim, Symbol, bounds, minimum
 from loopwise.graph.types import DType
 from loopwise.kernel.builder import Builder, Item, copies, view
 from loopwise.kernel.program import Loop
+from loopwise.kernel.protocol import Runs
 from loopwise.kernel.tensors import Buffer, Load, Role, Tensor
-from loopwise.kernel.views import concatenate, replaced
+from loopwise.kernel.views import replaced
 
 
 class Carry:
@@ -52,30 +53,35 @@ class Past(Tensor):
     That happens rarely enough for the copy to cost less than writing the new frames.
     """
 
-    __slots__ = ("axis", "buffer", "chunks", "frames", "period", "step")
+    __slots__ = ("axis", "buffer", "chunks", "count", "frames", "period", "runs", "step")
 
     def __init__(
-        self, dtype: DType, shape: tuple[int, ...], axis: int, chunks: Symbol, origin: str
+        self,
+        dtype: DType,
+        shape: tuple[int, ...],
+        axis: int,
+        chunks: Symbol,
+        runs: Runs,
+        origin: str,
     ) -> None:
         super().__init__(dtype, shape, origin)
-        self.axis, self.frames, self.chunks = axis, shape[axis], chunks
+        self.axis, self.frames, self.chunks, self.runs = axis, shape[axis], chunks, runs
+        self.count: Dim = 1  # The chunks in a run of the path that is being lowered.
         self.buffer: Buffer | None = None
         self.step, self.period = 0, 1
 
     def append(self, build: Builder, new: Tensor) -> Tensor:
         """The past, and then `new`."""
-        step, start = new.shape[self.axis], self.chunks % self.period
-        if not isinstance(step, int):  # The buffer has no room for so many chunks.
-            return concatenate(
-                build, [self._window(start * self.step, self.frames), new], self.axis
-            )
+        size, usual = new.shape[self.axis], self.runs.usual
         if self.buffer is None:
-            self.step, self.period = step, max(-(-self.frames // step), 1)
-            shape = replaced(self.shape, self.axis, self.frames + self.period * step)
+            self.step = _least(size) // _least(self.count)
+            self.period = max(-(-self.frames // (self.step * usual)), 1) * usual
+            room = self.frames + (self.period + self.runs.most - 1) * self.step
+            shape = replaced(self.shape, self.axis, room)
             self.buffer = Buffer(self.dtype, shape, Role.STATE, self.origin)
-        start = self.chunks % self.period * step
+        start = self.chunks % self.period * self.step
         build.items += copies(new, lambda at: self._at(at, start + self.frames), build.origin)
-        return self._window(start, self.frames + step)
+        return self._window(start, self.frames + size)
 
     def replace(self, build: Builder, past: Tensor, chunks: Dim = 1) -> None:
         """Give the run after so many chunks another past altogether. Nothing slides after that."""
@@ -83,17 +89,27 @@ class Past(Tensor):
         build.items += copies(past, lambda at: self._at(at, start), build.origin, final=False)
 
     def slide(self, build: Builder) -> None:
-        """Copy the window to the front if that is due. Call it once, after all that reads it."""
-        if self.buffer is not None:
-            is_due = (self.chunks % self.period + 1) // self.period
-            loop: Loop[Item] = Loop(Symbol("slide", is_due), [])
-            latest = self._window(self.period * self.step, self.frames)
-            loop.body += copies(latest, lambda at: self._at(at, 0), build.origin, final=False)
-            build.items += loop.body if is_due == 1 else [loop]
+        """Copy the window back by whole periods if that is due. Call it after all that reads it."""
+        if self.buffer is None:
+            return
+        end: Dim = self.chunks % self.period + self.count
+        is_due = end // self.period
+        if self.count == 1:
+            end = self.period
+        else:
+            is_due = minimum(is_due, 1)
+        latest, start = self._window(end * self.step, self.frames), end % self.period * self.step
+        moves = copies(latest, lambda at: self._at(at, start), build.origin, final=False)
+        loop: Loop[Item] = Loop(Symbol("slide", is_due), [*moves])
+        build.items += loop.body if is_due == 1 else [loop]
 
     def _at(self, position: tuple[Dim, ...], start: Dim) -> Load:
         assert self.buffer is not None
         return Load(self.buffer, replaced(position, self.axis, position[self.axis] + start))
 
-    def _window(self, start: Dim, frames: int) -> Tensor:
+    def _window(self, start: Dim, frames: Dim) -> Tensor:
         return view(replaced(self.shape, self.axis, frames), lambda at: self._at(at, start))
+
+
+def _least(dim: Dim) -> int:
+    return int(bounds(dim)[0])

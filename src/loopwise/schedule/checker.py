@@ -4,6 +4,7 @@ Each cell of memory records which buffer wrote it last, and when. A loop takes i
 and its last, a stream takes two chunks, and both sides of a branch run.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -72,9 +73,11 @@ def _runs(program: Program) -> list[dict[Symbol, int]]:
     """The controls of a few runs in a row. The last needs the most memory."""
     if program.protocol is None:
         return [{}]
-    protocol, runs = program.protocol, [(0, 0, 0, 0, 1), (1, 1, 1, 0, 0)]
-    if protocol.most_at_once > 1 and (chunk := max(protocol.settled, 2)) + 1 < protocol.most_chunks:
-        runs.append((chunk, 0, 2, 1, 0))
+    protocol, (usual, most, settled) = program.protocol, program.protocol.runs
+    runs = [(0, 0, 0, 0, 1), (1, 1, 1, usual - 1, 0)]
+    chunk = max(settled, 1 + usual)
+    if most > 1 and chunk + 1 < (protocol.most_chunks or math.inf):
+        runs.append((chunk, 0, 2, max(usual - 1, 1), 0))
     return [dict(zip(protocol.controls, run, strict=True)) for run in runs]
 
 

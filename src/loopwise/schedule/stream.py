@@ -8,7 +8,7 @@ from typing import TypeAlias
 from loopwise.graph import Graph, Symbol, Value, dims
 from loopwise.kernel.builder import Builder, view
 from loopwise.kernel.program import Program
-from loopwise.kernel.protocol import Controls, StreamProtocol
+from loopwise.kernel.protocol import Controls, Runs, StreamProtocol
 from loopwise.kernel.scalar import as_scalar
 from loopwise.kernel.state import Carry, GrowingPast, Past
 from loopwise.kernel.tensors import Buffer, Role, Tensor
@@ -60,13 +60,13 @@ class _StreamLowering:
         self.controls = Controls(chunks, is_steady, Symbol("frames"), more, Symbol("stale", 2))
         typical = {is_steady: _STEADY_RUNS if self.more else 1}
         if growing:
-            typical |= {chunks: growing.room // 2, more: growing.most_at_once - 1}
+            typical |= {chunks: growing.room // 2, more: model.runs.most - 1}
         self.estimate = Estimate(typical)
         # The general path is too rare for transformed copies of the weights.
         self.build = Builder(fast_methods(model.steady, options, target, self.estimate))
         # Passes replace buffers but keep their origins, so each state is found again by its name.
         self.names = [f"{each.source} (state {at})" for at, each in enumerate(model.states)]
-        self.states = list(map(partial(_stored, chunks), model.states, self.names))
+        self.states = list(map(partial(_stored, chunks, model.runs), model.states, self.names))
         self.inputs = list(map(input_buffer, model.general.inputs[: -1 - len(self.states)]))
         self.outputs = [
             Buffer(require_native_type(y, "an output"), shape_of(y), Role.OUTPUT, name)
@@ -104,6 +104,11 @@ class _StreamLowering:
 
     def _lower(self, graph: Graph) -> None:
         model, build, count = self.model, self.build, len(self.states)
+        chunks = self.more + 1 if graph is model.general else 1
+        chunks = model.runs.usual if graph is model.steady else chunks
+        for state in self.states:
+            if isinstance(state, Past):
+                state.count = chunks
         given = [
             x if x.shape == value.shape else view(shape_of(value), x.__getitem__)
             for x, value in zip(self.inputs, graph.inputs, strict=False)
@@ -114,16 +119,11 @@ class _StreamLowering:
         for output, tensor in zip(self.outputs, results, strict=False):
             build.origin = f'output "{output.origin}"'
             build.write(output, tensor)
-        chunks = self.more + 1 if graph is model.general else 1
         replaced, sliding = [], []
         pasts, nexts = graph.inputs[len(graph.inputs) - count :], results[len(results) - count :]
         for state, each, past, tensor in zip(self.states, model.states, pasts, nexts, strict=True):
             build.origin = f'state of "{each.source}"'
-            if (
-                isinstance(state, Past)
-                and chunks == 1
-                and (past.uses or graph is not model.opening)
-            ):
+            if isinstance(state, Past) and (past.uses or graph is not model.opening):
                 sliding.append((state, f'history of "{each.source}"'))
             elif not isinstance(state, GrowingPast):
                 # After many chunks, the next state may lie where this one does.
@@ -160,18 +160,17 @@ class _StreamLowering:
             self.controls,
             lengths.capacity,
             growing.room if growing else 0,
-            growing.most_at_once if growing else 1,
-            growing.settled if growing else 0,
+            model.runs,
             sum(self.estimate(buffer.nbytes) for buffer in set(self.derived.values())),
         )
 
 
-def _stored(chunks: Symbol, state: State, name: str) -> _Stored:
+def _stored(chunks: Symbol, runs: Runs, state: State, name: str) -> _Stored:
     if state.axis is None:
         return Carry(state.dtype, state.shape, chunks, name)
     if state.growth:
         return GrowingPast(state.dtype, state.shape, state.axis, name)
-    return Past(state.dtype, state.shape, state.axis, chunks, name)
+    return Past(state.dtype, state.shape, state.axis, chunks, runs, name)
 
 
 def _place(each: State, state: _Stored, buffer: Buffer | None, program: Program) -> StatePlace:

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from loopwise.graph import Dim, DType, Graph, Node, Port, Symbol, Value, dims
 from loopwise.graph.types import BOOL, INT64
-from loopwise.kernel.protocol import Output
+from loopwise.kernel.protocol import Output, Runs
 from loopwise.ops import definition
 from loopwise.ops.recurrent import Recurrent
 from loopwise.rewrite.dead_code import remove_dead_code
@@ -41,13 +41,12 @@ class State(NamedTuple):
 
 
 class Growing(NamedTuple):
-    """The symbols in the shapes of a native stream with a capacity."""
+    """The symbols in the shapes of a native stream."""
 
     chunks: Symbol  # Those that have run.
     room: int  # No more than these ever run, if there is a cache.
-    more: Dim  # `general` takes so many further full chunks at once,
-    most_at_once: int  # up to this many in all,
-    settled: int  # from this chunk on.
+    more: Dim  # `general` takes so many further chunks at once.
+    runs: Runs
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +75,10 @@ class ChunkModel:
     @property
     def graphs(self) -> list[Graph]:
         return [*dict.fromkeys(filter(None, (self.steady, self.general, self.opening)))]
+
+    @property
+    def runs(self) -> Runs:
+        return self.growing.runs if self.growing else Runs()
 
     @property
     def symbols(self) -> list[Symbol]:
@@ -176,6 +179,7 @@ def finish(draft: Draft, inputs: Mapping[str, int], results: Mapping[str, NewFra
         return _Path(draft, states, carries, list(pasts), path, keeps_ends).write(nodes, ports)
 
     opened = draft.first + 1 if draft.first else 0
+    runs = Runs(1, draft.pace.most_at_once, max(draft.settled, opened))
     return ChunkModel(
         graph(_GENERAL),
         graph(_STEADY),
@@ -189,15 +193,7 @@ def finish(draft: Draft, inputs: Mapping[str, int], results: Mapping[str, NewFra
         opening=graph(_OPENING) if draft.first else None,
         first=draft.first,
         lead=draft.lead,
-        growing=Growing(
-            draft.before,
-            draft.room or 0,
-            draft.at_once - 1,
-            draft.pace.most_at_once,
-            max(draft.warmup, opened),
-        )
-        if is_native
-        else None,
+        growing=Growing(draft.before, draft.room or 0, draft.more, runs) if is_native else None,
     )
 
 
@@ -210,7 +206,7 @@ def _past_state(draft: Draft, node: Node) -> State:
     if node.op_type == "History":
         return _state(block.name, block, axis, node.get("frames"))
     assert draft.room is not None
-    growth = at_first(sizes(block)[axis])
+    growth = at_first(sizes(block)[axis]) // at_first(draft.at_once)
     return _state(block.name, block, axis, draft.room * growth)._replace(growth=growth)
 
 

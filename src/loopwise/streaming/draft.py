@@ -31,6 +31,7 @@ class Pace(NamedTuple):
     room: int | None = None  # With a capacity: the most chunks that may run, until all is out.
     has_open_shapes: bool = False  # Attention reads only the frames held, and not the whole room.
     most_at_once: int = 1  # Chunks in one run of the graph.
+    always_most: bool = False  # Otherwise their number is a symbol.
 
 
 class Draft:
@@ -46,11 +47,15 @@ class Draft:
         self.pace, chunk = pace, pace.chunk
         self.chunk, self.catches_up, self.first, self.lead, self.room = pace[:5]
         self.before = before or Symbol("chunks")  # The number of the first chunk of a run.
-        self.more = Symbol("more")  # The chunks that follow it there.
-        self.at_once = self.more + 1 if pace.most_at_once > 1 else 1
+        is_fixed = pace.always_most or pace.most_at_once == 1
+        # The chunks that follow it there.
+        most = pace.most_at_once - 1
+        self.more: Dim = most if is_fixed else Symbol("more", most=most)
+        self.at_once = self.more + 1
         self.awaited = 0  # The least `first` with which this draft is right.
         self.carries: list[Carried] = []
         self.warmup = 0  # The first chunk that is out of reach of the start.
+        self.settled = 0  # Chunks before this one each need a run of their own.
         self.has_ends = True  # False while windows share frames, so that none is first or last.
         self._uncertain: dict[Dim, int] = {}
 
@@ -81,7 +86,7 @@ class Draft:
             raise Refusal("depends on where the window starts or ends")
 
     def in_chunk(self, chunk: int, then: Value, otherwise: Value) -> Value:
-        self.warmup = max(self.warmup, chunk + 1)
+        self.warmup, self.settled = max(self.warmup, chunk + 1), max(self.settled, chunk + 1)
         chosen = self.emit.select(self.emit("Equal", self.index, chunk), then, otherwise)
         return self.steady(chosen, otherwise)
 

@@ -19,7 +19,7 @@ from loopwise.streaming.errors import Refusal, StreamError, describe
 from loopwise.streaming.flow import Flow
 from loopwise.streaming.interpolation import recognise_interpolation
 from loopwise.streaming.margins import margins_to_pads
-from loopwise.streaming.pacing import paced_by_bursts
+from loopwise.streaming.pacing import is_as_prompt, paced_by_bursts
 from loopwise.streaming.preparation import over_all_time
 from loopwise.streaming.relative import recognise_skews
 from loopwise.streaming.request import Request
@@ -27,6 +27,8 @@ from loopwise.streaming.sinks import split_joint_softmaxes
 from loopwise.streaming.timeline import Band
 
 _BLOCK_FRAMES = 128  # Of the slowest output. With so many, a product no longer waits for weights.
+# Chunks that are far below this many multiply-adds leave vectors and pipelines empty.
+_BLOCK_WORK, _LEAST_GAIN = 2_000_000, 16
 
 
 class Blocked(Exception):
@@ -57,6 +59,8 @@ class Use(NamedTuple):
 
     is_driven: bool = False  # It collects frames, and may cut them anywhere.
     is_native: bool = False  # Shapes may follow the frames that a cache holds.
+    is_exported: bool = False  # Its calls take the chunk that was asked for, or any part of one.
+    is_frugal: bool = False  # Memory counts for more than the speed of long pushes.
 
 
 def cut_offline(
@@ -102,7 +106,7 @@ class Offline:
         extents = {size for value in values for size in value.shape or ()}
         measure = time.stride if self.catches_up else time.period
         self.step = math.lcm(*map(measure, filter(time.is_told, extents)))
-        self.chunk = chunk or self.step
+        self.chunk, self.is_asked = chunk or self.step, chunk is not None
         self.bands: dict[tuple[object, ...], Band] = {}
 
     def in_chunks(self, use: Use) -> ChunkModel:
@@ -115,22 +119,57 @@ class Offline:
                 f"A chunk of {chunk} frames does not fit the model, whose strides repeat every "
                 f"{step} frames.\n  Use a multiple of {step}, such as {near[0]} or {near[1]}."
             )
-        if use.is_driven and self.catches_up:
-            chunks = paced_by_bursts(chunks, math.lcm(step, burst), lambda p: self._cut(p, use)[0])
-        if use.is_driven and chunks.growing:
-            chunks = self._with_blocks(chunks, use)
+        grain = math.lcm(step, burst)
+        if use.is_exported and chunk > step:
+            finest = self._cut(Pace(step, self.catches_up), use)[0]
+            finest = finest if chunk % grain else self._paced(finest, grain, use)
+            count = chunk // finest.chunk
+            if is_as_prompt(finest, chunks):
+                chunks = (
+                    self._in_runs(finest, use, count, count) if count > 1 else finest
+                ) or chunks
+        elif use.is_driven:
+            chunks = (
+                chunks if use.is_exported and self.is_asked else self._paced(chunks, grain, use)
+            )
+            if use.is_native and (most := self._most_at_once(chunks, use)) > 1:
+                chunks = self._in_runs(chunks, use, 1, most) or chunks
         return replace(chunks, flushes_denormals=self.flushes_denormals)
 
-    def _with_blocks(self, chunks: ChunkModel, use: Use) -> ChunkModel:
-        """Lets the general path take many chunks at once, unless some operator cannot."""
-        assert chunks.growing is not None and self.capacity is not None
-        most = min(_BLOCK_FRAMES // min(y.frames for y in chunks.outputs.values()), self.capacity)
-        pace = Pace(chunks.chunk, self.catches_up, chunks.first, chunks.lead, most_at_once=most)
-        with suppress(Blocked):
-            many = self._cut(pace, use, chunks.growing.chunks)[0] if most > 1 else chunks
-            if [each[1:] for each in many.states] == [each[1:] for each in chunks.states]:
-                return replace(chunks, general=many.general, growing=many.growing)
-        return chunks
+    def _paced(self, chunks: ChunkModel, grain: int, use: Use) -> ChunkModel:
+        if not self.catches_up:
+            return chunks
+        return paced_by_bursts(chunks, grain, lambda pace: self._cut(pace, use)[0])
+
+    def _most_at_once(self, chunks: ChunkModel, use: Use) -> int:
+        most = _BLOCK_FRAMES // min(y.frames for y in chunks.outputs.values())
+        if use.is_frugal or not (self.capacity or use.is_exported):
+            return 1
+        if self.capacity:
+            return min(most, self.capacity)
+        most = min(most, _BLOCK_WORK // max(chunks.multiply_adds, 1))
+        return most if most >= _LEAST_GAIN else 1
+
+    def _in_runs(self, one: ChunkModel, use: Use, usual: int, most: int) -> ChunkModel | None:
+        """`one`, but its runs take many chunks at once. None if some operator cannot."""
+        before = one.growing.chunks if one.growing else None
+        pace = Pace(one.chunk, self.catches_up, one.first, one.lead, None, True, most)
+        try:
+            many = self._cut(pace, use, before)[0]
+            pace = pace._replace(has_open_shapes=False, most_at_once=usual, always_most=True)
+            steady = self._cut(pace, use, before)[0] if usual > 1 else one
+        except Blocked:
+            return None
+        if not _states(one) == _states(many) == _states(steady):
+            return None
+        assert many.growing is not None
+        return replace(
+            one,
+            general=many.general,
+            steady=steady.steady,
+            warmup=max(one.warmup, many.runs.settled * (usual > 1)),
+            growing=many.growing._replace(runs=many.runs._replace(usual=usual)),
+        )
 
     def _cut(self, pace: Pace, use: Use, before: Symbol | None = None) -> tuple[ChunkModel, int]:
         """Also gives the most input frames for which a mask holds its queries back together."""
@@ -161,6 +200,10 @@ class Offline:
                 return self._cut(pace._replace(room=needed), use, before)
         burst = max((band.burst * pace.chunk // band.keys for band in flow.used_bands), default=1)
         return chunks, max(burst, 1)
+
+
+def _states(chunks: ChunkModel) -> list[tuple[object, ...]]:
+    return [state[1:] for state in chunks.states]
 
 
 def _chunks_until_the_end(chunks: ChunkModel) -> int:

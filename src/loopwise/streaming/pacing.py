@@ -28,8 +28,13 @@ def paced_by_bursts(asked: ChunkModel, burst: int, cut: Callable[[Pace], ChunkMo
 
     # The end of each chunk may be of no use to its outputs. Then the first one can do without it.
     paced = with_lead(leads[bisect_left(leads, True, 1, key=is_later) - 1])
-    lengths = np.arange(0, math.lcm(asked.chunk, burst), asked.chunk)
-    return paced if (_given(paced, lengths) >= _given(asked, lengths)).all() else asked
+    return paced if is_as_prompt(paced, asked) else asked
+
+
+def is_as_prompt(model: ChunkModel, asked: ChunkModel) -> bool:
+    """Whether it has given as many frames as `asked`, after each of that one's chunks."""
+    lengths = np.arange(0, math.lcm(asked.chunk, model.chunk), asked.chunk)
+    return bool((_given(model, lengths) >= _given(asked, lengths)).all())
 
 
 def _delays(model: ChunkModel) -> list[int]:

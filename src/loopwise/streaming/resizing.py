@@ -71,11 +71,13 @@ def resize(flow: Flow, node: Node) -> Sequence[Track]:
         changes["coordinate_transformation_mode"] = "half_pixel"
 
     def compute(frames: Value) -> Value:
-        count = int(constant_count(sizes(frames)[axis]) * scale)
+        count = sizes(frames)[axis] * scale.numerator // scale.denominator
         operands: list[Operand] = [frames, *(v and flow.fixed(v) for v in node.inputs[1:3])]
         if node.optional(3):
-            operands.append([count if s is own else flow.time.fix(s.outputs) for s in stretches])
+            wanted = [count if s is own else flow.time.fix(s.outputs) for s in stretches]
+            operands.append(flow.emit.sizes(wanted))
         (resized,) = flow.emit.like(node, operands, **changes)
+        constant_count(sizes(resized)[axis] - count)
         return flow.emit.take(resized, axis, lead, count - lead)
 
     return [windowed(flow.draft, source, window, node.outputs[0].type, own.outputs, compute)]

@@ -273,6 +273,7 @@ def mirrored(draft: Draft, source: Track, mode: str, before: int, after: int) ->
     ahead = None if before <= 0 else before * reflects
     line = replace(draft.certain(source.line) if after > 0 else source.line, uniform=False)
     line = line if ahead is None else line.mirrored(ahead)
+    draft.settled = max(draft.settled, line.ready)  # A longer run would not reach what it copies.
 
     def read(span: Span) -> Value:
         wide = line.mirror_sources(span, ahead, max(after, 0) * (1 + reflects), draft.first)

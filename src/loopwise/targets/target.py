@@ -70,6 +70,7 @@ class Architecture:
     # Where LLVM calls a library to convert float16: the type in which it passes one.
     half_arguments: Mapping[ObjectFormat, str] = field(default_factory=dict)
     has_prefetch: bool = True
+    baseline: str = ""  # The attributes of a function that any of its processors must run.
     # Where a large frame must be touched page by page, and C libraries differ on the name of the
     # function that does so: LLVM text that defines one, `@stack.probe`.
     stack_probes: Mapping[str, str] = field(default_factory=dict)
@@ -78,8 +79,7 @@ class Architecture:
 
 
 def _needs_no_check() -> str:
-    return """define internal i1 @export.has_features() #1 { ret i1 true }
-attributes #1 = { nounwind }"""
+    return "define internal i1 @export.has_features() #1 { ret i1 true }"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -104,8 +104,7 @@ class Target:
     nibble_lookup: str | None = None  # Picks one of 16 floats by the low bits of each lane.
     caches: Caches = TYPICAL_CACHES
     cores: int = 1
-    # Gives LLVM text that defines `i1 @export.has_features()`, and attributes #1 for code that
-    # any processor of the architecture runs.
+    # Gives LLVM text that defines `i1 @export.has_features()`.
     processor_check: Callable[[], str] = _needs_no_check
     compiler_flags: str = ""  # Those that GCC or Clang need to give code that links with it.
 
@@ -117,6 +116,16 @@ class Target:
 
     def on(self, system: str) -> "Target":
         return replace(self, **_on(self.architecture, system))
+
+    @property
+    def function_attributes(self) -> str:
+        has_probe = self.system in self.architecture.stack_probes
+        return "nounwind" + ' "probe-stack"="stack.probe"' * has_probe
+
+    @property
+    def title(self) -> str:
+        has_choice = len(self.architecture.triples) > 1
+        return f"{self.description} on {self.system}" if has_choice else self.description
 
     @property
     def is_microcontroller(self) -> bool:

@@ -49,5 +49,3 @@ ask:
   %result = and i1 %is.listed, %is.saved
   ret i1 %result
 }
-
-attributes #1 = { nounwind "target-cpu"="x86-64" "target-features"="+sse2" }

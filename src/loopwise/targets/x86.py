@@ -58,6 +58,7 @@ _X86_64 = Architecture(
         DotProduct("i16*i16", 16, "llvm.x86.avx512.pmaddw.d.512"),
     ],
     half_arguments={"elf": "half", "coff": "half", "macho": "i16"},
+    baseline='"target-cpu"="x86-64" "target-features"="+sse2"',
     stack_probes={"windows": _STACK_PROBE},
 )
 

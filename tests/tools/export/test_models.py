@@ -8,8 +8,9 @@ from typer.testing import CliRunner
 import loopwise as lw
 from loopwise.cli.main import app
 from loopwise.targets.native import runnable_targets
+from tests.platforms import STRICT, build, run, succeeds
 from tests.support import assert_close, noise, parse, reference
-from tests.tools.export.tools import STRICT, Instance, build, needs, on_x86, run, succeeds
+from tests.tools.export.tools import Instance, needs, on_x86
 
 pytestmark = needs("cc")
 
@@ -25,7 +26,6 @@ HALVES = parse(
         h = Cast<to=10>(d)  m = Mod<fmod=1>(x, h)  r = Round(m)  s = Sin(x)  t = Add(r, s)
         y = Where(c, t, h)  w = Cast<to=11>(x)  e = Exp(w)  n = Cast<to=7>(x) }"""
 )
-CROSS = needs("aarch64-linux-gnu-gcc", "qemu-aarch64-static")
 
 
 def dense_outputs():
@@ -38,7 +38,7 @@ def dense(tmp_path_factory):
     return written, build(written)
 
 
-@pytest.mark.parametrize("name", [name for name in runnable_targets() if name != "sse"])
+@pytest.mark.parametrize("name", runnable_targets())
 def test_a_shared_library_matches_onnx_runtime(tmp_path, name):
     instance, outputs = Instance(lw.export(DENSE, tmp_path, target=name)), dense_outputs()
     assert instance("run", *FEEDS.values(), *outputs.values()) == 0
@@ -138,25 +138,18 @@ def test_random_draws_follow_the_seed(tmp_path):
 
 
 @needs("nm")
-@pytest.mark.parametrize("name", ["avx2", "avx512", "neon"])
-def test_the_object_shows_only_its_own_names_and_needs_only_libm(tmp_path, name):
+@pytest.mark.parametrize("name", ["avx2", "avx512", "sse", "neon"])
+def test_the_object_shows_only_its_own_names_and_needs_no_libm(tmp_path, name):
     written = lw.export(HALVES, tmp_path, name="loopwise", target=name)
     symbols = re.findall(r"(\w) (\S+)\n", succeeds("nm", written.object).decode())
     defined = {symbol for kind, symbol in symbols if kind.isupper() and kind != "U"}
     assert defined == {"loopwise_init", "loopwise_run", "loopwise_message"}
-    assert {symbol for kind, symbol in symbols if kind == "U"} <= {"memset", "exp", "sinf", "fmodf"}
+    assert {symbol for kind, symbol in symbols if kind == "U"} <= {"memset"}
     assert not {kind for kind, _ in symbols} & set("bB")
 
 
 def test_other_types_pass_their_test_vector(tmp_path):
     succeeds(build(lw.export(HALVES, tmp_path)))
-
-
-@CROSS
-@pytest.mark.parametrize("model", [DENSE, HALVES], ids=["dense", "halves"])
-def test_aarch64_passes_its_test_vector(tmp_path, model):
-    written = lw.export(model, tmp_path, target="aarch64")
-    succeeds("qemu-aarch64-static", build(written, "aarch64-linux-gnu-gcc", "-static"))
 
 
 @on_x86
@@ -175,6 +168,14 @@ def test_haswell_runs_the_default_but_not_avx512(dense, tmp_path):
     succeeds("qemu-x86_64-static", "-cpu", "Haswell", dense[1])
     wide = build(lw.export(DENSE, tmp_path, target="AVX-512"))
     assert b"cannot run code" in run("qemu-x86_64-static", "-cpu", "Haswell", wide).stderr
+
+
+@on_x86
+@needs("qemu-x86_64-static")
+def test_nehalem_runs_sse(tmp_path):
+    program = build(lw.export(DENSE, tmp_path, target="sse"))
+    succeeds("qemu-x86_64-static", "-cpu", "Nehalem", program)
+    assert b"cannot run code" in run("qemu-x86_64-static", "-cpu", "core2duo", program).stderr
 
 
 @needs("g++")
@@ -244,8 +245,18 @@ def test_other_files_are_kept(tmp_path):
         lw.export(LOOKUP, tmp_path, name="own")
     with pytest.raises(lw.OptionError, match="it is a file"):
         lw.export(LOOKUP, tmp_path / "notes")
-    assert len(list(tmp_path.iterdir())) == 5 and "in_i" in (tmp_path / "model.h").read_text()
+    assert len(list(tmp_path.iterdir())) == 6 and "in_i" in (tmp_path / "model.h").read_text()
     assert (tmp_path / "notes").read_text() == (tmp_path / "own.h").read_text() == "mine"
+
+
+def test_a_projects_own_cmake_file_stays(tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text("mine")
+    assert [path.name for path in lw.export(DENSE, tmp_path).files] == [
+        "model.o",
+        "model.h",
+        "example.c",
+    ]
+    assert (tmp_path / "CMakeLists.txt").read_text() == "mine"
 
 
 @pytest.mark.parametrize("out", [".", "new"])

@@ -6,12 +6,13 @@ import onnx
 import pytest
 
 import loopwise as lw
+from tests.platforms import STRICT, build, succeeds
 from tests.runtime.step_models import Driven, cached_layers, tokens
 from tests.streaming.networks import Network
 from tests.streaming.test_capacity import DECODERS
 from tests.streaming.test_fixed_room import ONE_TOKEN
 from tests.support import DATA, assert_close, needs_data, noise, parse, reference
-from tests.tools.export.tools import STRICT, Instance, build, needs, succeeds
+from tests.tools.export.tools import Instance, needs
 
 pytestmark = needs("cc")
 
@@ -36,6 +37,12 @@ class Driver(Instance):
         assert self(function, *inputs, self.y, self.valid) == 0
         first, count = self.valid.tolist()
         return self.y[..., first : first + count].copy()
+
+    def processed(self, x):
+        room = -(-x.shape[2] // self.macro("GRAIN")) * self.y.size + self.y.size
+        y = np.empty(room, np.float32)
+        assert self("process", x.shape[2], x.copy(), y, self.valid) == 0
+        return y[: self.y.shape[1] * self.valid[0]].reshape(1, self.y.shape[1], -1)
 
     def whole(self, x):
         """None if the length is refused."""
@@ -75,6 +82,40 @@ def test_a_random_network_is_as_in_python_at_every_length(tmp_path, seed):
     assert_close({"y": y}, reference(model, {"x": x}))
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_blocks_of_any_size_give_each_frame_as_soon_as_python_can(tmp_path, seed):
+    model, random = Network(seed).model, np.random.default_rng(seed)
+    native = lw.stream(model, time={"x": 2})
+    chunk = [None, 4 * native.chunk, 5 * native.chunk][seed % 3]
+    driver = Driver(lw.export(model, tmp_path, time={"x": 2}, chunk=chunk))
+    assert driver.macro("GRAIN") == native.chunk
+    sizes = [*random.integers(0, 9, 12), *random.integers(0, 300, 5), *[driver.chunk] * 3]
+    for turn, size in enumerate([*sizes, -sum(sizes) % native.chunk]):
+        x = noise(1, 2, int(size), seed=turn)
+        y = driver.result("push", x) if size == driver.chunk else driver.processed(x)
+        assert_close({"y": y}, native.push({"x": x}))
+    parts = [y[..., :0]]
+    assert driver("end", 0, None) == 0
+    while driver("pending"):
+        parts.append(driver.result("drain"))
+    assert_close({"y": np.concatenate(parts, 2)}, native.flush())
+
+
+def test_a_block_may_be_processed_in_place_only_where_the_header_says_so(tmp_path):
+    text = "g (float[1,{0},T] x) => (float[1,{0},T] y) {{ y = Conv<pads=[2,1]>(x, w) }}"
+    mono, stereo = (parse(text.format(n), w=noise(n, n, 4)) for n in (1, 2))
+    driver, x = Driver(lw.export(mono, tmp_path / "mono", time={"x": 2})), noise(1, 1, 700)
+    block = x.copy()
+    assert driver.macro("IN_PLACE") and driver("process", 700, block, block, driver.valid) == 0
+    assert_close({"y": block[..., :699]}, {"y": reference(mono, {"x": x})["y"][..., :699]})
+    argument = driver.macro("ERROR_ARGUMENT")
+    assert driver("process", 9, block, block[..., 1:], driver.valid) == argument
+    assert driver("process", 2**63, block, block, driver.valid) == argument
+    driver = Driver(lw.export(stereo, tmp_path / "stereo", time={"x": 2}))
+    assert not driver.macro("IN_PLACE")
+    assert driver("process", 9, block, block, driver.valid) == argument
+
+
 def test_calls_out_of_order_or_past_the_limits_change_nothing(tmp_path):
     model = parse(
         """g (float[1,1,T] x) => (float[1,1,T] y) <int64[1] zero = {0}> {
@@ -112,22 +153,14 @@ def test_a_refused_chunk_leaves_the_stream_as_it_was(tmp_path):
         assert driver("push", np.array([3, 9]), driver.y, driver.valid) > 0
         parts.append(driver.result("push", x[..., at:]))
     assert_close({"y": np.concatenate(parts, 2)}, reference(model, {"x": x}))
+    assert driver("process", 4, np.array([1, 1, 1, 9]), np.empty(4), driver.valid) > 0
+    assert driver("push", x, driver.y, driver.valid) == driver.macro("ERROR_ORDER")
+    assert driver("reset") == 0
+    assert_close({"y": driver.result("push", x)}, {"y": parts[0]})
 
 
-@pytest.mark.parametrize(
-    ("target", "compiler", "emulator"),
-    [
-        (None, ["cc"], []),
-        pytest.param(
-            "neon",
-            ["aarch64-linux-gnu-gcc", "-static"],
-            ["qemu-aarch64-static"],
-            marks=needs("aarch64-linux-gnu-gcc", "qemu-aarch64-static"),
-        ),
-    ],
-)
-def test_the_example_runs_files_with_time_first(tmp_path, target, compiler, emulator):
-    example = [*emulator, build(lw.export(MIXED, tmp_path, chunk=4, target=target), *compiler)]
+def test_the_example_runs_files_with_time_first(tmp_path):
+    example = [build(lw.export(MIXED, tmp_path, chunk=4))]
     succeeds(*example)
     feeds = {"x": noise(1, 2, 27), "bias": noise(1, 3, 1), "gain": noise(27)}
     frames = np.column_stack([feeds["x"][0].T, feeds["gain"]])

@@ -4,12 +4,11 @@ import ctypes
 import platform
 import re
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
 
-STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror", "-Wl,--fatal-warnings"]
+from tests.platforms import STRICT, succeeds
 
 
 def needs(*programs):
@@ -20,30 +19,13 @@ def needs(*programs):
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 host")
 
 
-def run(*command, **keywords):
-    return subprocess.run(command, capture_output=True, check=False, **keywords)
-
-
-def succeeds(*command, **keywords):
-    result = run(*command, **keywords)
-    assert result.returncode == 0, result.stderr.decode(errors="replace")
-    return result.stdout
-
-
-def build(written, *compiler):
-    program = written.example.with_suffix("")
-    sources = [written.example, written.object]
-    succeeds(*(compiler or ["cc"]), "-std=c99", *STRICT, *sources, "-lm", "-o", program)
-    return program
-
-
 class Instance:
     """An export as a shared library, in dirty memory that is not aligned."""
 
     def __init__(self, written):
         path = written.object.with_suffix(".so")
         if not path.exists():
-            succeeds("cc", "-shared", *STRICT, written.object, "-lm", "-o", path)
+            succeeds("cc", "-shared", *STRICT, written.object, "-o", path)
         self.library, self.name = ctypes.CDLL(str(path)), written.name
         self.header = written.header.read_text()
         self.block = np.full(written.memory_bytes + 131, 0xFF, np.uint8)

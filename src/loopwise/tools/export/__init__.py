@@ -1,1 +1,1 @@
-"""Writes a `Program` as an object file, with a C header and an example."""
+"""Writes a `Program` as an object file for C, or as a module for JavaScript."""

@@ -1,7 +1,7 @@
-"""`export`: a model or a stream as an object file, a C header and an example."""
+"""`export`: a model or a stream as an object file for C, or as a module for JavaScript."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from loopwise import pipeline
-from loopwise.codegen.driver import Driver
+from loopwise.codegen.exported import exported_entries
 from loopwise.codegen.program import ModuleGenerator
 from loopwise.codegen.weights import WeightLayout
 from loopwise.errors import OptionError, UnsupportedError, quoted
@@ -17,7 +17,6 @@ from loopwise.frontends.snapshot import path_of
 from loopwise.frontends.sources import ModelSource
 from loopwise.graph import Array, Graph, dims
 from loopwise.jit.step_compiler import growing_chunks, scan
-from loopwise.kernel.program import Program
 from loopwise.limits import model_in_memory
 from loopwise.options import CycleDetection, Names, Options, Precision, Shapes
 from loopwise.recurrence import end_stage
@@ -25,19 +24,22 @@ from loopwise.recurrence.draws import add_key_input, add_key_state, needs_key
 from loopwise.recurrence.stages import is_sized_throughout
 from loopwise.rewrite.deciding import deciding_inputs
 from loopwise.rewrite.expansion import NeedsReference
+from loopwise.runtime.drafts import explained
 from loopwise.runtime.step_stream import StepFeed
 from loopwise.streaming import ChunkModel, Request, to_chunks
+from loopwise.streaming.denormals import may_flush_denormals
 from loopwise.streaming.fixed_room import close_steps
 from loopwise.streaming.steps import initial_state, require_state_pairs
 from loopwise.targets.catalog import export_target
 from loopwise.targets.target import Target
-from loopwise.tools.export.example import example
-from loopwise.tools.export.folder import require_room, write_folder
+from loopwise.tools.export.example import cmake_lists, example
+from loopwise.tools.export.folder import is_foreign, require_room, write_folder
 from loopwise.tools.export.header import header
 from loopwise.tools.export.interface import describe
 from loopwise.tools.export.objects import object_file
 from loopwise.tools.export.text import default_prefix, require_prefix
 from loopwise.tools.export.vector import make_vector
+from loopwise.tools.export.web import web_files, web_names
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,11 +48,15 @@ class Export:
 
     name: str  # The prefix of the C names.
     target: str
-    object: Path
-    header: Path
-    example: Path
-    memory_bytes: int  # What the caller provides for each instance.
+    object: Path  # For wasm: the module,
+    header: Path  # its types,
+    example: Path  # and a page.
+    memory_bytes: int  # What each instance takes.
     weight_bytes: int
+    system: str  # "web" for wasm, and "none" for a microcontroller.
+    files: tuple[Path, ...]
+    flash_bytes: int | None  # On a microcontroller: the code and the weights.
+    stack_bytes: int | None  # There and in wasm: the most that a call takes.
 
 
 @model_in_memory
@@ -60,6 +66,7 @@ def export(
     *,
     name: str | None = None,
     target: str | None = None,
+    system: str | None = None,
     time: Mapping[str, int] | None = None,
     chunk: int | None = None,
     hop: int | None = None,
@@ -75,11 +82,15 @@ def export(
     seed: int | None = None,
     cycle_detection: CycleDetection = "incremental",
 ) -> Export:
-    """Write `<name>.o`, `<name>.h` and `example.c` to the folder `out`, for use from C.
+    """Write `<name>.o`, `<name>.h`, `example.c` and `CMakeLists.txt` to the folder `out`.
 
     With `time`, `chunk`, `hop` or `state`, as for `stream`, the model is exported as a stream.
-    `name` starts every C name, and by default comes from the model's file. `target` is "avx2",
-    "avx512" or "neon". Inputs with a default keep it.
+    `name` starts every C name, and by default comes from the model's file. Inputs with a default
+    keep it.
+
+    `target` is "avx2", "avx512", "sse", "neon", "armv7", "cortex-m4" or "cortex-m55", and `system`
+    is "linux", "windows", "macos", "ios" or "android". Both are this machine's by default. The
+    target "wasm" gives `<name>.wasm`, `<name>.mjs`, their types and `example.html` instead.
     """
     request = Request(time, chunk, hop, state, capacity)
     options = Options.of(
@@ -95,37 +106,79 @@ def export(
         precision=precision,
     )
     options = replace(options, seed=options.seed or 0)
-    processor = export_target(target)
+    processor = export_target(target, system)
     prefix = default_prefix(Path(path_of(model) or "model").stem) if name is None else name
     require_prefix(prefix)
     if not isinstance(out, str | os.PathLike):
         raise OptionError(f"`out` must be the path of a folder, not {out!r}.")
-    folder, names = Path(out), [f"{prefix}.o", f"{prefix}.h", "example.c"]
+    folder, is_web = Path(out), processor.object_format == "wasm"
+    names = [f"{prefix}.wasm", *web_names(prefix)] if is_web else _c_names(prefix, folder)
     require_room(folder, names)
 
-    graph, chunks, initial = _native_graph(model, request, options), None, list[Array]()
-    options = options.applied()
+    graph, options = _native_graph(model, request, options), options.applied()
+    generator, chunks, initial = _generate(graph, request, options, processor)
+    interface = describe(prefix, generator, chunks, options.seed or 0)
+    code = object_file(interface, generator, initial)
+    if is_web:
+        texts = web_files(interface, code.tag)
+    else:
+        vector = make_vector(graph, request, options, interface)
+        texts = [header(interface), example(interface, vector), cmake_lists(interface)]
+    contents: list[Sequence[bytes | memoryview]] = [code.parts, *([t.encode()] for t in texts)]
+    write_folder(folder, dict(zip(names, contents, strict=False)))
+    files = tuple(folder / each for each in names)
+    head, demo = (files[2], files[-1]) if is_web else files[1:3]
+    sizes = interface.layout.memory_bytes, generator.program.weight_bytes
+    needs = code.flash_bytes, code.stack_bytes
+    return Export(
+        prefix, processor.name, files[0], head, demo, *sizes, processor.system, files, *needs
+    )
+
+
+def _c_names(prefix: str, folder: Path) -> list[str]:
+    """A project's own CMakeLists.txt stays."""
+    build = "CMakeLists.txt"
+    with explained(folder):
+        return [
+            f"{prefix}.o",
+            f"{prefix}.h",
+            "example.c",
+            *[build] * (not is_foreign(folder / build)),
+        ]
+
+
+def _generate(
+    graph: Graph, request: Request, options: Options, target: Target
+) -> tuple[ModuleGenerator, ChunkModel | None, list[Array]]:
+    """Also gives the chunks of a stream, and the first value of each state unless all are zero."""
+    chunks, initial = None, list[Array]()
+    if target.is_microcontroller:  # Transformed weights take several times the flash.
+        options = replace(options, skip=options.skip | {"winograd"})
     if request == Request():
-        program = _schedule_model(graph.clone(), options, processor)
+        fixed = _fixed_model(graph.clone(), options)
+        target = _keeping_denormals(target, lambda: may_flush_denormals(fixed))
+        program = pipeline.schedule(fixed, options, target)
     else:
         if request.state:
             chunks, initial = _steps_in_chunks(graph.clone(), request, options)
         else:
-            chunks = to_chunks(graph.clone(), request, options, is_native=True)
-        program = pipeline.schedule_chunks(chunks, options, processor)
+            use = {"is_driven": True, "is_native": True, "is_exported": True}
+            chunks = to_chunks(
+                graph.clone(), request, options, is_frugal=target.is_microcontroller, **use
+            )
+        target = _keeping_denormals(target, lambda: chunks.flushes_denormals)
+        program = pipeline.schedule_chunks(chunks, options, target)
     flushes = bool(chunks and chunks.flushes_denormals)
     weights = WeightLayout(program, shares_tables=False)
-    generator = ModuleGenerator(
-        program, [], processor, flushes, Driver.chunk_entries, weights=weights
-    )
-    interface = describe(prefix, generator, chunks, options.seed or 0)
-    code = object_file(interface, generator, initial)
-    source = example(interface, make_vector(graph, request, options, interface))
-    contents = code, [header(interface).encode()], [source.encode()]
-    write_folder(folder, dict(zip(names, contents, strict=True)))
-    obj, head, demo = (folder / each for each in names)
-    memory_bytes = interface.layout.memory_bytes
-    return Export(prefix, processor.name, obj, head, demo, memory_bytes, program.weight_bytes)
+    generator = ModuleGenerator(program, [], target, flushes, exported_entries, weights=weights)
+    return generator, chunks, initial
+
+
+def _keeping_denormals(target: Target, may_flush: Callable[[], bool]) -> Target:
+    """Without its vector unit, if that flushes denormals and an output could show it."""
+    if target.exact_features is None or may_flush():
+        return target
+    return replace(target, features=target.exact_features, registers=8)
 
 
 def _native_graph(model: ModelSource, request: Request, options: Options) -> Graph:
@@ -157,7 +210,7 @@ def _steps_in_chunks(
     fed = (value for value in step.inputs if value.name not in pairs)
     feeds = tuple(StepFeed(v.name, dims.static(v.shape) or (), True, None) for v in fed)
     steps = scan(step, pairs, feeds, options)
-    if (chunks := steps.in_chunks(int(request.chunk or 1), options)) is None:
+    if (chunks := steps.in_runs(int(request.chunk or 1), options)) is None:
         raise UnsupportedError(
             "Cannot export the model: the shapes or axes of a step depend on data, and exported "
             "code has fixed sizes.\n  Fix the inputs that decide them with --constants."
@@ -165,7 +218,7 @@ def _steps_in_chunks(
     return chunks, [steps.initial[name] for name in pairs]
 
 
-def _schedule_model(source: Graph, options: Options, target: Target) -> Program:
+def _fixed_model(source: Graph, options: Options) -> Graph:
     if open_inputs := [value for value in source.inputs if dims.static(value.shape) is None]:
         flags = " ".join(
             f"--shapes {value.name}="
@@ -192,4 +245,4 @@ def _schedule_model(source: Graph, options: Options, target: Target) -> Program:
             "data, and exported code has fixed sizes.\n  "
             + (advice if deciding else "Cut the model before that operator.")
         )
-    return pipeline.schedule(graph, options, target)
+    return graph

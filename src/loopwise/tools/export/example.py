@@ -1,4 +1,4 @@
-"""`example.c`, with its test vector."""
+"""`example.c`, with its test vector, and the `CMakeLists.txt` that builds it."""
 
 import math
 import textwrap
@@ -11,9 +11,6 @@ from loopwise.graph import Array
 from loopwise.tools.export.header import c_type
 from loopwise.tools.export.interface import ExportedTensor, Interface
 from loopwise.tools.export.text import c_string, template
-
-# Elements stored of each tensor. A prime, so that repeating them keeps in step with no axis.
-MOST_STORED = 16381
 
 _MODEL_USAGE = """\
  * IN holds the inputs one after another, in the order of the header, and may hold many such runs.
@@ -55,7 +52,7 @@ def example(interface: Interface, vector: Vector) -> str:
     stored = [(vector.patterns[x.name], 0, 1, Tolerance()) for x in interface.inputs]
     for y in interface.outputs:
         whole = vector.outputs[y.name].reshape(-1)
-        step = _step(whole.size, y)
+        step = _step(whole.size, y, most_stored(interface))
         stored.append((whole[::step], whole.size, step, vector.tolerances[y.name]))
     return template(
         "example.c",
@@ -74,9 +71,14 @@ def example(interface: Interface, vector: Vector) -> str:
     )
 
 
-def _step(size: int, tensor: ExportedTensor) -> int:
+def most_stored(interface: Interface) -> int:
+    """Of each tensor's elements. A prime, so that repeating them keeps in step with no axis."""
+    return 1021 if interface.target.is_microcontroller else 16381
+
+
+def _step(size: int, tensor: ExportedTensor, most: int) -> int:
     """Shares no factor with any axis, so that the samples come from all rows and columns."""
-    step = max(math.ceil(size / MOST_STORED), 1)
+    step = max(math.ceil(size / most), 1)
     while size and math.gcd(step, tensor.elements) > 1:
         step += 1
     return step
@@ -91,4 +93,14 @@ def _description(tensor: ExportedTensor) -> str:
 def _array(name: str, values: Array) -> str:
     bits = np.ascontiguousarray(values).view(f"u{values.itemsize}").tolist() or [0]
     lines = textwrap.wrap(", ".join(map(hex, bits)), 96)
-    return f"static const uint64_t {name}[] = {{\n    " + "\n    ".join(lines) + "\n};"
+    return (
+        f"static const uint{8 * values.itemsize}_t {name}[] = {{\n    "
+        + "\n    ".join(lines)
+        + "\n};"
+    )
+
+
+def cmake_lists(interface: Interface) -> str:
+    flags, library = interface.target.compiler_flags, f"loopwise_{interface.prefix}"
+    lines = (f"target_{step}_options({library} PUBLIC {flags})\n" for step in ("compile", "link"))
+    return template("CMakeLists.txt", interface.prefix, flags="".join(lines) if flags else "")

@@ -15,18 +15,19 @@ def require_room(folder: Path, names: Iterable[str]) -> None:
         if folder.exists() and not folder.is_dir():
             raise OptionError(f'Cannot write to "{folder}": it is a file.\n  Name a folder.')
         for path in (folder / name for name in names):
-            if path.exists() and not _is_exported(path):
+            if is_foreign(path):
                 raise OptionError(
                     f'Cannot write "{path}": it exists, and is not from an export.\n'
                     "  Move it, or export to another folder."
                 )
 
 
-def _is_exported(path: Path) -> bool:
+def is_foreign(path: Path) -> bool:
+    """Whether something is there that no export wrote."""
     if not path.is_file() or not path.stat().st_size:
-        return False
+        return path.exists()
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(STAMP.encode()) >= 0
+        return content.find(STAMP.encode()) < 0
 
 
 def write_folder(folder: Path, files: Mapping[str, Sequence[bytes | memoryview]]) -> None:

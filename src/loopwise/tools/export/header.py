@@ -16,7 +16,7 @@ _ERRORS = {
 }
 _STREAM_ERRORS = {
     "length": "The stream is not exact for an input of this length.",
-    "order": "A push or end after the end, or a drain before it.",
+    "order": "A push or end after the end, a drain before it, or a reset is due.",
 }
 
 
@@ -31,7 +31,7 @@ def header(interface: Interface) -> str:
     return template(
         "header.h",
         interface.prefix,
-        processor=interface.target.description,
+        processor=interface.target.title,
         memory_bytes=interface.layout.memory_bytes,
         errors="\n".join(
             f"#define {upper}_ERROR_{name.upper()} ({STATUSES[name]}) /* {meaning} */"
@@ -46,39 +46,48 @@ def header(interface: Interface) -> str:
 
 def _macros(upper: str, side: str, tensor: ExportedTensor) -> Iterator[str]:
     """Each suffix is one word, so that the macros of two tensors cannot meet."""
-    sizes = {"COUNT": tensor.elements}
+    stem, sizes = f"{upper}_{side.upper()}_{tensor.word.upper()}", {"COUNT": tensor.elements}
     about = f"{tensor.dtype}{list(tensor.shape)}{_TYPE_NOTES.get(tensor.dtype.name, '')}"
     if tensor.axis is not None:
         sizes |= {"OUTER": tensor.outer, "FRAMES": tensor.frames, "INNER": tensor.inner}
         about += f".\n * Time is axis {tensor.axis}, so it is an array [OUTER][FRAMES][INNER]"
     yield f"/* {side}_{tensor.word} is the {side}put {c_string(tensor.name)}, {about}. */"
     for suffix, size in sizes.items():
-        yield f"#define {upper}_{side.upper()}_{tensor.word.upper()}_{suffix} {size}"
+        yield f"#define {stem}_{suffix} {size}"
+    if tensor.axis is not None and side == "out":
+        chunks = f"(((frames) + {upper}_GRAIN - 1) / {upper}_GRAIN)"
+        yield f"#define {stem}_ROOM(frames) ({chunks} * {tensor.rate} + {tensor.backlog})"
 
 
 def _calls(interface: Interface) -> str:
     prefix, chunks = interface.prefix, interface.chunks
     inputs = [f"const {c_type(x.dtype)} *in_{x.word}" for x in interface.inputs]
-    outputs = [
-        f"{c_type(y.dtype)} *out_{y.word}" + (f", {prefix}_range *valid_{y.word}" if chunks else "")
-        for y in interface.outputs
-    ]
+
+    def outputs(report: str = "") -> list[str]:
+        return [
+            f"{c_type(y.dtype)} *out_{y.word}" + (report and f", {report}_{y.word}")
+            for y in interface.outputs
+        ]
 
     def parameters(*declarations: str) -> str:
         return ",\n    ".join(["void *memory", *declarations])
 
     if chunks is None:
-        text = template("model.h", prefix, run=parameters(*inputs, *outputs))
+        text = template("model.h", prefix, run=parameters(*inputs, *outputs()))
         if interface.seed is not None:
             text += template("seed.h", prefix, seed=interface.seed % 2**64)
         return text
+    ranged = outputs(f"{prefix}_range *valid")
     return template(
         "stream.h",
         prefix,
-        chunk=chunks.chunk,
+        chunk=interface.chunk,
+        grain=chunks.chunk,
+        in_place=int(interface.works_in_place),
+        process=parameters("size_t frames", *inputs, *outputs("size_t *count")),
         lookahead=math.ceil(chunks.lookahead),
         lengths=chunks.lengths,
-        push=parameters(*inputs, *outputs),
+        push=parameters(*inputs, *ranged),
         end=parameters("size_t frames", *inputs),
-        drain=parameters(*outputs),
+        drain=parameters(*ranged),
     )

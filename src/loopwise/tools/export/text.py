@@ -15,7 +15,7 @@ _PLAIN = frozenset(range(0x20, 0x7F)) - frozenset(b'"\\?*')
 
 
 def template(file: str, prefix: str, /, **values: object) -> str:
-    text = (files(__package__) / "templates" / file).read_text("ascii")
+    text = (files(__package__) / "templates" / file).read_text("utf-8")
     return Template(text).substitute(values, prefix=prefix, PREFIX=prefix.upper(), stamp=STAMP)
 
 

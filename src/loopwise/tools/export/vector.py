@@ -16,7 +16,7 @@ from loopwise.options import Options
 from loopwise.runtime.feeds import Input
 from loopwise.streaming import ChunkModel, Request
 from loopwise.tools.check.comparison import promised_bound
-from loopwise.tools.export.example import MOST_STORED, Tolerance, Vector
+from loopwise.tools.export.example import Tolerance, Vector, most_stored
 from loopwise.tools.export.interface import ExportedTensor, Interface
 from loopwise.tools.made_up import draw_feeds
 
@@ -67,7 +67,7 @@ def make_vector(graph: Graph, request: Request, options: Options, interface: Int
 def _candidates(interface: Interface, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Feeds]:
     """Noise, and then plainer values for a model whose checks refuse it."""
     flat = {
-        Input(x.name, x.dtype, None): [min(math.prod(shapes[x.name]), MOST_STORED)]
+        Input(x.name, x.dtype, None): [min(math.prod(shapes[x.name]), most_stored(interface))]
         for x in interface.inputs
     }
     yield draw_feeds(flat, lambda _: range(2))
@@ -77,10 +77,12 @@ def _candidates(interface: Interface, shapes: Mapping[str, tuple[int, ...]]) -> 
 
 def _test_length(chunks: ChunkModel) -> int:
     """Spans the start and some steady chunks, and ends inside a chunk if the model allows it."""
-    lengths = chunks.lengths
-    wanted = lengths.minimum + math.ceil(chunks.lookahead + (chunks.warmup + 4.5) * chunks.chunk)
+    lengths, chunk = chunks.lengths, chunks.chunk * chunks.runs.usual
+    wanted = lengths.minimum + math.ceil(
+        chunks.lookahead + chunks.warmup * chunks.chunk + 4.5 * chunk
+    )
     exact = np.flatnonzero(lengths.accepts(np.arange(wanted + lengths.multiple + 1)))
-    inside = exact[(exact % chunks.chunk > 0) & (exact > exact[-1] - chunks.chunk)]
+    inside = exact[(exact % chunk > 0) & (exact > exact[-1] - chunk)]
     return int(inside[-1] if inside.size else exact[-1])
 
 

@@ -1,11 +1,11 @@
 ; What exported models and streams share. Attributes #1 keep code to the architecture's baseline.
 
-; The front of the caller's memory: a tag that says it is set up, the key for random draws, and
-; whether a stream's input has ended.
+; The front of the caller's memory: a tag that says it is set up, the key for random draws, and the
+; phase of a stream: 0 while its input goes on, 1 after the end, and 2 once it has to be reset.
 %Control = type { i64, [2 x i64], i64 }
+; The bytes of an array: a fixed number, those for each input frame, and those for each chunk.
+%Size = type { i64, i64, i64 }
 
-@export.weights = private constant <{ [$mark_bytes x i8], [$rest_bytes x i8] }>
-    <{ $mark, [$rest_bytes x i8] zeroinitializer }>, align $alignment
 $messages
 
 define ptr @${prefix}_message(i32 %status) #1 {
@@ -26,9 +26,9 @@ define internal ptr @export.aligned(ptr %memory) #1 {
 }
 
 ; Clearing all the memory also maps its pages, so that no later call waits for that.
-define i32 @${prefix}_init(ptr %memory, i64 %bytes) #1 {
+define i32 @${prefix}_init(ptr %memory, $size %bytes) #1 {
   %is.null = icmp eq ptr %memory, null
-  %is.small = icmp ult i64 %bytes, $memory_bytes
+  %is.small = icmp ult $size %bytes, $memory_bytes
   %is.unfit = or i1 %is.null, %is.small
   br i1 %is.unfit, label %unfit, label %clear
 unfit:
@@ -60,8 +60,31 @@ look:
   ret ptr %result
 }
 
+define internal i64 @export.bytes(ptr %sizes, i64 %index, i64 %frames, i64 %chunks) #1 {
+  %at = getelementptr %Size, ptr %sizes, i64 %index
+  %size = load %Size, ptr %at
+  %fixed = extractvalue %Size %size, 0
+  %frame = extractvalue %Size %size, 1
+  %chunk = extractvalue %Size %size, 2
+  %in.frames = mul i64 %frame, %frames
+  %in.chunks = mul i64 %chunk, %chunks
+  %open = add i64 %in.frames, %in.chunks
+  %bytes = add i64 %fixed, %open
+  ret i64 %bytes
+}
+
+define internal i64 @export.address(ptr %arrays, i64 %index) #1 {
+  %at = getelementptr i64, ptr %arrays, i64 %index
+  %array = load ptr, ptr %at
+  %address = ptrtoint ptr %array to i64
+  ret i64 %address
+}
+
 ; Whether no array is null, and none from number %first.written on overlaps an earlier one.
-define internal i1 @export.are_sound(ptr %arrays, ptr %sizes, i64 %first.written, i64 %count) #1 {
+; With %in.place, it may be the very array of an input.
+define internal i1 @export.are_sound(
+    ptr %arrays, ptr %sizes, i64 %first.written, i64 %count, i64 %frames, i64 %chunks, i1 %in.place
+) #1 {
 entry:
   br label %each
 each:
@@ -69,10 +92,8 @@ each:
   %has.more = icmp ult i64 %i, %count
   br i1 %has.more, label %array, label %sound
 array:
-  %start.at = getelementptr i64, ptr %arrays, i64 %i
-  %start = load i64, ptr %start.at
-  %size.at = getelementptr i64, ptr %sizes, i64 %i
-  %size = load i64, ptr %size.at
+  %start = call i64 @export.address(ptr %arrays, i64 %i)
+  %size = call i64 @export.bytes(ptr %sizes, i64 %i, i64 %frames, i64 %chunks)
   %stop = add i64 %start, %size
   %is.empty = icmp eq i64 %size, 0
   br i1 %is.empty, label %next, label %filled
@@ -87,18 +108,21 @@ others:
   %is.earlier = icmp ult i64 %j, %i
   br i1 %is.earlier, label %other, label %next
 other:
-  %from.at = getelementptr i64, ptr %arrays, i64 %j
-  %from = load i64, ptr %from.at
-  %length.at = getelementptr i64, ptr %sizes, i64 %j
-  %length = load i64, ptr %length.at
+  %from = call i64 @export.address(ptr %arrays, i64 %j)
+  %length = call i64 @export.bytes(ptr %sizes, i64 %j, i64 %frames, i64 %chunks)
   %to = add i64 %from, %length
   %begins.before = icmp ult i64 %from, %stop
   %ends.after = icmp ugt i64 %to, %start
   %has.bytes = icmp ne i64 %length, 0
   %meets = and i1 %begins.before, %ends.after
   %overlaps = and i1 %meets, %has.bytes
+  %is.input = icmp ult i64 %j, %first.written
+  %is.same = icmp eq i64 %from, %start
+  %is.that.input = and i1 %is.input, %is.same
+  %is.allowed = and i1 %is.that.input, %in.place
+  %harms = select i1 %is.allowed, i1 false, i1 %overlaps
   %j.next = add i64 %j, 1
-  br i1 %overlaps, label %unsound, label %others
+  br i1 %harms, label %unsound, label %others
 next:
   %i.next = add i64 %i, 1
   br label %each

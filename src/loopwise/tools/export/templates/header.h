@@ -1,8 +1,8 @@
 /* $stamp. A new export replaces this file.
  *
  * The interface of $prefix.o, which holds a model's code and weights, for $processor.
- * Link that file and libm. The code allocates nothing, takes no lock, starts no thread and has no
- * variables of its own, so it may be called from an audio callback.
+ * The code allocates nothing, takes no lock, starts no thread and has no variables of its own, so
+ * it may be called from an audio callback.
  *
  * Each instance lives in a block of memory that you own, and belongs to one thread at a time.
  * Arrays are dense and row-major. They need only the alignment of their elements.

@@ -33,7 +33,8 @@ define i32 @${prefix}_run(ptr %memory$parameters) #1 {
 unfit:
   ret i32 $error_memory
 check:
-  %are.sound = call i1 @export.are_sound(ptr %arrays, ptr @export.sizes, i64 $inputs, i64 $count)
+  %are.sound = call i1 @export.are_sound(
+      ptr %arrays, ptr @export.sizes, i64 $inputs, i64 $count, i64 0, i64 0, i1 false)
   br i1 %are.sound, label %run, label %unsound
 unsound:
   ret i32 $error_argument

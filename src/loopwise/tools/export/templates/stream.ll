@@ -1,8 +1,8 @@
 ; The functions of an exported stream. They check their arguments and the order of the calls, and
-; leave all else to the driver's `accept`, `step` and `pending`.
+; leave all else to the entries of codegen/exported.py.
 
 @export.input_sizes = private constant $input_sizes
-@export.timeless_sizes = private constant $timeless_sizes
+@export.open_sizes = private constant $open_sizes
 @export.result_sizes = private constant $result_sizes
 @export.first_state = private constant $image  ; Zeros follow.
 
@@ -21,8 +21,8 @@ clear:
   $blocks
   call void @llvm.memset.p0.i64(ptr %state, i8 0, i64 $state_bytes, i1 false)
   call void @llvm.memcpy.p0.p0.i64(ptr %state, ptr @export.first_state, i64 $image_bytes, i1 false)
-  %ended.at = getelementptr %Control, ptr %base, i64 0, i32 2
-  store i64 0, ptr %ended.at
+  %phase.at = getelementptr %Control, ptr %base, i64 0, i32 2
+  store i64 0, ptr %phase.at
   ret i32 0
 }
 
@@ -37,7 +37,8 @@ step:
   ret i32 %status
 }
 
-define i32 @${prefix}_end(ptr %memory, i64 %frames$given) #1 {
+define i32 @${prefix}_end(ptr %memory, $size %count$given) #1 {
+  %frames = $widened $size %count to i64
   %status = call i32 @export.accept(ptr %memory, i64 %frames, i64 1$given)
   ret i32 %status
 }
@@ -67,8 +68,8 @@ define internal i32 @export.require_phase(ptr %base, i64 %wanted) #1 {
 unfit:
   ret i32 $error_memory
 look:
-  %ended.at = getelementptr %Control, ptr %base, i64 0, i32 2
-  %ended = load i64, ptr %ended.at
+  %phase.at = getelementptr %Control, ptr %base, i64 0, i32 2
+  %ended = load i64, ptr %phase.at
   %is.right = icmp eq i64 %ended, %wanted
   %status = select i1 %is.right, i32 0, i32 $error_order
   ret i32 %status
@@ -76,8 +77,6 @@ look:
 
 define internal i32 @export.accept(ptr %memory, i64 %frames, i64 %ends$given) #1 {
   %base = call ptr @export.open(ptr %memory)
-  %frames.word = inttoptr i64 %frames to ptr
-  %ends.word = inttoptr i64 %ends to ptr
   $blocks
   $input_arrays
   $accept_words
@@ -88,8 +87,9 @@ refuse:
   ret i32 %phase
 check:
   %is.empty = icmp eq i64 %frames, 0
-  %sizes = select i1 %is.empty, ptr @export.timeless_sizes, ptr @export.input_sizes
-  %are.present = call i1 @export.are_sound(ptr %arrays, ptr %sizes, i64 $inputs, i64 $inputs)
+  %sizes = select i1 %is.empty, ptr @export.open_sizes, ptr @export.input_sizes
+  %are.present = call i1 @export.are_sound(
+      ptr %arrays, ptr %sizes, i64 $inputs, i64 $inputs, i64 0, i64 0, i1 false)
   %fits = icmp ule i64 %frames, $chunk
   %is.sound = and i1 %are.present, %fits
   br i1 %is.sound, label %take, label %unsound
@@ -99,14 +99,13 @@ take:
   %status = call i32 @accept.private(ptr %words, i64 0, i64 1)
   %is.taken = icmp eq i32 %status, 0
   %ended = select i1 %is.taken, i64 %ends, i64 0
-  %ended.at = getelementptr %Control, ptr %base, i64 0, i32 2
-  store i64 %ended, ptr %ended.at
+  %phase.at = getelementptr %Control, ptr %base, i64 0, i32 2
+  store i64 %ended, ptr %phase.at
   ret i32 %status
 }
 
 define internal i32 @export.step(ptr %memory, i64 %ends$results) #1 {
   %base = call ptr @export.open(ptr %memory)
-  %ends.word = inttoptr i64 %ends to ptr
   $blocks
   $result_arrays
   $step_words
@@ -116,26 +115,68 @@ define internal i32 @export.step(ptr %memory, i64 %ends$results) #1 {
 refuse:
   ret i32 %phase
 check:
-  %count = mul i64 $outputs, 2
-  %are.sound = call i1 @export.are_sound(ptr %arrays, ptr @export.result_sizes, i64 0, i64 %count)
+  %are.sound = call i1 @export.are_sound(
+      ptr %arrays, ptr @export.result_sizes, i64 0, i64 $results_count, i64 0, i64 0, i1 false)
   br i1 %are.sound, label %run, label %unsound
 unsound:
   ret i32 $error_argument
 run:
+  %before = load i64, ptr %state
   %status = call i32 @step.private(ptr %words, i64 0, i64 1)
   %has.failed = icmp ne i32 %status, 0
-  br i1 %has.failed, label %done, label %report
-report:  ; Each output's range is two words of the workspace, and follows it among the arrays.
-  %word = phi i64 [0, %run], [%next, %report]
-  %from = getelementptr i64, ptr %workspace, i64 %word
-  %range = load [2 x i64], ptr %from
-  %pair = getelementptr ptr, ptr %arrays, i64 %word
-  %to.at = getelementptr ptr, ptr %pair, i64 1
-  %to = load ptr, ptr %to.at
-  store [2 x i64] %range, ptr %to
-  %next = add i64 %word, 2
-  %has.more = icmp ult i64 %next, %count
-  br i1 %has.more, label %report, label %done
-done:
+  br i1 %has.failed, label %failed, label %report
+failed:
+  call void @export.note_failure(ptr %base, ptr %state, i64 %before)
   ret i32 %status
+report:
+  $ranges
+  ret i32 0
+}
+
+define i32 @${prefix}_process(ptr %memory, $size %count$given$results) #1 {
+  %base = call ptr @export.open(ptr %memory)
+  %frames = $widened $size %count to i64
+  $blocks
+  $all_arrays
+  $process_words
+  %phase = call i32 @export.require_phase(ptr %base, i64 0)
+  %is.open = icmp eq i32 %phase, 0
+  br i1 %is.open, label %check, label %refuse
+refuse:
+  ret i32 %phase
+check:
+  %spare = sub $size $grain, 1
+  %rounded = add $size %count, %spare
+  %quotient = udiv $size %rounded, $grain
+  %chunks = $widened $size %quotient to i64
+  %are.apart = call i1 @export.are_sound(
+      ptr %arrays, ptr @export.open_sizes, i64 $inputs, i64 $arrays, i64 %frames, i64 %chunks,
+      i1 $in_place)
+  %fits = icmp ule i64 %frames, $most_frames
+  %are.sound = and i1 %are.apart, %fits
+  br i1 %are.sound, label %run, label %unsound
+unsound:
+  ret i32 $error_argument
+run:
+  %before = load i64, ptr %state
+  %status = call i32 @process.private(ptr %words, i64 0, i64 1)
+  %has.failed = icmp ne i32 %status, 0
+  br i1 %has.failed, label %failed, label %report
+failed:
+  call void @export.note_failure(ptr %base, ptr %state, i64 %before)
+  ret i32 %status
+report:
+  $counts
+  ret i32 0
+}
+
+; The state starts with the count of chunks. If a call that failed ran some, their frames are lost.
+define internal void @export.note_failure(ptr %base, ptr %state, i64 %before) #1 {
+  %after = load i64, ptr %state
+  %has.moved = icmp ne i64 %after, %before
+  %phase.at = getelementptr %Control, ptr %base, i64 0, i32 2
+  %phase = load i64, ptr %phase.at
+  %next = select i1 %has.moved, i64 2, i64 %phase
+  store i64 %next, ptr %phase.at
+  ret void
 }
