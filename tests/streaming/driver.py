@@ -91,3 +91,78 @@ class Streamed:
         assert exact
         for length in exact:
             self.check(self.feeds(length))
+
+
+class Server:
+    """Streaming ONNX with an open batch, whose rows take one signal after another."""
+
+    def __init__(self, model):
+        onnx.checker.check_model(model, full_check=True)
+        self.model, self.session = model, reference_session(model)
+        facts = {each.key: each.value for each in model.metadata_props}
+        self.chunk = int(facts["stream.chunk"])
+        self.time, self.batch = (
+            {
+                key.split(".", 2)[2].removesuffix(end): int(axis)
+                for key, axis in facts.items()
+                if key.startswith("stream.") and key.endswith(end)
+            }
+            for end in (".axis", ".batch_axis")
+        )
+        self.outputs = [y.name for y in model.graph.output if y.name in self.time]
+
+    def _zeros(self, rows):
+        return {
+            x.name: np.zeros(
+                [rows, *(size.dim_value for size in x.type.tensor_type.shape.dim[1:])],
+                onnx.helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type),
+            )
+            for x in self.model.graph.input
+            if x.name.startswith("stream.state.")
+        }
+
+    def _chunk(self, signal, start):
+        """One row's feeds. What lies past the end is poisoned."""
+        feeds = dict(signal)
+        for name in self.time.keys() & signal.keys():
+            x, axis = signal[name], self.time[name]
+            real = min(max(x.shape[axis] - start, 0), self.chunk)
+            margins = [(0, (self.chunk - real) * (at == axis)) for at in range(x.ndim)]
+            junk = np.nan if x.dtype.kind == "f" else 99_999
+            part = x.take(range(start, start + real), axis)
+            padded = np.pad(part, margins, constant_values=np.array(junk).astype(x.dtype))
+            feeds[name] = padded if name in self.batch else np.pad(part, margins, "edge") if real else x.take([0] * self.chunk, axis)
+        return feeds, real
+
+    def serve(self, signals, rows, idle=0):
+        """The results for each signal. One starts in each call, if a row has idled enough."""
+        state, waiting = self._zeros(rows), list(range(len(signals)))
+        parts = [{name: [] for name in self.outputs} for _ in signals]
+        owners, starts, rests = [None] * rows, [1 << 30] * rows, [idle] * rows
+        while waiting or owners != [None] * rows:
+            free = [row for row in range(rows) if owners[row] is None and rests[row] >= idle]
+            for row in free[: bool(waiting)]:
+                owners[row], starts[row] = waiting.pop(0), 0
+                for array in state.values():
+                    array[row] = 0
+            each, real = zip(
+                *(self._chunk(signals[k or 0], at) for k, at in zip(owners, starts, strict=True)),
+                strict=True,
+            )
+            feeds = each[0] | {
+                name: np.concatenate([one[name] for one in each], self.batch[name])
+                for name in self.batch.keys() & each[0].keys()
+            }
+            results = run(self.session, feeds | state | {"stream.frames": np.array(real)})
+            state = {name: results[name.replace("state", "next")].copy() for name in state}
+            for row, owner in enumerate(owners):
+                starts[row], rests[row] = starts[row] + self.chunk, rests[row] + 1
+                if owner is not None:
+                    assert "stream.exact" not in results or results["stream.exact"][row]
+                    for name in self.outputs:
+                        y = np.split(results[name], rows, self.batch[name])[row]
+                        valid = range(*results[f"{name}.valid"][row])
+                        parts[owner][name].append(y.take(valid, self.time[name]))
+                    if results["stream.done"][row]:
+                        owners[row], starts[row], rests[row] = None, 1 << 30, 0
+        return [{y: np.concatenate(each[y], self.time[y]) for y in each} for each in parts]

@@ -92,11 +92,14 @@ def to_streaming(
     Instead of `chunk`, `hop` slides a fixed-window model along by that many frames. Instead of
     `time`, `state` says which output feeds each state input of a one-step model. `capacity` is the
     most frames that unlimited attention, or a state that grows, may hold.
+
+    A batch dimension that `shapes` does not fix stays open, and each row is a stream of its own.
     """
     from loopwise.frontends.onnx.writer import write_model
     from loopwise.frontends.sources import load_graph
-    from loopwise.streaming import Request, streaming_graph, to_chunks
+    from loopwise.streaming import Request, streaming_graph, to_rows
 
     request = Request(time, chunk, hop, state, capacity)
     options = Options.of(shapes, constants, skip, preserve, inputs=inputs, outputs=outputs)
-    return write_model(streaming_graph(to_chunks(load_graph(model), request, options), options))
+    chunks, batch = to_rows(load_graph(model), request, options)
+    return write_model(streaming_graph(chunks, options, batch))

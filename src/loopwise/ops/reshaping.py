@@ -64,6 +64,15 @@ def _length_of_list(node: Node, slot: int) -> int:
     return fixed(shape_of(node.input(slot), 1)[0])
 
 
+def _quotient(count: Dim, given: Dim) -> Dim:
+    """Cancels the sizes that both have first: `B * T // (B * 4)` is `T // 4`."""
+    for atom in dims.atoms(given):
+        (top, rest), (bottom, other) = (dims.split_linear(each, atom) for each in (count, given))
+        if rest == other == 0:
+            count, given = top, bottom
+    return count // given
+
+
 @operator()
 class Reshape(Reshaping):
     def new_shape(self, node: Node) -> Shape:
@@ -78,7 +87,7 @@ class Reshape(Reshaping):
         given = dims.product(size for size in sizes if size is not None and size != -1)
         count, free = dims.product(old), 1 if -1 not in sizes else None
         require(free or given != 0, "its new shape has both -1 and 0")
-        missing = free or count // given
+        missing = free or _quotient(count, given)
         agree(node, count, missing * given, "the numbers of elements before and after")
         return tuple(missing if size == -1 else size or 0 for size in sizes)
 

@@ -62,6 +62,10 @@ class Stretch:
     region: tuple[float, float]
     is_rounded: bool = False  # The scale is a float32 that no simple fraction can replace.
 
+    @property
+    def is_idle(self) -> bool:
+        return (self.outputs, self.scale, self.region) == (self.size, 1, (0, 1))
+
 
 def _transformation(node: Node) -> str:
     return str(node.get("coordinate_transformation_mode", "asymmetric"))
@@ -118,7 +122,7 @@ class Resize(Op):
         samplers = [
             _Sampler(node, build, stretch, growth)
             for stretch in stretches
-            if (stretch.outputs, stretch.scale, stretch.region) != (stretch.size, 1, (0, 1))
+            if not stretch.is_idle
         ]
         for sampler in samplers:
             y = sampler.nearest(y) if node.get("mode") == "nearest" else sampler.interpolate(y)

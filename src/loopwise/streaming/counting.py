@@ -56,9 +56,10 @@ class LengthEmitter(Emitter):
 
     def size(self, dim: Dim, positions: Mapping[Symbol, Value] | None = None) -> Value:
         values = dict(positions or {})
-        if self.time.mentions(dim):
-            x = next(x for x in self.graph.inputs if self.time.axes_of(x))
-            values[self.time.symbol] = self.extent(x, self.time.axes_of(x)[0])
+        for symbol in (self.time.symbol, self.time.batch):
+            if symbol in dims.symbols(dim):
+                x = next(x for x in self.graph.inputs if symbol in (x.shape or ()))
+                values[symbol] = self.extent(x, shape_of(x).index(symbol))
         return self.formula(dim, values)
 
     def extent(self, x: Value, axis: int) -> Value:
@@ -226,6 +227,8 @@ class _Speller:
         axis, start = formula.axes.index(symbol), dims.substitute(gap, {symbol: 0})
         end = dims.maximum(self.formulas.outward(start if step == -1 else 1 - start), 0)
         size = shape_of(self.value)[axis]
+        if self.time.batch in dims.all_symbols([size, end]):
+            return None
         if not self.time.rate(size) or self.time.rate(end) != self.time.rate(size):
             return None
         kept = dims.minimum(end, size)

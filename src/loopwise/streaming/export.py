@@ -14,6 +14,8 @@ from loopwise.options import Options
 from loopwise.rewrite import simplify as simplification
 from loopwise.streaming.chunks import ChunkModel
 from loopwise.streaming.emitter import ChunkEmitter, sizes, static_sizes
+from loopwise.streaming.row_export import rest_when_done, with_rows
+from loopwise.streaming.rows import OpenBatch
 from loopwise.streaming.transform import PASS_NAMES
 
 
@@ -116,16 +118,21 @@ def _add_exactness(graph: Graph, chunks: ChunkModel) -> None:
     graph.add_output(is_exact, Port("stream.exact"))
 
 
-def streaming_graph(chunks: ChunkModel, options: Options) -> Graph:
+def streaming_graph(chunks: ChunkModel, options: Options, batch: OpenBatch | None = None) -> Graph:
     """The graph of the streaming ONNX model, simplified and with its metadata."""
     options.require_known_passes([*simplification.PASS_NAMES, *recurrence.PASS_NAMES, *PASS_NAMES])
     graph = whole_graph(chunks)
     if not chunks.lengths.is_any:
         _add_exactness(graph, chunks)
+    if batch:
+        rest_when_done(graph, chunks)
     graph.context.preserve = options.preserve
     recurrence.optimize_loops(graph, options)
     simplification.simplify(graph, options)
-    add_metadata(graph, _metadata(chunks))
+    if batch:
+        graph = with_rows(graph, chunks, batch)
+        simplification.simplify(graph, options)
+    add_metadata(graph, _metadata(chunks) | (_batch_metadata(batch) if batch else {}))
     return graph
 
 
@@ -146,3 +153,8 @@ def _metadata(chunks: ChunkModel) -> dict[str, object]:
         facts[f"stream.output.{name}.delay"] = output.delay
         facts[f"stream.output.{name}.frames"] = output.frames
     return facts
+
+
+def _batch_metadata(batch: OpenBatch) -> dict[str, object]:
+    facts: dict[str, object] = {f"stream.input.{x}.batch_axis": at for x, at in batch.inputs.items()}
+    return facts | {f"stream.output.{y}.batch_axis": at.axis for y, at in batch.outputs.items()}

@@ -63,7 +63,7 @@ def _is_data(limit: Value) -> bool:
 
 
 def _runs(graph: Graph, time: TimeAxis, limit: Value, size: Dim) -> bool:
-    twin, trial = graph.clone(), TimeAxis(time.symbol, time.example)
+    twin, trial = graph.clone(), TimeAxis(time.symbol, time.example, batch=time.batch)
     twin.context.assumptions = trial.assumptions
     _replace(twin, trial, _values(twin)[_values(graph).index(limit)], size)
     try:

@@ -16,20 +16,43 @@ from loopwise.streaming.errors import Refusal
 # Limits above this only say that a count fits the float32 or int32 that the model keeps it in.
 _NO_REAL_LIMIT = 1 << 23
 _CHUNKS_SEARCHED = _LENGTHS_SEARCHED = 4096
+_EXAMPLE_BATCH = 7
+
+
+class BatchSize(Symbol):
+    """The number of rows, which may be any from 1 on."""
+
+    __slots__ = ()
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._bounds = (1, math.inf)
 
 
 class _LengthAssumptions(Assumptions):
     """Knows which limits on the length are no real ones."""
 
-    def __init__(self, symbol: Symbol, example: int, extends_tables: bool) -> None:
-        super().__init__({symbol: example})
-        self.symbol, self.extends_tables = symbol, extends_tables
+    def __init__(
+        self, symbol: Symbol, example: int, extends_tables: bool, batch: BatchSize | None
+    ) -> None:
+        super().__init__({symbol: example, **({batch: _EXAMPLE_BATCH} if batch else {})})
+        self.symbol, self.extends_tables, self.batch = symbol, extends_tables, batch
         self.tables: dict[Dim, None] = {}  # The conditions that extending them has left out.
 
     def add(self, *conditions: Dim) -> bool:
         """The input is taken to end before a limit that only floats or 32 bits impose."""
-        near = [each for each in conditions if self._at_start(each) < _NO_REAL_LIMIT]
+        own = (part for each in conditions for part in self._for_any_batch(each))
+        near = [each for each in own if self._at_start(each) < _NO_REAL_LIMIT]
         return all(self._at_start(each) > -_NO_REAL_LIMIT for each in near) and super().add(*near)
+
+    def _for_any_batch(self, condition: Dim) -> list[Dim]:
+        """Conditions on the length alone that imply `condition`. Nothing limits the batch."""
+        if self.batch is None or self.batch not in dims.symbols(condition):
+            return [condition]
+        slope, rest = dims.split_linear(condition, self.batch)
+        if dims.at_most(0, condition) or dims.at_most(_NO_REAL_LIMIT, rest):
+            return []
+        return [-1] if self.batch in dims.all_symbols([slope, rest]) else [slope, slope + rest]
 
     def _at_start(self, condition: Dim) -> int:
         is_own = dims.symbols(condition) == {self.symbol}
@@ -54,20 +77,28 @@ class _LengthAssumptions(Assumptions):
 class TimeAxis:
     """The input's length as a symbol. Sizes follow it in steps, apart from clamps at short ones.
 
-    With `extends_tables`, tables of relative positions are taken to go on for ever.
+    With `extends_tables`, tables of relative positions are taken to go on for ever. With `batch`,
+    sizes may follow that too; such a graph serves for proofs, and is not cut into chunks.
     """
 
-    def __init__(self, symbol: Symbol, example: int, extends_tables: bool = False) -> None:
+    def __init__(
+        self,
+        symbol: Symbol,
+        example: int,
+        extends_tables: bool = False,
+        batch: BatchSize | None = None,
+    ) -> None:
         self.symbol = symbol
         self.example = example
-        self.assumptions = _LengthAssumptions(symbol, example, extends_tables)
+        self.batch = batch
+        self.assumptions = _LengthAssumptions(symbol, example, extends_tables, batch)
 
     def is_sized(self, value: Value) -> bool:
         """Whether the length of the input tells the shape of `value`."""
         return value.shape is not None and all(map(self.is_told, value.shape))
 
     def is_told(self, dim: Dim) -> bool:
-        return dims.symbols(dim) <= {self.symbol}
+        return dims.symbols(dim) <= {self.symbol, self.batch}
 
     def shortest(self, *sizes: Dim) -> int:
         """No shorter input is accepted and gives each of `sizes` an element."""
@@ -90,7 +121,7 @@ class TimeAxis:
         return [axis for axis, dim in enumerate(value.shape or ()) if self.mentions(dim)]
 
     def at_example(self, dim: Dim) -> int:
-        return int(dims.evaluate(dim, {self.symbol: self.example}))
+        return int(dims.evaluate(dim, self.assumptions.example))
 
     def eventual(self, dim: Dim) -> Dim:
         """`dim` without the minima and maxima that only matter far from the example."""

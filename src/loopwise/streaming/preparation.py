@@ -20,7 +20,7 @@ from loopwise.rewrite.vendor import expand_vendor_operators
 from loopwise.streaming.counting import respell_counts
 from loopwise.streaming.errors import StreamError
 from loopwise.streaming.fed_lengths import tie_fed_length
-from loopwise.streaming.lengths import TimeAxis
+from loopwise.streaming.lengths import BatchSize, TimeAxis
 from loopwise.streaming.rounding import round_lengths_in_integers
 
 _FOLDING_GROWTH = 1 << 16
@@ -73,7 +73,11 @@ def settle(graph: Graph, time: TimeAxis | None = None) -> None:
 
 
 def over_all_time(
-    graph: Graph, axes: Mapping[str, int], chunk: int, extends_tables: bool = False
+    graph: Graph,
+    axes: Mapping[str, int],
+    chunk: int,
+    extends_tables: bool = False,
+    batch: BatchSize | None = None,
 ) -> tuple[Graph, TimeAxis]:
     """A copy in which every size is a function of one symbol, the length of the input."""
     timed = [shape_of(value)[axes[value.name]] for value in graph.inputs if value.name in axes]
@@ -81,7 +85,7 @@ def over_all_time(
     declared = [dim for dim in timed if isinstance(dim, int) and dim > 0]
     errors = []
     for example in (*_examples(chunk), *declared[:1]):
-        copy, time = graph.clone(), TimeAxis(Symbol(name), example, extends_tables)
+        copy, time = graph.clone(), TimeAxis(Symbol(name), example, extends_tables, batch)
         copy.context.assumptions = time.assumptions
         for value in copy.inputs:
             if value.name in axes:

@@ -28,17 +28,27 @@ PASS_NAMES = ("catch_up",)
 
 def to_chunks(graph: Graph, request: Request, options: Options, **use: bool) -> ChunkModel:
     """`graph` is used up. The keywords are the fields of `Use`."""
+    return cut_prepared(prepared(graph, request, options), request, options, **use)
+
+
+def prepared(graph: Graph, request: Request, options: Options) -> Graph:
+    """`graph` itself, with the inputs that its stream will have."""
     graph = in_recent_opset(graph)
     apply_options(graph, options)
     states = [value for value in graph.inputs if value.name in (request.state or ())]
-    for state in states if request.capacity is None else ():
-        size_by_default(graph, state)
     # The default of a state is only its first value, so it must not be frozen.
     initial = {state: graph.defaults.pop(state) for state in states if state in graph.defaults}
     freeze_structure(graph)
     graph.defaults |= initial
     _require_free_names(graph)
+    return graph
+
+
+def cut_prepared(graph: Graph, request: Request, options: Options, **use: bool) -> ChunkModel:
     if request.state:
+        for state in graph.inputs if request.capacity is None else ():
+            if state.name in request.state:
+                size_by_default(graph, state)
         return _over_steps(graph, request.state, request, options, Use(**use))
     axes = time_axes(graph, request.time)
     for value in graph.inputs:
