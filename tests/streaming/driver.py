@@ -128,10 +128,9 @@ class Server:
             x, axis = signal[name], self.time[name]
             real = min(max(x.shape[axis] - start, 0), self.chunk)
             margins = [(0, (self.chunk - real) * (at == axis)) for at in range(x.ndim)]
-            junk = np.nan if x.dtype.kind == "f" else 99_999
+            junk = np.array(np.nan if x.dtype.kind == "f" else 99_999).astype(x.dtype)
             part = x.take(range(start, start + real), axis)
-            padded = np.pad(part, margins, constant_values=np.array(junk).astype(x.dtype))
-            feeds[name] = padded if name in self.batch else np.pad(part, margins, "edge") if real else x.take([0] * self.chunk, axis)
+            feeds[name] = np.pad(part, margins, constant_values=junk)
         return feeds, real
 
     def serve(self, signals, rows, idle=0):

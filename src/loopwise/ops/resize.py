@@ -120,9 +120,7 @@ class Resize(Op):
         if _may_copy(node) and all(change == 0 for change in growth):
             return x
         samplers = [
-            _Sampler(node, build, stretch, growth)
-            for stretch in stretches
-            if not stretch.is_idle
+            _Sampler(node, build, stretch, growth) for stretch in stretches if not stretch.is_idle
         ]
         for sampler in samplers:
             y = sampler.nearest(y) if node.get("mode") == "nearest" else sampler.interpolate(y)

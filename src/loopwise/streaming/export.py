@@ -156,5 +156,7 @@ def _metadata(chunks: ChunkModel) -> dict[str, object]:
 
 
 def _batch_metadata(batch: OpenBatch) -> dict[str, object]:
-    facts: dict[str, object] = {f"stream.input.{x}.batch_axis": at for x, at in batch.inputs.items()}
+    facts: dict[str, object] = {
+        f"stream.input.{x}.batch_axis": at for x, at in batch.inputs.items()
+    }
     return facts | {f"stream.output.{y}.batch_axis": at.axis for y, at in batch.outputs.items()}

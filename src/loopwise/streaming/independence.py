@@ -6,6 +6,7 @@ The graph is inferred with the batch as a symbol, so the proof holds for every s
 """
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 from loopwise.graph import Dim, Graph, Node, Value, dims
@@ -15,7 +16,7 @@ from loopwise.ops.control import Conditional
 from loopwise.ops.elements import GatherND
 from loopwise.ops.labels import axis_labels, mixing
 from loopwise.ops.loops import ScanParts
-from loopwise.ops.operands import rank_of, shape_of
+from loopwise.ops.operands import int_list, rank_of, shape_of
 from loopwise.ops.reshaping import Reshaping
 from loopwise.ops.resize import Resize
 from loopwise.ops.slicing import Slice, Split
@@ -31,7 +32,8 @@ class Rows(NamedTuple):
     """The rows lie along `axis`, which holds `[outer, batch, inner]` in row-major order."""
 
     axis: int
-    outer: Dim | None = 1  # None: nothing varies along the axis, so any will do.
+    outer: Dim | None = 1  # None: the axis holds copies, so it can be split in several ways.
+    period: Dim = 1  # The size of a copy, which must not straddle rows.
 
 
 class RowNumbers(NamedTuple):
@@ -53,14 +55,15 @@ Fact: TypeAlias = Rows | RowNumbers | Mixed | None  # None: the same for any bat
 
 
 def row_labels(node: Node) -> AxisLabels | None:
-    """`axis_labels`, and those of Resize, whose axes stream by a rule of their own."""
-    if not isinstance(definition(node), Resize):
-        return axis_labels(node)
-    try:
-        axes = [each.axis for each in Resize.stretches(node) if not each.is_idle]
-    except Undetermined:
-        return None
-    return mixing(node, axes, "resizes")._replace(sized_by=3)
+    """`axis_labels`, and those that streaming has no use for: it has rules of its own there."""
+    op = definition(node)
+    with suppress(Undetermined):
+        if isinstance(op, Resize):
+            axes = [each.axis for each in op.stretches(node) if not each.is_idle]
+            return mixing(node, axes, "resizes")._replace(sized_by=3)
+        if isinstance(op, Slice) and (named := int_list(node, "axes", 3)):
+            return mixing(node, named)  # Its bounds may be fed.
+    return axis_labels(node)
 
 
 def _exact_quotient(whole: Dim, part: Dim) -> Dim | None:
@@ -97,7 +100,9 @@ class RowFinder:
         return self.batch in dims.symbols(size)
 
     def _counts_rows(self, value: Value | None) -> bool:
-        return bool(value) and value.known is not None and any(map(self._has_batch, value.known.flat))
+        return (
+            bool(value) and value.known is not None and any(map(self._has_batch, value.known.flat))
+        )
 
     def _as_data(self, node: Node, value: Value) -> Fact:
         fact = self.facts.get(value)
@@ -136,7 +141,9 @@ class RowFinder:
         if isinstance(fact, Mixed) or not value.uses:
             return
         shape = shape_of(value)
-        if [at for at, n in enumerate(shape) if self._has_batch(n)] != ([fact.axis] if fact else []):
+        if [at for at, n in enumerate(shape) if self._has_batch(n)] != (
+            [fact.axis] if fact else []
+        ):
             raise Refusal(f"gives {value}, which does not have the batch on exactly one axis")
         if fact and self._inner(shape[fact.axis], fact.outer or 1) is None:
             raise Refusal(f"gives {value}, in which rows do not take equal shares")
@@ -174,7 +181,12 @@ class RowFinder:
             return [self._spread(node)]
         if isinstance(op, Reshaping) and list(rows) == [0]:
             return [self._reshaped(node, rows[0])]
-        if isinstance(op, Slice | Split) and list(rows) == [0]:
+        cuts_rows = list(rows) == [0] and labels.of_operand(0)[rows[0].axis :][:1] == [None]
+        if (
+            isinstance(op, Slice | Split)
+            and list(rows) == [0]
+            and (cuts_rows or any(map(self._counts_rows, node.inputs)))
+        ):
             return self._cut(node, op, rows[0])
         if not rows:
             raise Refusal("uses the size of the batch as a number")
@@ -185,7 +197,7 @@ class RowFinder:
 
     def _unmixed(self, node: Node, labels: AxisLabels, rows: Mapping[int, Rows]) -> list[Rows]:
         found: dict[Hashable, int] = {}
-        for slot, (axis, _) in rows.items():
+        for slot, (axis, *_) in rows.items():
             label = next(iter(labels.of_operand(slot)[axis:]), None)
             if label is None or label not in labels.results[0]:
                 action = _PLAIN_ACTIONS.get(labels.action, labels.action)
@@ -193,8 +205,8 @@ class RowFinder:
             found[label] = slot
         (label, first), *others = found.items()
         size = shape_of(node.input(first))[rows[first].axis]
-        outer, *rest = [each.outer for each in rows.values() if each.outer is not None] or [None]
-        if others or not all(outer and node.context.equal(outer, each or 1) for each in rest):
+        split = None if others else self._common(node, size, list(rows.values()))
+        if split is None:
             raise Refusal(f"pairs each row of {node.input(first)} with other rows")
         for slot, value in enumerate(node.inputs):
             for axis in labels.axes_with(slot, label) if value else ():
@@ -204,7 +216,18 @@ class RowFinder:
         results = [list(labels.of_result(index)) for index in range(len(node.outputs))]
         if not all(label in own for own in results):
             raise Undetermined
-        return [Rows(own.index(label), outer) for own in results]
+        return [split._replace(axis=own.index(label)) for own in results]
+
+    def _common(self, node: Node, size: Dim, facts: Sequence[Rows]) -> Rows | None:
+        """A way to split an axis of `size` that holds for all of `facts`."""
+        outers = [each.outer for each in facts if each.outer is not None]
+        periods = {each.period for each in facts} - {1}
+        if not outers and len(periods) <= 1:
+            return Rows(facts[0].axis, None, *periods)
+        outer = outers[0] if outers else 1
+        fits = all(self._inner(size, outer * period) is not None for period in periods)
+        agree = all(node.context.equal(outer, each) for each in outers)
+        return Rows(facts[0].axis, outer) if fits and agree else None
 
     def _spread(self, node: Node) -> Rows:
         """Copies of a value that has no rows."""
@@ -212,8 +235,7 @@ class RowFinder:
         axis = next((at for at, size in enumerate(shape) if self._has_batch(size)), None)
         if axis is None:
             raise Undetermined
-        is_tiled = node.op_type == "Tile" and shape_of(node.input(0))[axis] != 1
-        return Rows(axis, 1 if is_tiled else None)
+        return Rows(axis, None, shape_of(node.input(0))[axis] if node.op_type == "Tile" else 1)
 
     def _reshaped(self, node: Node, rows: Rows) -> Rows:
         """As many elements must lie before each row as did."""
@@ -223,8 +245,8 @@ class RowFinder:
             raise Undetermined
         before, now = dims.product(old[: rows.axis]), dims.product(new[:axis])
         if rows.outer is None and (before, old[rows.axis]) == (now, new[axis]):
-            return Rows(axis, None)
-        share = old[rows.axis] // self.batch
+            return rows._replace(axis=axis)
+        share = old[rows.axis] // (self.batch * rows.period)
         for outer in [1, share] if rows.outer is None else [rows.outer]:
             moved = _exact_quotient(before * outer, now)
             moved = 1 if moved is None and node.context.equal(before * outer, now) else moved
@@ -234,7 +256,7 @@ class RowFinder:
 
     def _cut(self, node: Node, op: Slice | Split, rows: Rows) -> list[Rows]:
         """Along the batch, only whole copies of it may be taken."""
-        size, spans, outers = shape_of(node.input(0))[rows.axis], op.spans(node), []
+        size, spans, parts = shape_of(node.input(0))[rows.axis], op.spans(node), []
         block = size // (rows.outer or 1)
         for span in spans:
             if span.axis != rows.axis:
@@ -244,8 +266,8 @@ class RowFinder:
             first, count = (_exact_quotient(n, block) for n in (span.first, span.length))
             if first is None or count is None or span.step != 1:
                 raise Refusal(f"takes some of the rows of {node.input(0)}, or reorders them")
-            outers.append(rows.outer and count)
-        return [Rows(rows.axis, outer) for outer in outers] or [rows] * len(node.outputs)
+            parts.append(rows if span.length == size else Rows(rows.axis, count))
+        return parts or [rows] * len(node.outputs)
 
     def _joined(self, node: Node, rows: Mapping[int, Rows], axis: int) -> Rows:
         """Whole copies of the batch, one after the other."""
@@ -260,7 +282,9 @@ class RowFinder:
         raise Refusal(f"adds other rows to {node.input(min(rows))} on axis {axis}, the batch")
 
     def _range(self, node: Node) -> RowNumbers:
-        bounds = [value and value.content is not None and value.content.item() for value in node.inputs]
+        bounds = [
+            value and value.content is not None and value.content.item() for value in node.inputs
+        ]
         if any(value and value.content is None for value in node.inputs):
             raise Refusal("counts by a number that may differ between rows")
         if bounds != [0, self.batch, 1]:
@@ -282,18 +306,23 @@ class RowFinder:
             if not isinstance(start, int) or numbers.rows.axis == rank_of(x) - 1:
                 return None
             column = start + (column or 0)
-        elif slot or column is not None:
-            return None
-        elif not (isinstance(op, Reshaping) or node.op_type == "Expand" or x.type == result.type and node.op_type == "Cast"):
+        elif slot or column is not None or not (
+            isinstance(op, Reshaping)
+            or node.op_type == "Expand"
+            or (x.type == result.type
+            and node.op_type == "Cast")
+        ):
             return None
         rows = {at: fact for at, fact in enumerate(facts) if isinstance(fact, Rows)}
-        if labels is None or (node.op_type == "Concat" and any(map(self._counts_rows, node.inputs))):
+        if labels is None or (
+            node.op_type == "Concat" and any(map(self._counts_rows, node.inputs))
+        ):
             return None
         (moved,) = self._moved(node, labels, rows | {slot: numbers.rows})
         return numbers._replace(rows=moved, column=column)
 
     def _indexed(self, node: Node, facts: Sequence[Fact], numbers: RowNumbers) -> Rows | None:
-        data, (axis, outer) = facts[0], numbers.rows
+        data, (axis, outer, _) = facts[0], numbers.rows
         if not isinstance(data, Rows) or shape_of(node.input(0))[data.axis] != self.batch:
             return None
         if node.op_type == "Gather":
@@ -316,7 +345,9 @@ class RowFinder:
             raise Refusal(f"chooses for all rows at once, by {node.input(0)}")
         for branch in Conditional.branches(node):
             if branch.fault:
-                raise Refusal(f"has a branch that does not take these shapes:\n  {branch.fault[:-1]}")
+                raise Refusal(
+                    f"has a branch that does not take these shapes:\n  {branch.fault[:-1]}"
+                )
         results = (self._inside(node, each, []) for each in Conditional.branches(node))
         return [either(node, *pair) for pair in zip(*results, strict=True)]
 
@@ -334,10 +365,14 @@ class RowFinder:
         while states != earlier:
             results, earlier = self._inside(node, body, [*states, *frames]), states
             states = [either(node, *pair) for pair in zip(states, results, strict=False)]
-        for fact, y, way in zip(results[len(states) :], node.outputs[len(states) :], writes, strict=True):
+        for fact, y, way in zip(
+            results[len(states) :], node.outputs[len(states) :], writes, strict=True
+        ):
             along = way.axis % rank_of(y)
             is_later = isinstance(fact, Rows) and fact.axis >= along
-            states.append(Rows(fact.axis + is_later, fact.outer) if isinstance(fact, Rows) else fact)
+            states.append(
+                fact._replace(axis=fact.axis + is_later) if isinstance(fact, Rows) else fact
+            )
         return states
 
 
@@ -347,6 +382,7 @@ def either(node: Node, first: Fact, second: Fact) -> Fact:
         if isinstance(fact, Mixed):
             return fact
     if isinstance(first, Rows) and isinstance(second, Rows) and first.axis == second.axis:
-        if None in (first.outer, second.outer):
-            return second if first.outer is None else first
+        for copies, other in ((first, second), (second, first)):
+            if copies.outer is None and (copies.period == 1 or other.outer == 1):
+                return other
     return first if first == second else Mixed(node, "does not keep the rows in one place")

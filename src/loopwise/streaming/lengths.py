@@ -26,7 +26,7 @@ class BatchSize(Symbol):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._bounds = (1, math.inf)
+        self._bounds = (1, _NO_REAL_LIMIT)  # So that a Slice up to 2**31 - 1 takes all rows.
 
 
 class _LengthAssumptions(Assumptions):

@@ -1,11 +1,11 @@
 """Gives a streaming graph of one row the interface of an open batch."""
 
-from loopwise.graph import Dim, Graph, Node, Port, Symbol, Value
+from loopwise.graph import Graph, Node, Port, Value
 from loopwise.graph.types import BOOL, INT32
 from loopwise.kernel.views import replaced
 from loopwise.ops.control import Conditional
 from loopwise.ops.emitter import Emitter
-from loopwise.ops.operands import rank_of, shape_of
+from loopwise.ops.operands import shape_of
 from loopwise.streaming.chunks import ChunkModel
 from loopwise.streaming.emitter import ChunkEmitter
 from loopwise.streaming.independence import Rows

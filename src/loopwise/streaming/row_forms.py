@@ -13,14 +13,16 @@ import numpy as np
 
 from loopwise.graph import Dim, Graph, Node, Port, Value, dims
 from loopwise.graph.core import Twins, copy_node
+from loopwise.graph.types import INT64
 from loopwise.kernel.views import replaced
 from loopwise.ops import definition
 from loopwise.ops.control import Conditional
 from loopwise.ops.elementwise import Elementwise
-from loopwise.ops.emitter import Emitter
+from loopwise.ops.emitter import Emitter, Operand
 from loopwise.ops.loops import ScanParts
 from loopwise.ops.operands import int_list, rank_of, shape_of
 from loopwise.ops.reshaping import Reshaping
+from loopwise.ops.resize import has_sizes
 from loopwise.recurrence.form import extract_body
 from loopwise.recurrence.sequence_forms import sequence_form
 from loopwise.rewrite.folding import infer
@@ -33,6 +35,8 @@ Results: TypeAlias = Sequence[Value] | None  # None: the rule does not apply.
 
 class _RowEmitter(Emitter):
     def insert(self, node: Node) -> list[Value]:
+        if node.op_type == "STFT" and node.input(0).rank == 2:  # TorchScript's; not the standard's.
+            node.inputs[0] = self.unsqueeze(node.input(0), 2)
         results = super().insert(node)
         if definition(node) is None:
             infer(node, for_file=True)
@@ -233,7 +237,7 @@ def _scatter_nd(rows: RowWriter, node: Node) -> Results:
     outer = shape_of(node.input(1))[:-1]
     numbers = emit.unsqueeze(rows.numbers(), *range(1, len(outer) + 2))
     column = emit("Expand", numbers, emit.sizes((1, *outer, 1)))
-    return emit.like(node, [x, emit.concat([column, indexes], -1), updates])
+    return emit.like(node, [x, emit.concat([column, emit.cast(indexes, INT64)], -1), updates])
 
 
 def _clip(rows: RowWriter, node: Node) -> Results:
@@ -248,20 +252,27 @@ def _clip(rows: RowWriter, node: Node) -> Results:
 
 
 def _resize(rows: RowWriter, node: Node) -> Results:
-    """Rows join the first axis, since runtimes interpolate only values of a few ranks."""
+    """Rows must be the images of a batch. ONNX Runtime interpolates along all of three axes or
+    fewer, and a weight of 0 would let NaN through from the next row."""
     emit, labels, x = rows.emit, row_labels(node), node.input(0)
-    if labels is None or labels.of_operand(0)[0] is None or any(map(rows.varies, node.inputs[1:])):
+    if labels is None or any(map(rows.varies, node.inputs[1:])):
         return None
-    old, new = shape_of(x), shape_of(node.outputs[0])
-    operands = [value and rows.of(value) for value in node.inputs]
-    operands[0] = emit.reshape(rows.of(x), (-1, *old[1:]))
-    if int_list(node, "sizes", 3):
-        if node.get("keep_aspect_ratio_policy", "stretch") != "stretch":
-            return None
-        sizes = (rows.count * new[0], *new[1:])
-        operands[3] = emit.sizes([sizes[axis] for axis in node.get("axes", range(len(new)))])
-    (y,) = emit.like(node, operands)
-    return [emit.unsqueeze(y, 1) if new[0] == 1 else emit.reshape(y, (-1, *new))]
+    if node.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        return None
+    rank, has_batch = rank_of(x), labels.of_operand(0)[0] is not None
+    added = max(4 - rank, 0 if has_batch else 2)
+    if node.get("coordinate_transformation_mode") == "tf_crop_and_resize" or rank + added > 5:
+        return None
+    old, new = ((*[1] * added, *shape_of(each)) for each in (x, node.outputs[0]))
+    operands: list[Operand] = [emit.reshape(rows.of(x), (-1, *old[1:])), None]
+    if has_sizes(node):
+        operands += [None, emit.sizes((rows.count * new[0], *new[1:]))]
+    else:
+        scales = np.ones(added + rank, np.float32)
+        scales[added:][list(node.get("axes", range(rank)))] = node.input(2).array
+        operands.append(scales)
+    (y,) = emit.like(node, operands, axes=None)
+    return [emit.reshape(y, (-1, *shape_of(node.outputs[0])))]
 
 
 def _last_axes(rows: RowWriter, node: Node) -> Results:

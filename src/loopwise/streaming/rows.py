@@ -6,15 +6,15 @@ The model is then cut for one row, and `row_forms` adds the others to the finish
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from loopwise.errors import ModelError
-from loopwise.graph import Dim, Graph, Symbol, dims
+from loopwise.errors import ModelError, quoted
+from loopwise.graph import Dim, Graph, Shape, Symbol, Value, dims
 from loopwise.kernel.views import replaced
-from loopwise.ops.operands import shape_of
+from loopwise.ops.operands import rank_of, shape_of
 from loopwise.options import Options
 from loopwise.streaming.chunks import ChunkModel
 from loopwise.streaming.errors import StreamError
 from loopwise.streaming.growth import state_starts
-from loopwise.streaming.independence import Fact, Mixed, RowFinder, Rows
+from loopwise.streaming.independence import Fact, Mixed, RowFinder, Rows, either
 from loopwise.streaming.lengths import BatchSize, TimeAxis
 from loopwise.streaming.preparation import over_all_time, settle
 from loopwise.streaming.request import Request, time_axes
@@ -28,24 +28,30 @@ class OpenBatch(NamedTuple):
     name: str
     inputs: Mapping[str, int]  # The axis, for each input that has rows.
     outputs: Mapping[str, Rows]
+    states: Mapping[str, Shape]  # Of a step model: the shapes that one row's start with.
 
 
-def to_rows(graph: Graph, request: Request, options: Options) -> tuple[ChunkModel, OpenBatch | None]:
+def to_rows(
+    graph: Graph, request: Request, options: Options
+) -> tuple[ChunkModel, OpenBatch | None]:
     """The chunks of one row, and the batch if the model leaves it open. `graph` is used up."""
     graph = prepared(graph, request, options)
     varying = _growing_axes(graph, request) if request.state else time_axes(graph, request.time)
     axes = _batch_axes(graph, request, varying)
     if not axes:
         return cut_prepared(graph, request, options), None
-    declared = [shape_of(x)[axes[x.name]] for x in graph.inputs if x.name in axes]
-    taken = {str(shape_of(x)[varying[x.name]]) for x in graph.inputs if x.name in varying}
-    name = next((str(dim) for dim in declared if str(dim) not in ("?", *taken)), "batch")
-    outputs = _Proof(graph, request, axes, BatchSize(name)).outputs({} if request.hop else varying)
-    chunks = cut_prepared(_with_sizes(graph, axes, 1), request, options)
-    lead = int(bool(request.state))  # The axis of steps.
+    proof = _Proof(graph, request, axes, {} if request.hop else varying)
+    # What keeps even one row from streaming is told first.
+    try:
+        chunks = cut_prepared(proof.sized(1), request, options)
+    except (ModelError, StreamError) as error:
+        if not isinstance(error.__cause__ or error, ModelError):
+            raise
+        raise type(error)(f"{error}\n  {proof.taken_for_batch()}") from None
+    lead, places = int(bool(request.state)), proof.outputs()  # Steps lie on a new axis 0.
     inputs = {x: axis + lead for x, axis in axes.items() if x not in (request.state or ())}
-    outputs = {y: outputs[y]._replace(axis=outputs[y].axis + lead) for y in chunks.outputs}
-    return chunks, OpenBatch(name, inputs, outputs)
+    outputs = {y: places[y]._replace(axis=places[y].axis + lead) for y in chunks.outputs}
+    return chunks, OpenBatch(proof.batch.name, inputs, outputs, proof.first_states())
 
 
 def _growing_axes(step: Graph, request: Request) -> dict[str, int]:
@@ -85,75 +91,124 @@ def _batch_axes(graph: Graph, request: Request, varying: Mapping[str, int]) -> d
     return axes
 
 
-def _with_sizes(graph: Graph, axes: Mapping[str, int], size: Dim) -> Graph:
+def _resize(graph: Graph, axes: Mapping[str, int], sizes: Mapping[str, Dim]) -> Graph:
     for x in graph.inputs:
         if x.name in axes:
-            x.shape = replaced(shape_of(x), axes[x.name], size)
+            x.shape = replaced(shape_of(x), axes[x.name], sizes[x.name])
     return graph
 
 
-class _Proof(NamedTuple):
-    graph: Graph
-    request: Request
-    axes: Mapping[str, int]
-    batch: BatchSize
+def _shares(step: Graph, pairs: Mapping[str, str], axes: Mapping[str, int]) -> dict[str, int]:
+    """How much of its axis one row takes in each input. A state may have `batch * bands` there."""
+    shares = dict.fromkeys(axes, 1)
+    if not axes.keys().isdisjoint(pairs):
+        ones = {
+            x.name: tuple(n == 1 or at == axes.get(x.name) for at, n in enumerate(shape_of(x)))
+            for x in step.inputs
+            if x.name not in pairs
+        }
+        for name, start in state_starts(step.clone(), pairs, ones, 1).items():
+            if name in axes and isinstance(size := start.shape[axes[name]], int):
+                shares[name] = max(size, 1)
+    return shares
 
-    def outputs(self, varying: Mapping[str, int]) -> dict[str, Rows]:
-        """Where each output has its rows. Raises unless they are independent."""
-        graph = self.graph.clone()
-        for x in (x for x in graph.inputs if x.name not in varying):
+
+class _Proof:
+    """That the rows along `axes` are independent, at any size of the `varying` axes."""
+
+    def __init__(
+        self, graph: Graph, request: Request, axes: Mapping[str, int], varying: Mapping[str, int]
+    ) -> None:
+        self.graph, self.axes, self.varying = graph, axes, varying
+        self.pairs, self.chunk = request.state or {}, int(request.chunk or 1)
+        self.batched = [x for x in graph.inputs if x.name in axes]
+        self.shares = _shares(graph, self.pairs, axes)
+        taken = {str(shape_of(x)[varying[x.name]]) for x in graph.inputs if x.name in varying}
+        names = (str(shape_of(x)[axes[x.name]]) for x in self.batched if x.name not in self.pairs)
+        self.batch = BatchSize(next((n for n in names if n not in ("?", *taken)), "stream.batch"))
+
+    def sized(self, rows: Dim) -> Graph:
+        """A copy of the model with so many rows."""
+        graph, sizes = self.graph.clone(), {x: rows * share for x, share in self.shares.items()}
+        for x in (x for x in graph.inputs if x.name in self.pairs and x.name not in self.varying):
             size_by_default(graph, x)
-        _with_sizes(graph, self.axes, self.batch)
-        if self.request.state and varying:  # The first step may take a path of its own.
-            self._follow(_with_sizes(graph.clone(), varying, 0), {})
-        return self._follow(graph, varying)
+        return _resize(graph, self.axes, sizes)
 
-    def _follow(self, graph: Graph, varying: Mapping[str, int]) -> dict[str, Rows]:
-        graph = self._inferred(graph, varying)
-        given: dict[str, Fact] = {name: Rows(axis) for name, axis in self.axes.items()}
-        facts = RowFinder(self.batch).follow(graph, [given.get(x.name) for x in graph.inputs])
-        found = {port.name: fact for port, fact in zip(graph.ports, facts, strict=True)}
-        for fact in facts:
+    def first_states(self) -> dict[str, Shape]:
+        graph = _resize(self.sized(1), self.varying, dict.fromkeys(self.varying, 0))
+        return {x.name: shape_of(x) for x in graph.inputs if x.name in self.pairs}
+
+    def outputs(self) -> dict[str, Rows]:
+        """Where each output has its rows. Raises unless they are independent."""
+        graph = self.sized(self.batch)
+        if self.pairs and self.varying:  # The first step may take a path of its own.
+            empty = _resize(graph.clone(), self.varying, dict.fromkeys(self.varying, 0))
+            self._follow(self._inferred(empty, {}))
+        graph = self._inferred(graph, self.varying)
+        found, outputs = self._follow(graph), {}
+        for port, y in zip(graph.ports, graph.outputs, strict=True):
+            if port.name in self.pairs.values():
+                continue
+            rows, output = found[port.name], f'The output "{port.name}" ({y.type})'
+            if not isinstance(rows, Rows):
+                raise self._refusal(
+                    f"{output} has no batch axis, though rows are at different times.\n  "
+                    "Choose the others with `outputs`."
+                )
+            if not isinstance(shape_of(y)[rows.axis] // self.batch, int):
+                raise self._refusal(f"{output} has time and the batch on one axis.")
+            outputs[port.name] = Rows(rows.axis, rows.outer or 1)
+        return outputs
+
+    def _follow(self, graph: Graph) -> dict[str, Fact]:
+        def facts_from(given: Mapping[str, Fact]) -> dict[str, Fact]:
+            facts = RowFinder(self.batch).follow(graph, [given.get(x.name) for x in graph.inputs])
+            return {port.name: fact for port, fact in zip(graph.ports, facts, strict=True)}
+
+        given = {name: Rows(axis) for name, axis in self.axes.items()}
+        if folded := [name for name, share in self.shares.items() if share > 1]:
+            # Only a guess at where the model puts the rows of a state. The proof follows.
+            guess = facts_from(given | {x: Rows(self.axes[x], None) for x in folded})
+            for name in folded:
+                new = guess[self.pairs[name]]
+                given[name] = Rows(self.axes[name], (isinstance(new, Rows) and new.outer) or 1)
+        found = facts_from(given)
+        for fact in found.values():
             if isinstance(fact, Mixed):
                 raise self._refusal(f"{fact.node} {fact.reason}.")
-        pairs = self.request.state or {}
-        for state, feeder in pairs.items():
-            new = found[feeder]
-            if given.get(state) != (new._replace(outer=new.outer or 1) if isinstance(new, Rows) else new):
+        for state, feeder in self.pairs.items():
+            if either(graph.sink, given.get(state), found[feeder]) != given.get(state):
                 raise self._refusal(f'"{feeder}" does not have its rows where "{state}" has them.')
-        outputs = {}
-        for (name, fact), y in zip(found.items(), graph.outputs, strict=True):
-            if name in pairs.values():
-                continue
-            if not isinstance(fact, Rows):
-                raise self._refusal(
-                    f'The output "{name}" ({y.type}) has no batch axis, but rows are at different '
-                    "times.\n  Choose the others with `outputs`."
-                )
-            if not isinstance(shape_of(y)[fact.axis] // self.batch, int):
-                raise self._refusal(f'The output "{name}" ({y.type}) has time and the batch on one axis.')
-            outputs[name] = Rows(fact.axis, fact.outer or 1)
-        return outputs
+        return found
 
     def _inferred(self, graph: Graph, varying: Mapping[str, int]) -> Graph:
         try:
             if varying:
-                chunk = int(self.request.chunk or 1)
-                return over_all_time(graph, varying, chunk, True, self.batch)[0]
+                return over_all_time(graph, varying, self.chunk, True, self.batch)[0]
             graph.context.assumptions = TimeAxis(Symbol(), 1, batch=self.batch).assumptions
             settle(graph)
         except (ModelError, StreamError) as error:
-            fault = str(error.__cause__ or error)
-            raise self._refusal(f"It does not take every size there.\n  {fault}") from None
+            fault = "\n".join(str(error.__cause__ or error).splitlines()[:2])  # Not its advice.
+            raise self._refusal(f"The model does not take every size there.\n  {fault}") from None
         return graph
 
-    def _refusal(self, reason: str) -> StreamError:
-        batched = [x for x in self.graph.inputs if x.name in self.axes]
-        shapes = ", ".join(
-            f'"{x.name}": {[1 if at == self.axes[x.name] else None for at in range(len(shape_of(x)))]}'
-            for x in batched
+    def _shapes(self) -> str:
+        def fixed(x: Value) -> list[int | None]:
+            return [
+                self.shares[x.name] if at == self.axes[x.name] else None for at in range(rank_of(x))
+            ]
+
+        return "shapes={" + ", ".join(f'"{x.name}": {fixed(x)}' for x in self.batched) + "}"
+
+    def taken_for_batch(self) -> str:
+        return (
+            f"The open axes of {quoted(self.axes)} were taken for a batch, with one row. If they "
+            "are none, give their sizes in `shapes`."
         )
+
+    def _refusal(self, reason: str) -> StreamError:
+        x = self.batched[0]
         return StreamError(
-            f"Cannot make a stream of each row along axis {self.axes[batched[0].name]} of {batched[0]}.\n  {reason}\n"
-            f"  Give the batch a fixed size, as in shapes={{{shapes}}}."
+            f"Cannot make a stream of each row along axis {self.axes[x.name]} of {x}.\n  {reason}"
+            f"\n  Give that axis a fixed size, as in {self._shapes()}."
         )

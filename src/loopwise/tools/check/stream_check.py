@@ -10,59 +10,96 @@ from loopwise.graph.inputs import declared_inputs
 from loopwise.jit.model import Model
 from loopwise.options import Options
 from loopwise.rewrite.specialize import apply_options
-from loopwise.streaming import ChunkModel, Request, StreamError
+from loopwise.streaming import ChunkModel, OpenBatch, Request, StreamError
 from loopwise.streaming.steps import initial_state, size_by_default
 from loopwise.tools.check.comparison import disagreement
-from loopwise.tools.made_up import random_feeds
+from loopwise.tools.made_up import choose_shapes, draw_feeds
 
 _LONGEST_WARMUP = 256  # In chunks.
+_ROWS = 3
 
 
 def check_stream(
-    source: ModelSource, request: Request, options: Options, chunks: ChunkModel, graph: Graph
+    source: ModelSource,
+    request: Request,
+    options: Options,
+    chunks: ChunkModel,
+    graph: Graph,
+    batch: OpenBatch | None = None,
 ) -> int:
-    """Raises unless `graph` agrees with `source`. Returns the number of frames tried."""
-    plain = Options(
-        options.shapes, options.constants, inputs=options.inputs, outputs=options.outputs
-    )
-    original = load_graph(source)
-    apply_options(original, plain)
-    declared = {value.name: value.shape or () for value in original.inputs}
-    for value in original.inputs:
-        if value.name in chunks.inputs and not (request.hop or request.state):
-            value.shape = tuple(dims.Symbol() for _ in declared[value.name])
-    offline, length = Model(original, Options()), _length(chunks)
-    feeds = _feeds(graph, chunks, length)
-    if request.state:
-        expected = _step_by_step(offline, original, request.state, feeds, chunks, length)
-    elif request.hop:
-        name, axis = next(iter(chunks.inputs.items()))
-        (width,) = dims.static([declared[name][axis]]) or ()
-        starts = range(0, length - width + 1, request.hop)
-        each = [offline.run(feeds | _frames(feeds, chunks, at, width)) for at in starts]
-        expected = {y: np.concatenate([np.atleast_1d(w[y]) for w in each]) for y in each[0]}
+    """Raises unless `graph` agrees with `source`. Returns the most frames tried in one signal."""
+    original, length = _Original(source, request, options, chunks, batch), _length(chunks)
+    if batch is None:
+        signals = [_feeds(graph, chunks, length, seed=length)]
+        found = [_in_chunks(graph, chunks, signals[0])]
     else:
-        expected = offline.run(feeds)
-    fault = disagreement(_in_chunks(Model(graph, Options()), chunks, feeds, length), expected)
-    if fault:
-        raise StreamError(
-            f"The streaming model differs from the original on {length} random frames: {fault}.\n  "
-            "This is a fault in loopwise, unless the model amplifies rounding errors."
-        )
+        signals = _signals(graph, chunks, batch)
+        found = _in_rows(graph, chunks, batch, signals)
+    for feeds, results in zip(signals, found, strict=True):
+        if fault := disagreement(results, original.run(feeds)):
+            raise StreamError(
+                f"The streaming model differs from the original on {_length_of(feeds, chunks)} "
+                f"random frames: {fault}.\n  "
+                "This is a fault in loopwise, unless the model amplifies rounding errors."
+            )
     return length
 
 
-def _length(chunks: ChunkModel) -> int:
+class _Original:
+    """The model as it was given, on the whole of one signal."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        request: Request,
+        options: Options,
+        chunks: ChunkModel,
+        batch: OpenBatch | None,
+    ) -> None:
+        plain = Options(
+            options.shapes, options.constants, inputs=options.inputs, outputs=options.outputs
+        )
+        self.request, self.chunks, self.graph = request, chunks, load_graph(source)
+        apply_options(self.graph, plain)
+        self.declared = {value.name: value.shape or () for value in self.graph.inputs}
+        for value in self.graph.inputs:
+            if value.name in chunks.inputs and not (request.hop or request.state):
+                value.shape = tuple(dims.Symbol() for _ in self.declared[value.name])
+            elif batch and value.name in batch.states:
+                value.shape = batch.states[value.name]
+        self.model = Model(self.graph, Options())
+
+    def run(self, feeds: dict[str, Array]) -> dict[str, Array]:
+        request, chunks, length = self.request, self.chunks, _length_of(feeds, self.chunks)
+        if request.state:
+            return _step_by_step(self.model, self.graph, request.state, feeds, chunks, length)
+        if not request.hop:
+            return self.model.run(feeds)
+        name, axis = next(iter(chunks.inputs.items()))
+        (width,) = dims.static([self.declared[name][axis]]) or ()
+        starts = range(0, length - width + 1, request.hop)
+        each = [self.model.run(feeds | _frames(feeds, chunks, at, width)) for at in starts]
+        return {y: np.concatenate([np.atleast_1d(w[y]) for w in each]) for y in each[0]}
+
+
+def _length(chunks: ChunkModel, fewer: int = 0) -> int:
     """A length that reaches the steady state, and ends inside a chunk if the model allows it."""
-    lengths, full = chunks.lengths, min(chunks.warmup, _LONGEST_WARMUP) + 2
+    lengths, full = chunks.lengths, min(chunks.warmup, _LONGEST_WARMUP) + 2 - fewer
     wanted = lengths.minimum + int(chunks.lookahead) + full * chunks.chunk + chunks.chunk // 2
     candidates = np.arange(lengths.minimum, wanted + lengths.multiple)
     return int(candidates[lengths.accepts(candidates)].max())
 
 
-def _feeds(graph: Graph, chunks: ChunkModel, length: int) -> dict[str, Array]:
-    own = (each for each in declared_inputs(graph) if not each.name.startswith("stream."))
-    return random_feeds([each.with_time(chunks.inputs.get(each.name)) for each in own], length)
+def _length_of(feeds: Mapping[str, Array], chunks: ChunkModel) -> int:
+    return next(int(feeds[name].shape[axis]) for name, axis in chunks.inputs.items())
+
+
+def _feeds(graph: Graph, chunks: ChunkModel, length: int, seed: int) -> dict[str, Array]:
+    """One row's, if the batch is open."""
+    own = [each for each in declared_inputs(graph) if not each.name.startswith("stream.")]
+    timed = [each.with_time(chunks.inputs.get(each.name)) for each in own]
+    shapes = choose_shapes(timed, lambda x, at: length if at == chunks.inputs.get(x.name) else 1)
+    return draw_feeds(shapes, lambda _: range(2), seed)
 
 
 def _frames(
@@ -92,18 +129,86 @@ def _step_by_step(
     return {name: np.stack([step[name] for step in steps]) for name in chunks.outputs}
 
 
-def _in_chunks(
-    model: Model, chunks: ChunkModel, feeds: dict[str, Array], length: int
-) -> dict[str, Array]:
-    state = [np.zeros(each.shape, each.dtype) for each in chunks.states]
-    parts: dict[str, list[Array]] = {name: [] for name in chunks.outputs}
-    start, is_done = 0, False
-    while not is_done:
-        given = feeds | _frames(feeds, chunks, start, chunks.chunk)
-        given["stream.frames"] = np.array(min(max(length - start, 0), chunks.chunk), np.int64)
-        results = model.run(given | {f"stream.state.{i}": each for i, each in enumerate(state)})
-        state = [results[f"stream.next.{index}"] for index in range(len(state))]
-        for name, output in chunks.outputs.items():
-            parts[name].append(results[name].take(range(*results[f"{name}.valid"]), output.axis))
-        start, is_done = start + chunks.chunk, bool(results["stream.done"])
-    return {name: np.concatenate(parts[name], y.axis) for name, y in chunks.outputs.items()}
+class _Row:
+    """One signal, on its way through a stream."""
+
+    def __init__(self, chunks: ChunkModel, feeds: dict[str, Array]) -> None:
+        self.chunks, self.feeds, self.start, self.is_done = chunks, feeds, 0, False
+        self.parts: dict[str, list[Array]] = {name: [] for name in chunks.outputs}
+
+    def next_feeds(self) -> dict[str, Array]:
+        chunk, length = self.chunks.chunk, _length_of(self.feeds, self.chunks)
+        real = np.array(min(max(length - self.start, 0), chunk), np.int64)
+        frames = _frames(self.feeds, self.chunks, self.start, chunk)
+        return self.feeds | frames | {"stream.frames": real}
+
+    def receive(self, results: Mapping[str, Array]) -> None:
+        for name, y in self.chunks.outputs.items():
+            self.parts[name].append(results[name].take(range(*results[f"{name}.valid"]), y.axis))
+        self.start, self.is_done = self.start + self.chunks.chunk, bool(results["stream.done"])
+
+    def joined(self) -> dict[str, Array]:
+        outputs = self.chunks.outputs.items()
+        return {name: np.concatenate(self.parts[name], y.axis) for name, y in outputs}
+
+
+def _zeros(graph: Graph, rows: int) -> dict[str, Array]:
+    states = (x for x in declared_inputs(graph) if x.name.startswith("stream.state."))
+    return {
+        x.name: np.zeros(shape, x.dtype)
+        for x, shape in choose_shapes(states, lambda *_: rows).items()
+    }
+
+
+def _next(state: Mapping[str, Array], results: Mapping[str, Array]) -> dict[str, Array]:
+    return {name: results[name.replace("state", "next")].copy() for name in state}
+
+
+def _in_chunks(graph: Graph, chunks: ChunkModel, feeds: dict[str, Array]) -> dict[str, Array]:
+    model, state, row = Model(graph, Options()), _zeros(graph, 1), _Row(chunks, feeds)
+    while not row.is_done:
+        row.receive(results := model.run(row.next_feeds() | state))
+        state = _next(state, results)
+    return row.joined()
+
+
+def _signals(graph: Graph, chunks: ChunkModel, batch: OpenBatch) -> list[dict[str, Array]]:
+    """One for each row. They have the same inputs where those have no batch."""
+    shared = chunks.inputs.keys() - batch.inputs.keys()
+    lengths = [_length(chunks, 0 if shared else 2 * (row % 2)) for row in range(_ROWS)]
+    signals = [_feeds(graph, chunks, length, seed) for seed, length in enumerate(lengths)]
+    common = {name: x for name, x in signals[0].items() if name not in batch.inputs}
+    for name in shared:  # Rows are at different times, so all its frames must be alike.
+        common[name] = common[name].take([0] * lengths[0], chunks.inputs[name])
+    return [signal | common for signal in signals]
+
+
+def _row_of(batch: OpenBatch, name: str, array: Array, row: int) -> Array:
+    if name not in batch.outputs:
+        return array[row, ...]
+    axis, (outer,) = batch.outputs[name].axis, dims.static([batch.outputs[name].outer or 1]) or ()
+    places = np.arange(array.shape[axis]).reshape(outer, _ROWS, -1)
+    return array.take(places[:, row].ravel(), axis)
+
+
+def _in_rows(
+    graph: Graph, chunks: ChunkModel, batch: OpenBatch, signals: list[dict[str, Array]]
+) -> list[dict[str, Array]]:
+    """Row `r` starts afresh in call `r`."""
+    model, state = Model(graph, Options()), _zeros(graph, len(signals))
+    rows, calls = [_Row(chunks, feeds) for feeds in signals], 0
+    while calls < len(rows) or not all(row.is_done for row in rows):
+        if calls < len(rows):
+            rows[calls] = _Row(chunks, signals[calls])
+            for array in state.values():
+                array[calls] = 0
+        each = [row.next_feeds() for row in rows]
+        feeds = each[0] | {"stream.frames": np.stack([one["stream.frames"] for one in each])}
+        for name in batch.inputs:
+            feeds[name] = np.concatenate([one[name] for one in each], batch.inputs[name])
+        results = model.run(feeds | state)
+        for at, row in enumerate(rows):
+            if not row.is_done:
+                row.receive({y: _row_of(batch, y, array, at) for y, array in results.items()})
+        state, calls = _next(state, results), calls + 1
+    return [row.joined() for row in rows]
