@@ -133,7 +133,8 @@ def test_a_random_network_has_rows_unless_it_fixes_the_batch(seed):
     try:
         streaming = lw.to_streaming(model)
     except lw.StreamError:
-        assert any(node.op_type == "Reshape" or len(node.input) == 6 for node in model.graph.node)
+        nodes = model.graph.node  # These layers hold constants for one row.
+        assert any(node.op_type in ("Reshape", "Concat") or len(node.input) == 6 for node in nodes)
         return
     signals = list(accepted(one, range(40, 42 + 2 * one.chunks.chunk)))[:4]
     check_rows(streaming, signals, [run(one.offline, feeds) for feeds in signals])
@@ -152,14 +153,16 @@ def test_windows_slide_in_each_row():
 STEPS = {
     "layers first": (
         "float[B, 2] x, float[1, ?, 3] h",
-        "u = Unsqueeze(x, first)  a, g = LSTM <hidden_size = 3> (u, W, R, , , h)  y = Squeeze(g, first)",
+        "u = Unsqueeze(x, first)  a, g = LSTM <hidden_size = 3> (u, W, R, , , h)"
+        "  y = Squeeze(g, first)",
         "float[B, 3] y, float[1, B, 3] g",
         ((1, 2), np.zeros((1, 1, 3), np.float32)),
     ),
     "bands in the state's batch": (
         "float[B, 4] x, float[1, N, 3] h",
         ints("fold", 1, -1, 2) + ints("back", -1, 6)
-        + "u = Reshape(x, fold)  a, g = LSTM <hidden_size = 3> (u, W, R, , , h)  y = Reshape(g, back)",
+        + "u = Reshape(x, fold)  a, g = LSTM <hidden_size = 3> (u, W, R, , , h)"
+        + "  y = Reshape(g, back)",
         "float[B, 6] y, float[1, N, 3] g",
         ((1, 4), np.zeros((1, 2, 3), np.float32)),
     ),
@@ -225,7 +228,8 @@ MIXING = {
     SIZES + "n = Size(z)  f = Cast <to = 1> (n)  y = Div(x, f)": "size of the batch as a number",
     SIZES + """r = Range(zero, B, one)  f = Cast <to = 1> (r)  u = Unsqueeze(f, last)
     v = Unsqueeze(u, last)  y = Add(x, v)""": "numbers the rows",
-    "t = Transpose(z)  g = MatMul(z, t)  h = MatMul(g, z)  u = Unsqueeze(h, second)  y = Add(x, u)": "other rows",
+    """t = Transpose(z)  g = MatMul(z, t)  h = MatMul(g, z)  u = Unsqueeze(h, second)
+    y = Add(x, u)""": "other rows",
     """t = Transpose(z)  s = Shape(z)  r = Reshape(t, s)  u = Unsqueeze(r, second)
     y = Add(x, u)""": "spreads the rows",
     ints("twice", 2, 1) + """a = Tile(z, twice)  b = Reshape(a, last)  c = Concat <axis = 1> (z, z)

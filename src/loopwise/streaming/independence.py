@@ -5,35 +5,23 @@ x: [B, T, 64] has its rows on axis 0;  Reshape(x, [T, B * 4, 16]) mixes them, an
 The graph is inferred with the batch as a symbol, so the proof holds for every size of it.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from loopwise.graph import Dim, Graph, Node, Value, dims
+from loopwise.graph import Graph, Node, Value, dims
 from loopwise.ops import definition
-from loopwise.ops.base import AxisLabels, Undetermined
+from loopwise.ops.base import Undetermined
 from loopwise.ops.control import Conditional
 from loopwise.ops.elements import GatherND
-from loopwise.ops.labels import axis_labels, mixing
+from loopwise.ops.labels import axis_labels
 from loopwise.ops.loops import ScanParts
-from loopwise.ops.operands import int_list, rank_of, shape_of
+from loopwise.ops.operands import rank_of, shape_of
 from loopwise.ops.reshaping import Reshaping
-from loopwise.ops.resize import Resize
 from loopwise.ops.slicing import Slice, Split
 from loopwise.streaming.errors import Refusal
-from loopwise.streaming.lengths import BatchSize
-
-# What these do along the batch is told better by "mixes" than by their words for time.
-_PLAIN_ACTIONS = {"runs backwards through": "runs through", "picks frames from": "picks from"}
-_SPREADING = ("Expand", "ConstantOfShape", "Tile")
-
-
-class Rows(NamedTuple):
-    """The rows lie along `axis`, which holds `[outer, batch, inner]` in row-major order."""
-
-    axis: int
-    outer: Dim | None = 1  # None: the axis holds copies, so it can be split in several ways.
-    period: Dim = 1  # The size of a copy, which must not straddle rows.
+from loopwise.streaming.formulas import Formulas
+from loopwise.streaming.lengths import TimeAxis
+from loopwise.streaming.row_places import RowPlaces, Rows, row_labels
 
 
 class RowNumbers(NamedTuple):
@@ -54,31 +42,16 @@ class Mixed(NamedTuple):
 Fact: TypeAlias = Rows | RowNumbers | Mixed | None  # None: the same for any batch.
 
 
-def row_labels(node: Node) -> AxisLabels | None:
-    """`axis_labels`, and those that streaming has no use for: it has rules of its own there."""
-    op = definition(node)
-    with suppress(Undetermined):
-        if isinstance(op, Resize):
-            axes = [each.axis for each in op.stretches(node) if not each.is_idle]
-            return mixing(node, axes, "resizes")._replace(sized_by=3)
-        if isinstance(op, Slice) and (named := int_list(node, "axes", 3)):
-            return mixing(node, named)  # Its bounds may be fed.
-    return axis_labels(node)
-
-
-def _exact_quotient(whole: Dim, part: Dim) -> Dim | None:
-    quotient = whole // part if part != 0 else None
-    return quotient if quotient is not None and quotient * part == whole else None
-
-
 class RowFinder:
     """Follows the rows from the inputs of a graph to its outputs.
 
     A value that is mixed does harm only if an output needs its elements, so it is only noted.
     """
 
-    def __init__(self, batch: BatchSize) -> None:
-        self.batch = batch
+    def __init__(self, time: TimeAxis) -> None:
+        assert time.batch is not None
+        self.batch, self.places = time.batch, RowPlaces(time.batch)
+        self.formulas = Formulas(time, time.shortest())
         self.facts: dict[Value, Fact] = {}
         self._sizes: set[dims.Symbol] = set()  # Those that no row can influence.
 
@@ -96,17 +69,9 @@ class RowFinder:
             self._sizes |= dims.all_symbols(value.shape or ())
         self.facts[value] = fact
 
-    def _has_batch(self, size: Dim) -> bool:
-        return self.batch in dims.symbols(size)
-
-    def _counts_rows(self, value: Value | None) -> bool:
-        return (
-            bool(value) and value.known is not None and any(map(self._has_batch, value.known.flat))
-        )
-
     def _as_data(self, node: Node, value: Value) -> Fact:
         fact = self.facts.get(value)
-        if self._counts_rows(value):
+        if self.places.counts_rows(value):
             reader = value.producer if node is node.graph.sink and value.producer else node
             return Mixed(reader, f"uses the size of the batch as a number, in {value}")
         return fact.origin if isinstance(fact, RowNumbers) else fact
@@ -124,33 +89,20 @@ class RowFinder:
             return [None] * count
         facts = [self.facts.get(value) if value else None for value in node.inputs]
         if mixed := next((fact for fact in facts if isinstance(fact, Mixed)), None):
-            return [mixed] * count
-        if not any(facts) and not any(map(self._counts_rows, node.inputs)):
+            return [self._within_rows(node, facts) or mixed] * count
+        if not any(facts) and not any(map(self.places.counts_rows, node.inputs)):
             return [None] * count
         try:
             results = self._by_rule(node, facts)
             for value, fact in zip(node.outputs, results, strict=True):
-                self._require_in_shape(value, fact.rows if isinstance(fact, RowNumbers) else fact)
+                rows = fact.rows if isinstance(fact, RowNumbers) else fact
+                if not isinstance(rows, Mixed):
+                    self.places.require_in_shape(value, rows)
         except Refusal as refusal:
             return [Mixed(node, refusal.reason)] * count
         except Undetermined:
             return [Mixed(node, "has a result whose shape cannot be told for every batch")] * count
         return results
-
-    def _require_in_shape(self, value: Value, fact: Fact) -> None:
-        if isinstance(fact, Mixed) or not value.uses:
-            return
-        shape = shape_of(value)
-        if [at for at, n in enumerate(shape) if self._has_batch(n)] != (
-            [fact.axis] if fact else []
-        ):
-            raise Refusal(f"gives {value}, which does not have the batch on exactly one axis")
-        if fact and self._inner(shape[fact.axis], fact.outer or 1) is None:
-            raise Refusal(f"gives {value}, in which rows do not take equal shares")
-
-    def _inner(self, size: Dim, outer: Dim) -> Dim | None:
-        inner = _exact_quotient(size, outer * self.batch)
-        return None if inner is None or self._has_batch(inner) else inner
 
     def _by_rule(self, node: Node, facts: list[Fact]) -> Sequence[Fact]:
         op = definition(node)
@@ -166,126 +118,19 @@ class RowFinder:
                 raise Undetermined
             raise Refusal("is not known to treat each row alone")
         sizes = range(1, 5) if isinstance(op, Slice | Split) else [labels.sized_by]
-        rows = {}
+        rows: dict[int, Rows] = {}
         for slot, value in enumerate(node.inputs):
             if value and not (slot in sizes and facts[slot] is None):
                 fact = self._as_data(node, value)
                 if isinstance(fact, Mixed):
                     return [fact] * len(node.outputs)
                 rows |= {slot: fact} if isinstance(fact, Rows) else {}
-        return self._moved(node, labels, rows)
-
-    def _moved(self, node: Node, labels: AxisLabels, rows: Mapping[int, Rows]) -> Sequence[Rows]:
-        op = definition(node)
-        if not rows and node.op_type in _SPREADING:
-            return [self._spread(node)]
-        if isinstance(op, Reshaping) and list(rows) == [0]:
-            return [self._reshaped(node, rows[0])]
-        cuts_rows = list(rows) == [0] and labels.of_operand(0)[rows[0].axis :][:1] == [None]
-        if (
-            isinstance(op, Slice | Split)
-            and list(rows) == [0]
-            and (cuts_rows or any(map(self._counts_rows, node.inputs)))
-        ):
-            return self._cut(node, op, rows[0])
-        if not rows:
-            raise Refusal("uses the size of the batch as a number")
-        axis = next(iter(rows.values())).axis
-        if node.op_type in ("Concat", "Tile") and labels.of_operand(0)[axis] is None:
-            return [self._joined(node, rows, axis)]
-        return self._unmixed(node, labels, rows)
-
-    def _unmixed(self, node: Node, labels: AxisLabels, rows: Mapping[int, Rows]) -> list[Rows]:
-        found: dict[Hashable, int] = {}
-        for slot, (axis, *_) in rows.items():
-            label = next(iter(labels.of_operand(slot)[axis:]), None)
-            if label is None or label not in labels.results[0]:
-                action = _PLAIN_ACTIONS.get(labels.action, labels.action)
-                raise Refusal(f"{action} {node.input(slot)} over axis {axis}, which is the batch")
-            found[label] = slot
-        (label, first), *others = found.items()
-        size = shape_of(node.input(first))[rows[first].axis]
-        split = None if others else self._common(node, size, list(rows.values()))
-        if split is None:
-            raise Refusal(f"pairs each row of {node.input(first)} with other rows")
-        for slot, value in enumerate(node.inputs):
-            for axis in labels.axes_with(slot, label) if value else ():
-                own = shape_of(node.input(slot))[axis]
-                if not (node.context.equal(own, size) if slot in rows else own == 1):
-                    raise Refusal(f"pairs the batch with {value}, which is made for {own} rows")
-        results = [list(labels.of_result(index)) for index in range(len(node.outputs))]
-        if not all(label in own for own in results):
-            raise Undetermined
-        return [split._replace(axis=own.index(label)) for own in results]
-
-    def _common(self, node: Node, size: Dim, facts: Sequence[Rows]) -> Rows | None:
-        """A way to split an axis of `size` that holds for all of `facts`."""
-        outers = [each.outer for each in facts if each.outer is not None]
-        periods = {each.period for each in facts} - {1}
-        if not outers and len(periods) <= 1:
-            return Rows(facts[0].axis, None, *periods)
-        outer = outers[0] if outers else 1
-        fits = all(self._inner(size, outer * period) is not None for period in periods)
-        agree = all(node.context.equal(outer, each) for each in outers)
-        return Rows(facts[0].axis, outer) if fits and agree else None
-
-    def _spread(self, node: Node) -> Rows:
-        """Copies of a value that has no rows."""
-        shape = shape_of(node.outputs[0])
-        axis = next((at for at, size in enumerate(shape) if self._has_batch(size)), None)
-        if axis is None:
-            raise Undetermined
-        return Rows(axis, None, shape_of(node.input(0))[axis] if node.op_type == "Tile" else 1)
-
-    def _reshaped(self, node: Node, rows: Rows) -> Rows:
-        """As many elements must lie before each row as did."""
-        old, new = shape_of(node.input(0)), shape_of(node.outputs[0])
-        axis = next((at for at, size in enumerate(new) if self._has_batch(size)), None)
-        if axis is None:
-            raise Undetermined
-        before, now = dims.product(old[: rows.axis]), dims.product(new[:axis])
-        if rows.outer is None and (before, old[rows.axis]) == (now, new[axis]):
-            return rows._replace(axis=axis)
-        share = old[rows.axis] // (self.batch * rows.period)
-        for outer in [1, share] if rows.outer is None else [rows.outer]:
-            moved = _exact_quotient(before * outer, now)
-            moved = 1 if moved is None and node.context.equal(before * outer, now) else moved
-            if moved is not None and self._inner(new[axis], moved) is not None:
-                return Rows(axis, moved)
-        raise Refusal(f"spreads the rows of {node.input(0)} over several axes of {node.outputs[0]}")
-
-    def _cut(self, node: Node, op: Slice | Split, rows: Rows) -> list[Rows]:
-        """Along the batch, only whole copies of it may be taken."""
-        size, spans, parts = shape_of(node.input(0))[rows.axis], op.spans(node), []
-        block = size // (rows.outer or 1)
-        for span in spans:
-            if span.axis != rows.axis:
-                if self._has_batch(span.first) or self._has_batch(span.length):
-                    raise Refusal("uses the size of the batch as a number")
-                continue
-            first, count = (_exact_quotient(n, block) for n in (span.first, span.length))
-            if first is None or count is None or span.step != 1:
-                raise Refusal(f"takes some of the rows of {node.input(0)}, or reorders them")
-            parts.append(rows if span.length == size else Rows(rows.axis, count))
-        return parts or [rows] * len(node.outputs)
-
-    def _joined(self, node: Node, rows: Mapping[int, Rows], axis: int) -> Rows:
-        """Whole copies of the batch, one after the other."""
-        parts = node.inputs if node.op_type == "Concat" else node.inputs[:1]
-        if [each.axis for each in rows.values()] == [axis] * len(parts):
-            block, *others = {
-                shape_of(node.input(slot))[axis] // (each.outer or 1) for slot, each in rows.items()
-            }
-            outer = _exact_quotient(shape_of(node.outputs[0])[axis], block)
-            if not others and outer is not None and not self._has_batch(outer):
-                return Rows(axis, outer)
-        raise Refusal(f"adds other rows to {node.input(min(rows))} on axis {axis}, the batch")
+        return self.places.moved(node, labels, rows)
 
     def _range(self, node: Node) -> RowNumbers:
-        bounds = [
-            value and value.content is not None and value.content.item() for value in node.inputs
-        ]
-        if any(value and value.content is None for value in node.inputs):
+        contents = [node.input(slot).content for slot in range(3)]
+        bounds = [content.item() for content in contents if content is not None]
+        if len(bounds) < len(contents):
             raise Refusal("counts by a number that may differ between rows")
         if bounds != [0, self.batch, 1]:
             raise Refusal("uses the size of the batch as a number")
@@ -296,29 +141,21 @@ class RowFinder:
         numbered = [(at, fact) for at, fact in enumerate(facts) if isinstance(fact, RowNumbers)]
         if len(numbered) != 1:
             return None
-        (slot, numbers), op = numbered[0], definition(node)
+        (slot, numbers), labels = numbered[0], axis_labels(node)
         if slot == 1 and node.op_type in ("Gather", "GatherND", "ScatterND"):
             return self._indexed(node, facts, numbers)
-        labels, x, result = axis_labels(node), node.input(slot), node.outputs[0]
-        column = numbers.column
-        if node.op_type == "Concat" and node.get("axis") % rank_of(x) == rank_of(x) - 1:
+        column, last = numbers.column, rank_of(node.input(slot)) - 1
+        if node.op_type == "Concat" and node.get("axis") % (last + 1) == last != numbers.rows.axis:
             start = dims.total(shape_of(node.input(at))[-1] for at in range(slot))
-            if not isinstance(start, int) or numbers.rows.axis == rank_of(x) - 1:
+            if not isinstance(start, int):
                 return None
             column = start + (column or 0)
-        elif slot or column is not None or not (
-            isinstance(op, Reshaping)
-            or node.op_type == "Expand"
-            or (x.type == result.type
-            and node.op_type == "Cast")
-        ):
+        elif slot or column is not None or not _copies(node):
             return None
         rows = {at: fact for at, fact in enumerate(facts) if isinstance(fact, Rows)}
-        if labels is None or (
-            node.op_type == "Concat" and any(map(self._counts_rows, node.inputs))
-        ):
+        if labels is None:
             return None
-        (moved,) = self._moved(node, labels, rows | {slot: numbers.rows})
+        (moved,) = self.places.moved(node, labels, rows | {slot: numbers.rows})
         return numbers._replace(rows=moved, column=column)
 
     def _indexed(self, node: Node, facts: Sequence[Fact], numbers: RowNumbers) -> Rows | None:
@@ -336,6 +173,24 @@ class RowFinder:
         if node.op_type == "GatherND":
             return numbers.rows
         return Rows(data.axis) if facts[2] in (Rows(axis, outer), Rows(axis, None)) else None
+
+    def _within_rows(self, node: Node, facts: Sequence[Fact]) -> Rows | None:
+        """TorchScript spells `x[arange(B), i]` as `flatten(x)[arange(B) * T + i]`."""
+        if node.op_type != "Gather" or not node.schema or not isinstance(data := facts[0], Rows):
+            return None
+        shape, formula = shape_of(node.input(0)), self.formulas.of(node.input(1))
+        if formula is None or data != Rows(node.get("axis") % len(shape)):
+            return None
+        sizes = shape_of(node.input(1))
+        axes = [at for at, size in enumerate(sizes) if self.places.has_batch(size)]
+        if [sizes[at] for at in axes] != [self.batch]:
+            return None
+        row, share = formula.axes[axes[0]], self.formulas.inward(shape[data.axis] // self.batch)
+        place = formula.dim - row * share
+        others = dims.all_symbols([*formula.axes, self.formulas.surplus]) - dims.symbols(row)
+        is_alike = dims.symbols(place) <= others
+        is_inside = is_alike and dims.at_most(0, place) and dims.at_most(place + 1, share)
+        return Rows(data.axis + axes[0]) if is_inside else None
 
     def _inside(self, node: Node, body: Graph, inputs: Sequence[Fact]) -> list[Fact]:
         return self.follow(body, [*inputs, *map(self.facts.get, node.captures)])
@@ -374,6 +229,12 @@ class RowFinder:
                 fact._replace(axis=fact.axis + is_later) if isinstance(fact, Rows) else fact
             )
         return states
+
+
+def _copies(node: Node) -> bool:
+    """Whether each element of the result is one of the first operand."""
+    keeps_type = node.op_type == "Cast" and node.input(0).dtype == node.outputs[0].dtype
+    return keeps_type or node.op_type == "Expand" or isinstance(definition(node), Reshaping)
 
 
 def either(node: Node, first: Fact, second: Fact) -> Fact:

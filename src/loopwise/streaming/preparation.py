@@ -20,7 +20,7 @@ from loopwise.rewrite.vendor import expand_vendor_operators
 from loopwise.streaming.counting import respell_counts
 from loopwise.streaming.errors import StreamError
 from loopwise.streaming.fed_lengths import tie_fed_length
-from loopwise.streaming.lengths import BatchSize, TimeAxis
+from loopwise.streaming.lengths import TimeAxis
 from loopwise.streaming.rounding import round_lengths_in_integers
 
 _FOLDING_GROWTH = 1 << 16
@@ -77,15 +77,19 @@ def over_all_time(
     axes: Mapping[str, int],
     chunk: int,
     extends_tables: bool = False,
-    batch: BatchSize | None = None,
+    like: TimeAxis | None = None,
 ) -> tuple[Graph, TimeAxis]:
-    """A copy in which every size is a function of one symbol, the length of the input."""
+    """A copy in which every size is a function of one symbol, the length of the input.
+
+    `like` gives the one example to try, and a batch that sizes may follow too.
+    """
     timed = [shape_of(value)[axes[value.name]] for value in graph.inputs if value.name in axes]
     name = next((dim.name for dim in timed if isinstance(dim, Symbol) and dim.name != "?"), "time")
     declared = [dim for dim in timed if isinstance(dim, int) and dim > 0]
     errors = []
-    for example in (*_examples(chunk), *declared[:1]):
-        copy, time = graph.clone(), TimeAxis(Symbol(name), example, extends_tables, batch)
+    for example in [like.example] if like else (*_examples(chunk), *declared[:1]):
+        copy = graph.clone()
+        time = TimeAxis(Symbol(name), example, extends_tables, like.batch if like else None)
         copy.context.assumptions = time.assumptions
         for value in copy.inputs:
             if value.name in axes:

@@ -8,9 +8,9 @@ from loopwise.ops.emitter import Emitter
 from loopwise.ops.operands import shape_of
 from loopwise.streaming.chunks import ChunkModel
 from loopwise.streaming.emitter import ChunkEmitter
-from loopwise.streaming.independence import Rows
 from loopwise.streaming.lengths import BatchSize
 from loopwise.streaming.row_forms import RowWriter
+from loopwise.streaming.row_places import Rows
 from loopwise.streaming.rows import OpenBatch
 
 _CLOCKS = 2  # The first states count chunks and frames.

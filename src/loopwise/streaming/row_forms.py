@@ -28,7 +28,7 @@ from loopwise.recurrence.sequence_forms import sequence_form
 from loopwise.rewrite.folding import infer
 from loopwise.streaming.emitter import static_sizes
 from loopwise.streaming.errors import StreamError
-from loopwise.streaming.independence import row_labels
+from loopwise.streaming.row_places import row_labels
 
 Results: TypeAlias = Sequence[Value] | None  # None: the rule does not apply.
 

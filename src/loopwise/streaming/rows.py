@@ -7,18 +7,20 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from loopwise.errors import ModelError, quoted
-from loopwise.graph import Dim, Graph, Shape, Symbol, Value, dims
+from loopwise.graph import Array, Dim, Graph, Symbol, Value, dims
 from loopwise.kernel.views import replaced
 from loopwise.ops.operands import rank_of, shape_of
 from loopwise.options import Options
 from loopwise.streaming.chunks import ChunkModel
 from loopwise.streaming.errors import StreamError
+from loopwise.streaming.fixed_room import close_steps
 from loopwise.streaming.growth import state_starts
-from loopwise.streaming.independence import Fact, Mixed, RowFinder, Rows, either
+from loopwise.streaming.independence import Fact, Mixed, RowFinder, either
 from loopwise.streaming.lengths import BatchSize, TimeAxis
 from loopwise.streaming.preparation import over_all_time, settle
 from loopwise.streaming.request import Request, time_axes
-from loopwise.streaming.steps import require_state_pairs, size_by_default
+from loopwise.streaming.row_places import Rows
+from loopwise.streaming.steps import initial_state, require_state_pairs, size_by_default
 from loopwise.streaming.transform import cut_prepared, prepared
 
 
@@ -28,7 +30,6 @@ class OpenBatch(NamedTuple):
     name: str
     inputs: Mapping[str, int]  # The axis, for each input that has rows.
     outputs: Mapping[str, Rows]
-    states: Mapping[str, Shape]  # Of a step model: the shapes that one row's start with.
 
 
 def to_rows(
@@ -48,10 +49,23 @@ def to_rows(
         if not isinstance(error.__cause__ or error, ModelError):
             raise
         raise type(error)(f"{error}\n  {proof.taken_for_batch()}") from None
-    lead, places = int(bool(request.state)), proof.outputs()  # Steps lie on a new axis 0.
+    # Steps lie on a new axis 0.
+    lead, places = int(bool(request.state)), proof.outputs(chunks.lengths.example)
     inputs = {x: axis + lead for x, axis in axes.items() if x not in (request.state or ())}
     outputs = {y: places[y]._replace(axis=places[y].axis + lead) for y in chunks.outputs}
-    return chunks, OpenBatch(proof.batch.name, inputs, outputs, proof.first_states())
+    return chunks, OpenBatch(proof.batch.name, inputs, outputs)
+
+
+def first_states(step: Graph, request: Request, options: Options) -> dict[str, Array]:
+    """What the states of a step model start as, for one row if the batch is open."""
+    step, pairs = prepared(step, request, options), request.state or {}
+    growing = _growing_axes(step, request)
+    step = _Proof(step, request, _batch_axes(step, request, growing), growing).sized(1)
+    if request.capacity is not None:
+        close_steps(step, pairs, request)
+    for state in (x for x in step.inputs if x.name in pairs):
+        state.shape = tuple(size if isinstance(size, int) else 0 for size in shape_of(state))
+    return {x.name: initial_state(step, x) for x in step.inputs if x.name in pairs}
 
 
 def _growing_axes(step: Graph, request: Request) -> dict[str, int]:
@@ -75,7 +89,8 @@ def _growing_axes(step: Graph, request: Request) -> dict[str, int]:
 
 def _batch_axes(graph: Graph, request: Request, varying: Mapping[str, int]) -> dict[str, int]:
     """The one open axis of each input, beside time. Empty unless all can be the batch."""
-    axes, states = {}, request.state or {}
+    axes: dict[str, int] = {}
+    states = request.state or {}
     for x in graph.inputs:
         sizes = enumerate(x.shape or ())
         own = [at for at, size in sizes if isinstance(size, Symbol) and at != varying.get(x.name)]
@@ -85,7 +100,7 @@ def _batch_axes(graph: Graph, request: Request, varying: Mapping[str, int]) -> d
             return {}
         if x.shape is None or len(own) > 1:
             return {}
-        axes |= dict.fromkeys([x.name] * len(own), *own)
+        axes |= {x.name: own[0]} if own else {}
     if axes.keys() <= states.keys():
         return {}
     return axes
@@ -120,7 +135,7 @@ class _Proof:
         self, graph: Graph, request: Request, axes: Mapping[str, int], varying: Mapping[str, int]
     ) -> None:
         self.graph, self.axes, self.varying = graph, axes, varying
-        self.pairs, self.chunk = request.state or {}, int(request.chunk or 1)
+        self.pairs = request.state or {}
         self.batched = [x for x in graph.inputs if x.name in axes]
         self.shares = _shares(graph, self.pairs, axes)
         taken = {str(shape_of(x)[varying[x.name]]) for x in graph.inputs if x.name in varying}
@@ -134,18 +149,13 @@ class _Proof:
             size_by_default(graph, x)
         return _resize(graph, self.axes, sizes)
 
-    def first_states(self) -> dict[str, Shape]:
-        graph = _resize(self.sized(1), self.varying, dict.fromkeys(self.varying, 0))
-        return {x.name: shape_of(x) for x in graph.inputs if x.name in self.pairs}
+    def outputs(self, example: int) -> dict[str, Rows]:
+        """Where each output has its rows. Raises unless they are independent.
 
-    def outputs(self) -> dict[str, Rows]:
-        """Where each output has its rows. Raises unless they are independent."""
-        graph = self.sized(self.batch)
-        if self.pairs and self.varying:  # The first step may take a path of its own.
-            empty = _resize(graph.clone(), self.varying, dict.fromkeys(self.varying, 0))
-            self._follow(self._inferred(empty, {}))
-        graph = self._inferred(graph, self.varying)
-        found, outputs = self._follow(graph), {}
+        At the length of `example` the model takes the same decisions as when one row was cut.
+        """
+        graph, time = self._inferred(TimeAxis(Symbol(), example, batch=self.batch))
+        found, outputs = self._follow(graph, time), {}
         for port, y in zip(graph.ports, graph.outputs, strict=True):
             if port.name in self.pairs.values():
                 continue
@@ -160,9 +170,9 @@ class _Proof:
             outputs[port.name] = Rows(rows.axis, rows.outer or 1)
         return outputs
 
-    def _follow(self, graph: Graph) -> dict[str, Fact]:
+    def _follow(self, graph: Graph, time: TimeAxis) -> dict[str, Fact]:
         def facts_from(given: Mapping[str, Fact]) -> dict[str, Fact]:
-            facts = RowFinder(self.batch).follow(graph, [given.get(x.name) for x in graph.inputs])
+            facts = RowFinder(time).follow(graph, [given.get(x.name) for x in graph.inputs])
             return {port.name: fact for port, fact in zip(graph.ports, facts, strict=True)}
 
         given = {name: Rows(axis) for name, axis in self.axes.items()}
@@ -181,16 +191,19 @@ class _Proof:
                 raise self._refusal(f'"{feeder}" does not have its rows where "{state}" has them.')
         return found
 
-    def _inferred(self, graph: Graph, varying: Mapping[str, int]) -> Graph:
+    def _inferred(self, time: TimeAxis) -> tuple[Graph, TimeAxis]:
+        graph = self.sized(self.batch)
         try:
-            if varying:
-                return over_all_time(graph, varying, self.chunk, True, self.batch)[0]
-            graph.context.assumptions = TimeAxis(Symbol(), 1, batch=self.batch).assumptions
+            if self.varying and not self.pairs:
+                return over_all_time(graph, self.varying, 1, True, like=time)
+            # Nothing is assumed of the lengths of caches.
+            _resize(graph, self.varying, {name: Symbol() for name in self.varying})
+            graph.context.assumptions = time.assumptions
             settle(graph)
         except (ModelError, StreamError) as error:
             fault = "\n".join(str(error.__cause__ or error).splitlines()[:2])  # Not its advice.
             raise self._refusal(f"The model does not take every size there.\n  {fault}") from None
-        return graph
+        return graph, time
 
     def _shapes(self) -> str:
         def fixed(x: Value) -> list[int | None]:

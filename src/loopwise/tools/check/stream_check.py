@@ -1,9 +1,15 @@
 """Runs a streaming model beside the model that it came from, on random input."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from loopwise.errors import UnsupportedError
+from loopwise.frontends.onnx.saving import save_graph
 from loopwise.frontends.sources import ModelSource, load_graph
 from loopwise.graph import Array, Graph, dims
 from loopwise.graph.inputs import declared_inputs
@@ -11,8 +17,9 @@ from loopwise.jit.model import Model
 from loopwise.options import Options
 from loopwise.rewrite.specialize import apply_options
 from loopwise.streaming import ChunkModel, OpenBatch, Request, StreamError
-from loopwise.streaming.steps import initial_state, size_by_default
+from loopwise.streaming.rows import first_states
 from loopwise.tools.check.comparison import disagreement
+from loopwise.tools.check.judges import Declined, OnnxRuntime, Run
 from loopwise.tools.made_up import choose_shapes, draw_feeds
 
 _LONGEST_WARMUP = 256  # In chunks.
@@ -28,13 +35,14 @@ def check_stream(
     batch: OpenBatch | None = None,
 ) -> int:
     """Raises unless `graph` agrees with `source`. Returns the most frames tried in one signal."""
-    original, length = _Original(source, request, options, chunks, batch), _length(chunks)
-    if batch is None:
-        signals = [_feeds(graph, chunks, length, seed=length)]
-        found = [_in_chunks(graph, chunks, signals[0])]
-    else:
-        signals = _signals(graph, chunks, batch)
-        found = _in_rows(graph, chunks, batch, signals)
+    original, length = _Original(source, request, options, chunks), _length(chunks)
+    with _running(graph, is_ragged=bool(request.state and chunks.lengths.capacity)) as run:
+        if batch is None:
+            signals = [_feeds(graph, chunks, length, seed=length)]
+            found = [_in_chunks(run, _zeros(graph, 1), _Row(chunks, signals[0]))]
+        else:
+            signals = _signals(graph, chunks, batch)
+            found = _in_rows(run, _zeros(graph, _ROWS), chunks, batch, signals)
     for feeds, results in zip(signals, found, strict=True):
         if fault := disagreement(results, original.run(feeds)):
             raise StreamError(
@@ -45,16 +53,25 @@ def check_stream(
     return length
 
 
+@contextmanager
+def _running(graph: Graph, *, is_ragged: bool) -> Iterator[Run]:
+    """A step with caches has sizes that change inside a loop, which loopwise does not compile."""
+    if not is_ragged or not find_spec("onnxruntime"):
+        yield Model(graph, Options()).run
+        return
+    with closing(OnnxRuntime()) as judge, TemporaryDirectory() as folder:
+        save_graph(graph, path := Path(folder, "stream.onnx"))
+        try:
+            yield judge.load(str(path))
+        except Declined as reason:
+            raise UnsupportedError(f"{judge.name} cannot check the stream: {reason}") from None
+
+
 class _Original:
     """The model as it was given, on the whole of one signal."""
 
     def __init__(
-        self,
-        source: ModelSource,
-        request: Request,
-        options: Options,
-        chunks: ChunkModel,
-        batch: OpenBatch | None,
+        self, source: ModelSource, request: Request, options: Options, chunks: ChunkModel
     ) -> None:
         plain = Options(
             options.shapes, options.constants, inputs=options.inputs, outputs=options.outputs
@@ -65,14 +82,13 @@ class _Original:
         for value in self.graph.inputs:
             if value.name in chunks.inputs and not (request.hop or request.state):
                 value.shape = tuple(dims.Symbol() for _ in self.declared[value.name])
-            elif batch and value.name in batch.states:
-                value.shape = batch.states[value.name]
         self.model = Model(self.graph, Options())
+        self.first = first_states(load_graph(source), request, options) if request.state else {}
 
     def run(self, feeds: dict[str, Array]) -> dict[str, Array]:
         request, chunks, length = self.request, self.chunks, _length_of(feeds, self.chunks)
         if request.state:
-            return _step_by_step(self.model, self.graph, request.state, feeds, chunks, length)
+            return _step_by_step(self.model, self.first, request.state, feeds, chunks, length)
         if not request.hop:
             return self.model.run(feeds)
         name, axis = next(iter(chunks.inputs.items()))
@@ -112,16 +128,12 @@ def _frames(
 
 def _step_by_step(
     model: Model,
-    graph: Graph,
+    state: Mapping[str, Array],
     pairs: Mapping[str, str],
     feeds: Mapping[str, Array],
     chunks: ChunkModel,
     length: int,
 ) -> dict[str, Array]:
-    held = [value for value in graph.inputs if value.name in pairs]
-    for value in held:
-        size_by_default(graph, value)
-    state = {value.name: initial_state(graph, value) for value in held}
     steps = []
     for step in range(length):
         steps.append(model.run({**state, **{name: x[step, ...] for name, x in feeds.items()}}))
@@ -164,10 +176,9 @@ def _next(state: Mapping[str, Array], results: Mapping[str, Array]) -> dict[str,
     return {name: results[name.replace("state", "next")].copy() for name in state}
 
 
-def _in_chunks(graph: Graph, chunks: ChunkModel, feeds: dict[str, Array]) -> dict[str, Array]:
-    model, state, row = Model(graph, Options()), _zeros(graph, 1), _Row(chunks, feeds)
+def _in_chunks(run: Run, state: dict[str, Array], row: _Row) -> dict[str, Array]:
     while not row.is_done:
-        row.receive(results := model.run(row.next_feeds() | state))
+        row.receive(results := run(row.next_feeds() | state))
         state = _next(state, results)
     return row.joined()
 
@@ -192,10 +203,13 @@ def _row_of(batch: OpenBatch, name: str, array: Array, row: int) -> Array:
 
 
 def _in_rows(
-    graph: Graph, chunks: ChunkModel, batch: OpenBatch, signals: list[dict[str, Array]]
+    run: Run,
+    state: dict[str, Array],
+    chunks: ChunkModel,
+    batch: OpenBatch,
+    signals: list[dict[str, Array]],
 ) -> list[dict[str, Array]]:
     """Row `r` starts afresh in call `r`."""
-    model, state = Model(graph, Options()), _zeros(graph, len(signals))
     rows, calls = [_Row(chunks, feeds) for feeds in signals], 0
     while calls < len(rows) or not all(row.is_done for row in rows):
         if calls < len(rows):
@@ -206,7 +220,7 @@ def _in_rows(
         feeds = each[0] | {"stream.frames": np.stack([one["stream.frames"] for one in each])}
         for name in batch.inputs:
             feeds[name] = np.concatenate([one[name] for one in each], batch.inputs[name])
-        results = model.run(feeds | state)
+        results = run(feeds | state)
         for at, row in enumerate(rows):
             if not row.is_done:
                 row.receive({y: _row_of(batch, y, array, at) for y, array in results.items()})
