@@ -80,6 +80,12 @@ OFFLINE = {
         a, b = Split <num_outputs = 2> (c)  d = Mul(a, b)  y = Slice(d, first, end, first)""",
         {"x": (1, None, 2)},
     ),
+    "rows by flat indexes": (
+        "float[B, T, 1] x",
+        SIZES + """r = Range(zero, B, one)  starts = Mul(r, T)  u = Unsqueeze(starts, last)
+        i = Add(u, at)  flat = Flatten <axis = 2> (x)  y = Gather(flat, i)""",
+        {"x": (1, None, 1)},
+    ),
     "rows by their numbers": (
         "float[B, T, 2] x, float[B, 2] z",
         SIZES + """r = Range(zero, B, one)  i = Unsqueeze(r, last)  g = GatherND(z, i)
@@ -169,6 +175,14 @@ STEPS = {
     "one position for all rows": (
         "float[B, 2] x, int64 h",
         "p = Gather(table, h)  y = Add(x, p)  g = Add(h, one)",
+        "float[B, 2] y, int64 g",
+        ((1, 2), np.array(0)),
+    ),
+    "a branch by each row's own step": (
+        "float[B, 2] x, int64 h",
+        """c = Equal(h, zero)  g = Add(h, one)  y = If(c) <
+          then_branch = a () => (float[B, 2] n) { n = Neg(x) },
+          else_branch = b () => (float[B, 2] m) { m = MatMul(x, square) }>""",
         "float[B, 2] y, int64 g",
         ((1, 2), np.array(0)),
     ),

@@ -1,10 +1,8 @@
 """Gives a streaming graph of one row the interface of an open batch."""
 
 from loopwise.graph import Graph, Node, Port, Value
-from loopwise.graph.types import BOOL, INT32
 from loopwise.kernel.views import replaced
 from loopwise.ops.control import Conditional
-from loopwise.ops.emitter import Emitter
 from loopwise.ops.operands import shape_of
 from loopwise.streaming.chunks import ChunkModel
 from loopwise.streaming.emitter import ChunkEmitter
@@ -76,35 +74,11 @@ def _given_out(rows: RowWriter, y: Value, name: str, batch: OpenBatch) -> Value:
 
 def _open_some(rows: RowWriter, choice: Node) -> None:
     """All rows take the general path. The few that catch up in this call are then done again."""
-    emit, (opening, general) = rows.emit, Conditional.branches(choice)
+    opening, general = Conditional.branches(choice)
     for capture, value in zip(general.captures, choice.captures, strict=True):
         rows.take(capture, rows.of(value), rows.varies(value))
     rows.write(general.nodes())
-    is_first = rows.of(choice.input(0))
     usual = [rows.stack(y) for y in general.outputs]
-    captures = [is_first, *usual, *map(rows.of, choice.captures)]
-    then, otherwise = (Graph(emit.context, each.name) for each in (opening, general))
-    for branch in (then, otherwise):
-        branch.captures = [value.copy() for value in captures]
-    _write_opening(then, opening, [rows.varies(value) for value in choice.captures])
-    otherwise.set_outputs((y, Port("")) for y in otherwise.captures[1 : 1 + len(usual)])
-    is_any = emit.cast(emit("ReduceMax", emit.cast(is_first, INT32), keepdims=0), BOOL)
-    branches = {"then_branch": then, "else_branch": otherwise}
-    results = emit.add("If", [is_any, *captures], branches, len(usual), captured=len(captures))
+    results = rows.for_some(rows.of(choice.input(0)), opening, choice.captures, usual)
     for y, result in zip(choice.outputs, results, strict=True):
         rows.take(y, result, True)
-
-
-def _write_opening(branch: Graph, opening: Graph, varies: list[bool]) -> None:
-    count = len(opening.outputs)
-    is_first, *rest = branch.captures
-    usual, given, emit = rest[:count], rest[count:], Emitter(branch)
-    places = emit.transpose(emit("NonZero", is_first), [1, 0])
-    chosen = emit.squeeze(places, 1)
-    some = RowWriter(branch, shape_of(chosen)[0])
-    some.emit.measure([chosen])
-    for capture, value, has_rows in zip(opening.captures, given, varies, strict=True):
-        some.take(capture, emit("Gather", value, chosen) if has_rows else value, has_rows)
-    some.write(opening.nodes())
-    for old, new in zip(usual, opening.outputs, strict=True):
-        branch.add_output(emit("ScatterND", old, places, some.stack(new)), Port(""))

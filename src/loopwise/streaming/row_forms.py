@@ -13,7 +13,7 @@ import numpy as np
 
 from loopwise.graph import Dim, Graph, Node, Port, Value, dims
 from loopwise.graph.core import Twins, copy_node
-from loopwise.graph.types import INT64
+from loopwise.graph.types import BOOL, INT32, INT64
 from loopwise.kernel.views import replaced
 from loopwise.ops import definition
 from loopwise.ops.control import Conditional
@@ -163,6 +163,34 @@ class RowWriter:
         attributes = {**node.attributes, **changes}
         return self.emit.add(node.op_type, inputs, attributes, count, node.name, node.captured)
 
+    def for_some(
+        self, chosen: Value, body: Graph, outer: Sequence[Value], others: Sequence[Value]
+    ) -> list[Value]:
+        """The outputs of `body` in the rows where `chosen` holds, and `others` in the rest.
+
+        Only those rows are computed: the rest would cost time, and might index out of range.
+        """
+        emit, count = self.emit, len(others)
+        captures = [chosen, *others, *map(self.of, outer)]
+        then, otherwise = Graph(emit.context, body.name), Graph(emit.context, "none")
+        for branch in (then, otherwise):
+            branch.captures = [value.copy() for value in captures]
+        otherwise.set_outputs((y, Port("")) for y in otherwise.captures[1 : 1 + count])
+        inside, (mask, *rest) = _RowEmitter(then), then.captures
+        places = inside.transpose(inside("NonZero", mask), [1, 0])
+        numbers = inside.squeeze(places, 1)
+        some = RowWriter(then, shape_of(numbers)[0])
+        some.emit.measure([numbers])
+        for capture, x, given in zip(body.captures, outer, rest[count:], strict=True):
+            varies = self.varies(x)
+            some.take(capture, inside("Gather", given, numbers) if varies else given, varies)
+        some.write(body.nodes())
+        for old, new in zip(rest, body.outputs, strict=False):
+            then.add_output(inside("ScatterND", old, places, some.stack(new)), Port(""))
+        is_any = emit.cast(emit("ReduceMax", emit.cast(chosen, INT32), keepdims=0), BOOL)
+        branches = {"then_branch": then, "else_branch": otherwise}
+        return emit.add("If", [is_any, *captures], branches, count, captured=len(captures))
+
     def numbers(self) -> Value:
         """The number of each row."""
         return self.emit("Range", 0, self.emit.squeeze(self.emit.sizes([self.count]), 0), 1)
@@ -202,11 +230,20 @@ def _scan(rows: RowWriter, node: Node) -> Results:
 
 
 def _branches(rows: RowWriter, node: Node) -> Results:
-    branches = Conditional.branches(node)
-    if rows.varies(node.input(0)) or any(branch.fault for branch in branches):
+    emit, branches = rows.emit, Conditional.branches(node)
+    if any(branch.fault for branch in branches):
         return None
-    then, otherwise = (rows.inner(each, node.captures).close(each) for each in branches)
-    return rows.control(node, [rows.of(node.input(0))], then_branch=then, else_branch=otherwise)
+    if not rows.varies(node.input(0)):
+        then, otherwise = (rows.inner(each, node.captures).close(each) for each in branches)
+        return rows.control(node, [rows.of(node.input(0))], then_branch=then, else_branch=otherwise)
+    holds = emit.reshape(rows.of(node.input(0)), [-1])
+    results = [
+        emit("Expand", emit.constant(0, y.dtype), emit.sizes((rows.count, *shape_of(y))))
+        for y in node.outputs
+    ]
+    for chosen, branch in zip((holds, emit("Not", holds)), branches, strict=True):
+        results = rows.for_some(chosen, branch, node.captures, results)
+    return results
 
 
 def _gather(rows: RowWriter, node: Node) -> Results:

@@ -36,7 +36,7 @@ def check_stream(
 ) -> int:
     """Raises unless `graph` agrees with `source`. Returns the most frames tried in one signal."""
     original, length = _Original(source, request, options, chunks), _length(chunks)
-    with _running(graph, is_ragged=bool(request.state and chunks.lengths.capacity)) as run:
+    with _running(graph, request, chunks) as run:
         if batch is None:
             signals = [_feeds(graph, chunks, length, seed=length)]
             found = [_in_chunks(run, _zeros(graph, 1), _Row(chunks, signals[0]))]
@@ -54,8 +54,11 @@ def check_stream(
 
 
 @contextmanager
-def _running(graph: Graph, *, is_ragged: bool) -> Iterator[Run]:
-    """A step with caches has sizes that change inside a loop, which loopwise does not compile."""
+def _running(graph: Graph, request: Request, chunks: ChunkModel) -> Iterator[Run]:
+    """loopwise does not compile sizes that change inside a loop, as those of a step's caches do,
+    and the number of rows that take a branch there."""
+    picks_rows = any(node.op_type == "NonZero" for each in graph.walk() for node in each.members)
+    is_ragged = request.state and (chunks.lengths.capacity or picks_rows)
     if not is_ragged or not find_spec("onnxruntime"):
         yield Model(graph, Options()).run
         return
