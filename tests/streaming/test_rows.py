@@ -222,8 +222,10 @@ def test_each_row_has_its_own_state(name):
         (model_of(*OFFLINE["reflect"][:2]), {"chunk": 2}),
         step_case("bands in the state's batch"),
         step_case("a cache"),
+        step_case("a branch by each row's own step"),
+        (model_of("float[B, T, 2] x", "n = Neg(x)  y = Concat <axis = 0> (x, n)"), {"chunk": 2}),
     ],
-    ids=["opening", "state", "cache"],
+    ids=["opening", "state", "cache", "branch", "repeats"],
 )
 def test_the_check_runs_rows(model, request_):
     request = Request(**request_)
@@ -260,6 +262,12 @@ def test_rows_that_are_not_independent_are_refused(body):
         lw.to_streaming(model)
     assert 'shapes={"x": [1, None, None], "z": [1, None]}' in str(refusal.value)
     lw.to_streaming(model, shapes={"x": [1, None, None], "z": [1, None]})
+
+
+@pytest.mark.parametrize("inputs", ["float[B, T, C] x, float[2] z", "float[1, T, 2] x, float[N] z"])
+def test_an_open_size_that_is_no_batch_must_be_fixed(inputs):
+    with pytest.raises(lw.OptionError, match="Fix it, as in shapes="):
+        lw.to_streaming(model_of(inputs, "y = Add(x, z)"), time={"x": 1})
 
 
 def test_a_state_must_keep_its_rows():

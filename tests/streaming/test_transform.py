@@ -262,7 +262,6 @@ def test_a_model_that_cannot_stream_is_refused_with_the_reason(words):
         ({"time": {"xx": 2}}, 'Did you mean "x"'),
         ({"time": {"x": 3}}, "axis 3"),
         ({"time": "x"}, "must look like"),
-        ({"shapes": None}, r'shapes={"x": \[1, None, None\]}'),
         ({"hop": 3}, "one fixed window"),
         ({"hop": 3, "chunk": 3}, "Leave out"),
         ({"shapes": {"x": [1, 2, 9]}}, "Cannot tell which axis"),

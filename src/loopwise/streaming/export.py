@@ -159,4 +159,8 @@ def _batch_metadata(batch: OpenBatch) -> dict[str, object]:
     facts: dict[str, object] = {
         f"stream.input.{x}.batch_axis": at for x, at in batch.inputs.items()
     }
-    return facts | {f"stream.output.{y}.batch_axis": at.axis for y, at in batch.outputs.items()}
+    for name, rows in batch.outputs.items():
+        facts[f"stream.output.{name}.batch_axis"] = rows.axis
+        if rows.outer != 1:
+            facts[f"stream.output.{name}.batch_repeats"] = rows.outer
+    return facts

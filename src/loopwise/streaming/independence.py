@@ -29,17 +29,17 @@ class RowNumbers(NamedTuple):
 
     rows: Rows
     column: int | None
-    origin: "Mixed"  # What they are for any use but to index the batch.
+    origin: "Entangled"  # What they are for any use but to index the batch.
 
 
-class Mixed(NamedTuple):
+class Entangled(NamedTuple):
     """An element may depend on several rows, on the number of its row, or on how many there are."""
 
     node: Node
     reason: str
 
 
-Fact: TypeAlias = Rows | RowNumbers | Mixed | None  # None: the same for any batch.
+Fact: TypeAlias = Rows | RowNumbers | Entangled | None  # None: the same for any batch.
 
 
 class RowFinder:
@@ -65,7 +65,7 @@ class RowFinder:
         return [self._as_data(graph.sink, value) for value in graph.outputs]
 
     def _note(self, value: Value, fact: Fact) -> None:
-        if not isinstance(fact, Mixed):
+        if not isinstance(fact, Entangled):
             self._sizes |= dims.all_symbols(value.shape or ())
         self.facts[value] = fact
 
@@ -73,7 +73,7 @@ class RowFinder:
         fact = self.facts.get(value)
         if self.places.counts_rows(value):
             reader = value.producer if node is node.graph.sink and value.producer else node
-            return Mixed(reader, f"uses the size of the batch as a number, in {value}")
+            return Entangled(reader, f"uses the size of the batch as a number, in {value}")
         return fact.origin if isinstance(fact, RowNumbers) else fact
 
     def _is_told(self, value: Value) -> bool:
@@ -88,7 +88,7 @@ class RowFinder:
         if all(map(self._is_told, node.outputs)):
             return [None] * count
         facts = [self.facts.get(value) if value else None for value in node.inputs]
-        if mixed := next((fact for fact in facts if isinstance(fact, Mixed)), None):
+        if mixed := next((fact for fact in facts if isinstance(fact, Entangled)), None):
             return [self._within_rows(node, facts) or mixed] * count
         if not any(facts) and not any(map(self.places.counts_rows, node.inputs)):
             return [None] * count
@@ -96,12 +96,14 @@ class RowFinder:
             results = self._by_rule(node, facts)
             for value, fact in zip(node.outputs, results, strict=True):
                 rows = fact.rows if isinstance(fact, RowNumbers) else fact
-                if not isinstance(rows, Mixed):
+                if not isinstance(rows, Entangled):
                     self.places.require_in_shape(value, rows)
         except Refusal as refusal:
-            return [Mixed(node, refusal.reason)] * count
+            return [Entangled(node, refusal.reason)] * count
         except Undetermined:
-            return [Mixed(node, "has a result whose shape cannot be told for every batch")] * count
+            return [
+                Entangled(node, "has a result whose shape cannot be told for every batch")
+            ] * count
         return results
 
     def _by_rule(self, node: Node, facts: list[Fact]) -> Sequence[Fact]:
@@ -122,7 +124,7 @@ class RowFinder:
         for slot, value in enumerate(node.inputs):
             if value and not (slot in sizes and facts[slot] is None):
                 fact = self._as_data(node, value)
-                if isinstance(fact, Mixed):
+                if isinstance(fact, Entangled):
                     return [fact] * len(node.outputs)
                 rows |= {slot: fact} if isinstance(fact, Rows) else {}
         return self.places.moved(node, labels, rows)
@@ -134,7 +136,7 @@ class RowFinder:
             raise Refusal("counts by a number that may differ between rows")
         if bounds != [0, self.batch, 1]:
             raise Refusal("uses the size of the batch as a number")
-        return RowNumbers(Rows(0), None, Mixed(node, "numbers the rows, so they are not alike"))
+        return RowNumbers(Rows(0), None, Entangled(node, "numbers the rows, so they are not alike"))
 
     def _by_numbers(self, node: Node, facts: Sequence[Fact]) -> Fact:
         """Exporters spell `x[:, i]` as `x[arange(B), i]`. None if the node is no part of that."""
@@ -240,10 +242,10 @@ def _copies(node: Node) -> bool:
 def either(node: Node, first: Fact, second: Fact) -> Fact:
     """What holds for a value that may be either of two."""
     for fact in (first, second):
-        if isinstance(fact, Mixed):
+        if isinstance(fact, Entangled):
             return fact
     if isinstance(first, Rows) and isinstance(second, Rows) and first.axis == second.axis:
         for copies, other in ((first, second), (second, first)):
             if copies.outer is None and (copies.period == 1 or other.outer == 1):
                 return other
-    return first if first == second else Mixed(node, "does not keep the rows in one place")
+    return first if first == second else Entangled(node, "does not keep the rows in one place")

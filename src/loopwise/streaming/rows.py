@@ -15,7 +15,7 @@ from loopwise.streaming.chunks import ChunkModel
 from loopwise.streaming.errors import StreamError
 from loopwise.streaming.fixed_room import close_steps
 from loopwise.streaming.growth import state_starts
-from loopwise.streaming.independence import Fact, Mixed, RowFinder, either
+from loopwise.streaming.independence import Entangled, Fact, RowFinder, either
 from loopwise.streaming.lengths import BatchSize, TimeAxis
 from loopwise.streaming.preparation import over_all_time, settle
 from loopwise.streaming.request import Request, time_axes
@@ -101,9 +101,9 @@ def _batch_axes(graph: Graph, request: Request, varying: Mapping[str, int]) -> d
         if x.shape is None or len(own) > 1:
             return {}
         axes |= {x.name: own[0]} if own else {}
-    if axes.keys() <= states.keys():
-        return {}
-    return axes
+    # Rows are those of a signal, and of any caches. Beside caches with none, it is a growing mask.
+    is_batch = axes.keys() - states.keys() and not (varying and axes.keys().isdisjoint(varying))
+    return axes if is_batch else {}
 
 
 def _resize(graph: Graph, axes: Mapping[str, int], sizes: Mapping[str, Dim]) -> Graph:
@@ -184,7 +184,7 @@ class _Proof:
                 given[name] = Rows(self.axes[name], (isinstance(new, Rows) and new.outer) or 1)
         found = facts_from(given)
         for fact in found.values():
-            if isinstance(fact, Mixed):
+            if isinstance(fact, Entangled):
                 raise self._refusal(f"{fact.node} {fact.reason}.")
         for state, feeder in self.pairs.items():
             if either(graph.sink, given.get(state), found[feeder]) != given.get(state):

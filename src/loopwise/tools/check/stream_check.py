@@ -39,7 +39,7 @@ def check_stream(
     with _running(graph, request, chunks) as run:
         if batch is None:
             signals = [_feeds(graph, chunks, length, seed=length)]
-            found = [_in_chunks(run, _zeros(graph, 1), _Row(chunks, signals[0]))]
+            found = [_in_chunks(run, _zeros(graph, 1), _Signal(chunks, signals[0]))]
         else:
             signals = _signals(graph, chunks, batch)
             found = _in_rows(run, _zeros(graph, _ROWS), chunks, batch, signals)
@@ -144,7 +144,7 @@ def _step_by_step(
     return {name: np.stack([step[name] for step in steps]) for name in chunks.outputs}
 
 
-class _Row:
+class _Signal:
     """One signal, on its way through a stream."""
 
     def __init__(self, chunks: ChunkModel, feeds: dict[str, Array]) -> None:
@@ -179,7 +179,7 @@ def _next(state: Mapping[str, Array], results: Mapping[str, Array]) -> dict[str,
     return {name: results[name.replace("state", "next")].copy() for name in state}
 
 
-def _in_chunks(run: Run, state: dict[str, Array], row: _Row) -> dict[str, Array]:
+def _in_chunks(run: Run, state: dict[str, Array], row: _Signal) -> dict[str, Array]:
     while not row.is_done:
         row.receive(results := run(row.next_feeds() | state))
         state = _next(state, results)
@@ -213,10 +213,10 @@ def _in_rows(
     signals: list[dict[str, Array]],
 ) -> list[dict[str, Array]]:
     """Row `r` starts afresh in call `r`."""
-    rows, calls = [_Row(chunks, feeds) for feeds in signals], 0
+    rows, calls = [_Signal(chunks, feeds) for feeds in signals], 0
     while calls < len(rows) or not all(row.is_done for row in rows):
         if calls < len(rows):
-            rows[calls] = _Row(chunks, signals[calls])
+            rows[calls] = _Signal(chunks, signals[calls])
             for array in state.values():
                 array[calls] = 0
         each = [row.next_feeds() for row in rows]
