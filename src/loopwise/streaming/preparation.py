@@ -73,15 +73,23 @@ def settle(graph: Graph, time: TimeAxis | None = None) -> None:
 
 
 def over_all_time(
-    graph: Graph, axes: Mapping[str, int], chunk: int, extends_tables: bool = False
+    graph: Graph,
+    axes: Mapping[str, int],
+    chunk: int,
+    extends_tables: bool = False,
+    like: TimeAxis | None = None,
 ) -> tuple[Graph, TimeAxis]:
-    """A copy in which every size is a function of one symbol, the length of the input."""
+    """A copy in which every size is a function of one symbol, the length of the input.
+
+    `like` gives the one example to try, and a batch that sizes may follow too.
+    """
     timed = [shape_of(value)[axes[value.name]] for value in graph.inputs if value.name in axes]
     name = next((dim.name for dim in timed if isinstance(dim, Symbol) and dim.name != "?"), "time")
     declared = [dim for dim in timed if isinstance(dim, int) and dim > 0]
     errors = []
-    for example in (*_examples(chunk), *declared[:1]):
-        copy, time = graph.clone(), TimeAxis(Symbol(name), example, extends_tables)
+    for example in [like.example] if like else (*_examples(chunk), *declared[:1]):
+        copy = graph.clone()
+        time = TimeAxis(Symbol(name), example, extends_tables, like.batch if like else None)
         copy.context.assumptions = time.assumptions
         for value in copy.inputs:
             if value.name in axes:
