@@ -85,18 +85,26 @@ def sleepecg():
     return load_classifier("wrn-gru-mesa", "SleepECG").model
 
 
+def randomize(network):
+    """Makes results depend on the input and on each layer, so that comparing them means something.
+
+    As they are first made, batch norms do nothing, and a deep stack of convolutions fades out.
+    """
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Conv1d | torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(layer.weight)
+        elif isinstance(layer, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d):
+            for scale in (layer.weight, layer.running_var):
+                torch.nn.init.uniform_(scale, 0.5, 1.5)
+            for shift in (layer.bias, layer.running_mean):
+                torch.nn.init.normal_(shift, 0, 0.1)
+
+
 def from_torch(build, inputs, path, opset, dynamo=False):
     torch.manual_seed(0)
-    network = build().eval()
-    # As they are first made, batch norms do nothing, and any way of folding them would pass.
-    for layer in network.modules():
-        is_norm = isinstance(layer, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d)
-        if is_norm and layer.track_running_stats and not layer.running_mean.any():
-            layer.running_mean.normal_(0, 0.1)
-            layer.running_var.uniform_(0.5, 1.5)
-            if layer.affine:
-                torch.nn.init.uniform_(layer.weight, 0.5, 1.5)
-                torch.nn.init.normal_(layer.bias, 0, 0.1)
+    network = build()
+    if build not in TRAINED:
+        randomize(network)
     export(network, inputs, path, opset=opset, dynamo=dynamo)
 
 
@@ -109,16 +117,17 @@ def from_keras(build, inputs, path, opset):
     keras.utils.set_random_seed(0)
     network = build()
     for layer in network.layers:
-        if isinstance(layer, keras.layers.BatchNormalization) and not np.any(layer.moving_mean):
+        if isinstance(layer, keras.layers.BatchNormalization) and build not in TRAINED:
             layer.set_weights([w + np.random.normal(0, 0.1, w.shape) for w in layer.get_weights()])
     signature = [tf.TensorSpec(shape, name=name) for name, shape in inputs.items()]
     function = tf.function(lambda x: network(x, training=False))
     tf2onnx.convert.from_function(function, signature, opset=opset, output_path=str(path))
 
 
+TRAINED = (crepe, sleepecg)
 from_dynamo = partial(from_torch, dynamo=True)
 MOTOR_IMAGERY = {"n_chans": 22, "n_outputs": 4, "n_times": 1000}
-SLEEP_STAGES = {"n_chans": 2, "n_outputs": 5, "n_times": 35 * 30 * 128, "sfreq": 128}
+SLEEP_STAGES = {"n_chans": 2, "n_outputs": 5, "n_times": 30 * 128, "sfreq": 128}
 
 # For each name: what builds the model, the shape of its input, its exporter and its opset.
 EXPORTED = {
