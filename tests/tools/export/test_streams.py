@@ -215,16 +215,17 @@ def test_a_published_step_model(tmp_path):
     assert_close({"y": piped(lw.export(path, tmp_path, state=state), x)}, {"y": expected.ravel()})
 
 
-def test_the_callback_example(tmp_path):
+@pytest.mark.parametrize("chunk", [None, 64])
+def test_the_callback_example(tmp_path, chunk):
     folder = Path(__file__).parents[3] / "examples" / "c"
-    written = lw.export(folder / "gate.onnxtxt", tmp_path, chunk=64)
+    written = lw.export(folder / "gate.onnxtxt", tmp_path, time={"audio": 2}, chunk=chunk)
     sources = [folder / "callback.c", written.object]
-    succeeds("cc", "-std=c99", *STRICT, *sources, "-I.", "-lm", cwd=tmp_path)
+    succeeds("cc", "-std=c99", *STRICT, *sources, "-I.", cwd=tmp_path)
     model = onnx.parser.parse_model((folder / "gate.onnxtxt").read_text())
     for length in (20, 640, 2001):
         x = noise(1, 1, length) * np.linspace(0, 0.2, length, dtype=np.float32)
         y = np.frombuffer(succeeds(tmp_path / "a.out", input=x.tobytes()), np.float32)
-        expected = np.pad(reference(model, {"audio": x})["gated"].ravel(), (64 + 48, 0))
+        expected = np.pad(reference(model, {"audio": x})["gated"].ravel(), (48, 0))
         assert_close({"y": y}, {"y": expected})
 
 

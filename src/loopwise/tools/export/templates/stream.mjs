@@ -2,8 +2,11 @@ const FIRST_ROOM_BYTES = 1 << 18; // Pushes that fit need no more memory.
 
 const frameElements = (port) => port.outer * port.inner;
 
-/** The most frames that one push of so many may give. */
-const mostFrames = (y, frames) => Math.ceil(frames / FACTS.chunk) * y.rate + y.backlog;
+/** The most frames that one push of so many may give. A fraction on the way would be allocated. */
+function mostFrames(y, frames) {
+  const whole = frames + ((FACTS.chunk - (frames % FACTS.chunk)) % FACTS.chunk);
+  return (whole / FACTS.chunk) * y.rate + y.backlog;
+}
 
 /** Copies the first elements of an output, which it uses up. `subarray` would allocate. */
 function copyOut(y, array, count) {
