@@ -306,6 +306,7 @@ class FunctionWriter:
             offsets,
             has_slack,
             shift,
+            self.address_type,
         )
 
     def vector(self, node: Scalar, lanes: int) -> Register:

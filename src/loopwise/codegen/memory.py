@@ -30,6 +30,7 @@ class Lanes:
     offsets: Register | None  # A further distance for each lane, in elements.
     has_slack: bool  # Reading a little past the real lanes is harmless.
     shift: int  # The constant part of its address.
+    address_type: DType
 
     def load(self) -> Register:
         return self.code.cast(self._load(), self.dtype)
@@ -119,6 +120,7 @@ class Lanes:
             steps = code.binary("mul", literals(range(lanes), INT64), code.splat(stride, lanes))
         if self.offsets is not None:
             steps = code.binary("add", steps, self.offsets)
+        steps = code.cast(steps, self.address_type)  # LLVM aborts on wider ones for Helium.
         element, first = type_name(stored_type(self.dtype)), self.pointer_at(0, 0)
         pointers = code.line(f"getelementptr {element}, ptr {first}, {steps}")
         return self._aligned(f"<{lanes} x ptr>", pointers)
