@@ -14,6 +14,7 @@ from fuzz.worker import reference_at_work
 from loopwise.pipeline import PASSES
 from loopwise.targets.native import runnable_targets
 from tests.node_cases import as_array, excuse, node_cases
+from tests.platforms import PLATFORMS
 from tests.recurrence.cells import CELLS, cell
 from tests.rewrite.checks import feeds_for
 from tests.rewrite.random_models import random_model
@@ -23,12 +24,12 @@ from tests.support import noise
 
 @dataclass(frozen=True)
 class Case:
-    way: str  # "optimize", "compile", "stream" or "to_streaming".
+    way: str  # "optimize", "compile", "stream", "to_streaming" or "export".
     model: onnx.ModelProto
     feeds: list  # Of each run. One Model or Stream takes them all.
     request: dict = field(default_factory=dict)  # The keywords that say how to stream.
     options: dict = field(default_factory=dict)
-    target: str = ""
+    target: str = ""  # For an export, its platform.
     is_eager: bool = False  # Small kernels use threads and blocks as large ones do.
     seed: int = 0  # Decides where the input of a stream is cut.
 
@@ -173,6 +174,7 @@ SOURCES = {
     "stream windows": (_windows, 1),
     "stream steps": (_steps, 1),
 }
+_PLATFORMS = [name for name in (*PLATFORMS, "wasm", "wasm") if not PLATFORMS[name].missing]
 _EVENTFUL = {"convolutions": 0.9, "large": 0.6, "special": 0, "standard": 0}
 
 
@@ -181,7 +183,8 @@ def source_of(number):
     return random.Random(f"source {number}").choices(list(SOURCES), shares)[0]
 
 
-def make_case(source, seed):
+def make_case(source, seed, exported=0):
+    """`exported` is the share of native cases that run on another platform."""
     choose = random.Random(f"case {seed}")
     with reference_at_work():
         case = SOURCES[source][0](seed, choose)
@@ -195,4 +198,7 @@ def make_case(source, seed):
     is_eager = choose.random() < 0.25 or case.is_eager
     if choose.random() < _EVENTFUL.get(source, 0.3):
         case = with_events(case, choose)
+    if case.way in ("compile", "stream") and choose.random() < exported and _PLATFORMS:
+        case, target = replace(case, way="export", feeds=case.feeds[:1]), choose.choice(_PLATFORMS)
+        del options["threads"]
     return replace(case, options=options, target=target, is_eager=is_eager, seed=seed)

@@ -3,17 +3,21 @@
 import os
 import random
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import numpy as np
 
 import loopwise as lw
+from fuzz.worker import uncapped_memory
 from loopwise.codegen import long_sums
 from loopwise.ops import winograd_plan
 from loopwise.schedule.fusion import blocking, inlining
 from loopwise.schedule.tiling import reuse, sharing, widening
 from loopwise.targets import native
 from loopwise.targets.target import TYPICAL_CACHES
+from tests.platforms import PLATFORMS, Refused, results
 from tests.streaming.driver import Streamed
 from tests.support import reference
 
@@ -71,7 +75,8 @@ def _window_by_window(case, run, feeds):
 @contextmanager
 def _settings(case):
     with ExitStack() as patches:
-        patches.enter_context(patch.dict(os.environ, LOOPWISE_TARGET=case.target))
+        target = "" if case.way == "export" else case.target
+        patches.enter_context(patch.dict(os.environ, LOOPWISE_TARGET=target))
         patches.enter_context(patch.object(native, "available_cores", lambda: 4))
         patches.enter_context(patch.object(native, "host_caches", lambda: TYPICAL_CACHES))
         for (module, name), number in _EAGER.items() if case.is_eager else ():
@@ -86,6 +91,8 @@ def actual_results(case, guards):
             run = _onnx_runtime(lw.optimize(case.model, **case.options))
         elif case.way == "to_streaming":
             run = _where_exact(Streamed(case.model, **case.request))
+        elif case.way == "export":
+            run = partial(_exported, case)
         elif case.way == "stream":
             stream, choose = (
                 lw.stream(case.model, **case.request, **case.options),
@@ -104,6 +111,26 @@ def actual_results(case, guards):
 def _onnx_runtime(model):
     """It reads past the end of some empty feeds, so it gets copies without guard pages."""
     return lambda feeds: reference(model, {name: x.copy() for name, x in feeds.items()})
+
+
+def _exported(case, feeds):
+    platform, axes = PLATFORMS[case.target], case.request.get("time", {})
+    shapes = {
+        name: [None if at == axes.get(name) else size for at, size in enumerate(x.shape)]
+        for name, x in feeds.items()
+    }
+    keywords = case.request | case.options | platform.keywords
+    keywords |= {} if case.request.keys() & {"hop", "state"} else {"shapes": shapes}
+    with TemporaryDirectory() as folder:
+        written = lw.export(case.model, folder, **keywords)
+        if max(written.flash_bytes or 0, written.memory_bytes) > platform.most_bytes:
+            raise lw.UnsupportedError("It does not fit the board.")
+        try:
+            with uncapped_memory():  # Node and the emulators reserve far more than they use.
+                return results(written, platform, feeds)
+        except Refused as error:
+            kind = lw.UnsupportedError if "exact only for" in str(error) else lw.FeedError
+            raise kind(str(error)) from None
 
 
 def _where_exact(streamed):

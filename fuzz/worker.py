@@ -61,6 +61,16 @@ def cap_memory(nbytes):
     resource.setrlimit(resource.RLIMIT_AS, (mapped + nbytes, resource.RLIM_INFINITY))
 
 
+@contextmanager
+def uncapped_memory():
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (before[1], before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
 def _serve(connection, parent_end, memory):
     parent_end.close()
     os.environ["LOOPWISE_CACHE"] = "off"

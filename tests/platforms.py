@@ -14,11 +14,16 @@ STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror", "-Wl,--fatal-warnings"]
 HERE = Path(__file__).parent
 
 
+class Refused(AssertionError):
+    """A program gave one of the messages of an export."""
+
+
 class Platform(NamedTuple):
     target: str | None
     system: str | None
     compiler: list[str]
     emulator: list[str]
+    most_bytes: int = 2**31  # Of flash, and of RAM.
 
     @property
     def keywords(self):
@@ -40,7 +45,7 @@ def _board(target, machine, flash, ram, megabytes):
     ]
     quiet = "-display", "none", "-serial", "none", "-monitor", "none", "-nic", "none"
     emulator = ["qemu-system-arm", "-M", machine, *quiet, "-icount", "shift=0", "-kernel"]
-    return Platform(target, None, compiler, emulator)
+    return Platform(target, None, compiler, emulator, 3_500_000)
 
 
 PLATFORMS = {
@@ -99,6 +104,8 @@ def emulate(platform, program, *arguments):
             check=False,
         )
     printed = log.read_text(errors="replace")
+    if result.returncode == 1 and re.search(r"^(error: \w+|Error): ", printed, re.MULTILINE):
+        raise Refused(printed)
     assert result.returncode == 0, printed
     return printed
 
