@@ -1,5 +1,6 @@
 """The entry point: registers the commands, and turns errors into short messages."""
 
+import io
 import sys
 
 import typer
@@ -28,6 +29,8 @@ for command in (optimize, quantize, stream, run, warm, bench, explain, export, d
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe's encoding may lack a name's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         model_in_memory(app)(prog_name="loopwise")
     except LoopwiseError as error:

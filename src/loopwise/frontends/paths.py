@@ -34,15 +34,18 @@ def external_file(model: Path, location: str) -> Path:
     """
     name = PurePosixPath(location.replace("\\", "/"))
     folder, home = model.parent.resolve(), model.resolve().parent
-    is_plain = not name.is_absolute() and ".." not in name.parts
+    outside = ModelError(
+        "External data must lie inside the model's folder, once links are followed, or beside "
+        "the file that the model links to. Copy it there, and name it by a relative path."
+    )
+    if (folder / name).drive != folder.drive:  # Merely to look at a share, Windows logs in there.
+        raise outside
+    is_plain = not Path(name).anchor and ".." not in name.parts
     if is_plain and not (folder / name).exists() and (home / name).exists():
         folder = home
     path = (folder / name).resolve()
     if not path.is_relative_to(folder) and not (is_plain and path.parent == home):
-        raise ModelError(
-            "External data must lie inside the model's folder, once links are followed, or beside "
-            "the file that the model links to. Copy it there, and name it by a relative path."
-        )
+        raise outside
     if not path.is_file():
         raise ModelError(f'There is no such file. Copy it into "{folder}".')
     return path

@@ -15,7 +15,7 @@
 @_Py_NoneStruct = external global i8
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare ptr @PyLong_AsVoidPtr(ptr)
-declare ptr @PyLong_FromLong(i64)
+declare ptr @PyLong_FromLongLong(i64)
 declare ptr @PyDict_New()
 declare ptr @PyDict_Copy(ptr)
 declare i64 @PyDict_Size(ptr)
@@ -325,7 +325,7 @@ fail:
 report:
   %failure = phi i32 [%verdict, %measure_outputs], [%status, %fail]
   %wide_status = sext i32 %failure to i64
-  %number = call ptr @PyLong_FromLong(i64 %wide_status)
+  %number = call ptr @PyLong_FromLongLong(i64 %wide_status)
   ret ptr %number
 raise:
   call void @Py_DecRef(ptr %results)

@@ -20,6 +20,7 @@ from loopwise.dump import is_dumping
 from loopwise.errors import OptionError
 from loopwise.runtime import cache_files
 from loopwise.runtime.fingerprint import digest, installation, source_has_changed
+from loopwise.runtime.system import system
 from loopwise.runtime.weights import Table
 
 T = TypeVar("T")
@@ -95,34 +96,31 @@ class Cache(NamedTuple):
                     self._evict(folder)
 
     @contextmanager
-    def _opened(self) -> Iterator[int]:
-        """A descriptor of the folder, by which it cannot be swapped once it is checked."""
-        folder = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            if not cache_files.is_private(os.fstat(folder)):
+    def _opened(self) -> Iterator[cache_files.Folder]:
+        """The folder, which cannot be swapped once it is checked."""
+        with system.held_folder(self.folder) as (is_private, path, descriptor):
+            if not is_private:
                 warnings.warn(
                     f'loopwise does not use the cache "{self.folder}": another user could put code '
-                    "there.\n  Set LOOPWISE_CACHE to a folder of your own with mode 700, or off.",
+                    f"there.\n  Set LOOPWISE_CACHE to {system.PRIVATE_FOLDER}, or off.",
                     stacklevel=1,
                 )
                 raise PermissionError(self.folder)
-            yield folder
-        finally:
-            os.close(folder)
+            yield cache_files.Folder(path, descriptor)
 
-    def _evict(self, folder: int) -> None:
+    def _evict(self, folder: cache_files.Folder) -> None:
         """Keeps the files that were used last. Files of other names are not ours."""
         files = []
-        for name in filter(_OWN_FILE.fullmatch, os.listdir(folder)):
+        for name in filter(_OWN_FILE.fullmatch, folder.names()):
             with suppress(OSError):
-                status = os.lstat(name, dir_fd=folder)
+                status = folder.status(name)
                 files.append((status.st_mtime, status.st_size, name))
         total, long_ago = 0, time.time() - _ABANDONED_SECONDS
         for count, (used, size, name) in enumerate(sorted(files, reverse=True)):
             is_abandoned = name.endswith(".draft") and used < long_ago
             if is_abandoned or total + size > self.most_bytes or count >= _MOST_FILES:
-                with suppress(OSError):
-                    os.unlink(name, dir_fd=folder)
+                with suppress(OSError):  # Windows keeps an open file, until a later write.
+                    folder.remove(name)
             else:
                 total += size
 

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from loopwise.errors import OptionError
+from loopwise.runtime.system import system
 
-_TERMINATING = (signal.SIGTERM, signal.SIGHUP)
 _scratch_folders: dict[Path, int] = {}  # Each with its process, since a fork inherits them.
 
 
@@ -21,6 +21,8 @@ def _terminate(number: int, _frame: object) -> None:
     for folder, process in list(_scratch_folders.items()):
         if process == os.getpid():
             shutil.rmtree(folder, ignore_errors=True)
+            if folder.exists():  # Windows removes no open file. Unwinding closes it first.
+                raise SystemExit(128 + number)
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
     os._exit(128 + number)  # The first process of a container survives its own signal.
@@ -33,7 +35,8 @@ def _removing_on_termination() -> Iterator[None]:
     A signal that the program handles or ignores, as under `nohup`, stays the program's own.
     """
     is_main = threading.current_thread() is threading.main_thread()
-    taken = [n for n in _TERMINATING if is_main and signal.getsignal(n) == signal.SIG_DFL]
+    numbers = system.TERMINATING_SIGNALS if is_main else ()
+    taken = [n for n in numbers if signal.getsignal(n) == signal.SIG_DFL]
     try:
         for number in taken:
             signal.signal(number, _terminate)
@@ -50,7 +53,7 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     with _removing_on_termination():
         _scratch_folders[folder] = os.getpid()
         try:
-            folder.mkdir(0o700)
+            folder.mkdir(system.DRAFT_FOLDER_MODE if parent else 0o700)
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
@@ -68,10 +71,10 @@ def _drafts(folder: Path, scratch_parent: Path, last: str = "") -> Iterator[Path
         yield drafts
         names = sorted(os.listdir(drafts), key=lambda name: (name == last, name))
         for name in names:
-            with (drafts / name).open("rb") as file:
+            with (drafts / name).open("r+b") as file:
                 os.fsync(file.fileno())  # A full disk may show only now.
             if (folder / name).exists():
-                shutil.copymode(folder / name, drafts / name)
+                system.copy_permissions(folder / name, drafts / name)
         if folder.exists():
             for name in names:
                 (drafts / name).replace(folder / name)
@@ -85,6 +88,10 @@ def explained(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
         if "\0" in os.fspath(path):
             raise OSError(errno.EINVAL, "its name holds a null character")
+        if Path(path).name != ".." and system.is_reserved(Path(path).name):
+            raise OptionError(
+                f'Cannot write "{path}": the system reserves that name.\n  Choose another.'
+            )
         yield
     except OSError as error:
         raise OptionError(

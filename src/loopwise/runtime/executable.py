@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,6 +18,7 @@ from loopwise.runtime.outputs import LargeOutputs, Targets, large_outputs, recyc
 from loopwise.runtime.pool import PARALLEL, parallel_address
 from loopwise.runtime.state import StreamFacts
 from loopwise.runtime.support import adopt_support_objects, support_object
+from loopwise.runtime.system import system
 from loopwise.runtime.weights import PackedWeights
 
 # Each entry takes one array of 64-bit words, and returns 0 on success. `codegen/driver.py`
@@ -185,7 +185,7 @@ def _exactly(values: Mapping[str, Array]) -> list[Argument]:
 
 
 def require_memory(nbytes: int) -> None:
-    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    installed = system.installed_memory()
     if nbytes > installed:
         raise FeedError(
             f"A run on these shapes needs {nbytes / 2**30:,.1f} GiB of memory, and this "

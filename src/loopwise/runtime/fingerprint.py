@@ -58,12 +58,12 @@ def installation() -> str | None:
 
 @cache
 def source_digest() -> str | None:
-    hasher, changes = blake3(), []
+    hasher, changes = blake3(), list[int]()
     try:
         for path in sorted({*_source_files(), f"{_PACKAGE}/__init__.py"}):
             with open(path, "rb", buffering=0) as file:
                 data = file.readall()
-                changes.append(os.fstat(file.fileno()).st_ctime_ns)
+                changes += _changes(os.fstat(file.fileno()))
             hasher.update(os.fsencode(f"{path.removeprefix(_PACKAGE)} {len(data)} ") + data)
     except OSError:
         return None
@@ -72,9 +72,14 @@ def source_digest() -> str | None:
 
 def source_has_changed() -> bool:
     try:
-        return _is_any_recent([os.stat(path).st_ctime_ns for path in _source_files()])
+        return _is_any_recent([at for path in _source_files() for at in _changes(os.stat(path))])
     except OSError:
         return True
+
+
+def _changes(status: os.stat_result) -> tuple[int, int]:
+    """An installer may set the first back. On Windows, the second is when the file was made."""
+    return status.st_mtime_ns, status.st_ctime_ns
 
 
 def _is_any_recent(changes: list[int]) -> bool:

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
 from types import FrameType
@@ -30,6 +31,12 @@ class RenewedLock:
 
 
 _renewed = weakref.WeakSet[RenewedLock]()
+
+
+def on_fork(**hooks: Callable[[], object]) -> None:
+    """As `os.register_at_fork`, which a system without forks lacks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
 
 
 def await_before_fork(lock: "threading.RLock") -> None:
@@ -100,5 +107,4 @@ def _renew_cached_properties() -> None:
             vars(member)["lock"] = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_release, after_in_child=_in_child)
+on_fork(before=_before_fork, after_in_parent=_release, after_in_child=_in_child)

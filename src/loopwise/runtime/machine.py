@@ -13,6 +13,7 @@ import llvmlite.binding as llvm
 from loopwise.errors import UnsupportedError
 from loopwise.runtime.forking import await_before_fork
 from loopwise.runtime.locking import locked
+from loopwise.runtime.system import system
 from loopwise.targets.target import Target
 
 _LIBRARIES_PER_LINKER = 8
@@ -127,7 +128,7 @@ def _linker(generation: int) -> Any:
     """
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    return llvm.create_lljit_compiler(use_jit_link=system.HAS_JIT_LINK)
 
 
 class Library:

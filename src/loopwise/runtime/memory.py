@@ -1,12 +1,12 @@
 """Blocks of memory that generated code may use."""
 
 import math
-import mmap
-from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from loopwise.runtime.system import system
 
 Array: TypeAlias = NDArray[Any]
 
@@ -25,14 +25,12 @@ def aligned_bytes(size: int) -> Array:
 def sparse_bytes(size: int, dense: int = 0) -> Array:
     """As `aligned_bytes`, but past the first `dense`, only pages that are touched take memory."""
     try:
-        pages = mmap.mmap(-1, size + 2 * SLACK, mmap.MAP_PRIVATE)
+        pages = np.frombuffer(system.new_pages(size + 2 * SLACK), np.uint8)
     except OSError:
         raise MemoryError from None
-    if hasattr(mmap, "MADV_NOHUGEPAGE"):
-        with suppress(OSError):  # The system has no huge pages.
-            pages.madvise(mmap.MADV_NOHUGEPAGE)
-            pages.madvise(mmap.MADV_HUGEPAGE, 0, dense)
-    return np.frombuffer(pages, np.uint8, size, SLACK)
+    system.advise_huge_pages(pages.ctypes.data, pages.size, are_wanted=False)
+    system.advise_huge_pages(pages.ctypes.data, min(dense, pages.size))
+    return pages[SLACK : SLACK + size]
 
 
 def bytes_of(array: Array) -> Array:
@@ -45,4 +43,4 @@ def transient_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _LARGE:
         return np.zeros(shape, dtype)
-    return np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), dtype).reshape(shape)
+    return np.frombuffer(system.new_pages(nbytes), dtype).reshape(shape)

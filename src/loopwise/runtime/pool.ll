@@ -11,27 +11,19 @@
   i64,        ; 6: how many workers may help
   i64,        ; 7: workers started
   i64,        ; 8: workers asleep
-  [16 x i64], ; 9: a pthread_mutex_t
-  [16 x i64], ; 10: a pthread_cond_t
+  [16 x i64], ; 9: the system's mutex
+  [16 x i64], ; 10: the system's condition variable
   i64         ; 11: the caller's floating-point mode
 }
 @pool = internal global %Pool zeroinitializer, align 64
 
-declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare i32 @pthread_mutex_init(ptr, ptr)
-declare i32 @pthread_mutex_lock(ptr)
-declare i32 @pthread_mutex_unlock(ptr)
-declare i32 @pthread_cond_init(ptr, ptr)
-declare i32 @pthread_cond_wait(ptr, ptr)
-declare i32 @pthread_cond_broadcast(ptr)
-declare i32 @sched_yield()
+$thread_functions
 $float_mode
 
 ; At the start, and in the child of a fork, which has none of the workers.
 define void @loopwise_reset_pool() {
   store %Pool zeroinitializer, ptr @pool
-  call i32 @pthread_mutex_init(ptr getelementptr (%Pool, ptr @pool, i32 0, i32 9), ptr null)
-  call i32 @pthread_cond_init(ptr getelementptr (%Pool, ptr @pool, i32 0, i32 10), ptr null)
+  call void @thread.prepare(ptr getelementptr (%Pool, ptr @pool, i32 0, i32 9), ptr getelementptr (%Pool, ptr @pool, i32 0, i32 10))
   ret void
 }
 
@@ -83,22 +75,17 @@ help:
   %took = call i1 @take_part(i1 false)
   br i1 %took, label %look, label %wait
 wait:
-  call i32 @sched_yield()
+  call void @thread.yield()
   %more = add i64 %misses, 1
   %is_patient = icmp ult i64 %more, 2000
   br i1 %is_patient, label %look, label %sleep
 sleep:  ; A job that comes just now does without this worker. The next one wakes it.
-  call i32 @pthread_mutex_lock(ptr %mutex)
-  atomicrmw add ptr %asleep_at, i64 1 seq_cst
-  call i32 @pthread_cond_wait(ptr getelementptr (%Pool, ptr @pool, i32 0, i32 10), ptr %mutex)
-  atomicrmw sub ptr %asleep_at, i64 1 seq_cst
-  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call void @thread.sleep(ptr %mutex, ptr getelementptr (%Pool, ptr @pool, i32 0, i32 10), ptr %asleep_at)
   br label %look
 }
 
 define internal void @summon(i64 %helpers) {
 start:
-  %thread = alloca ptr
   %started_at = getelementptr %Pool, ptr @pool, i32 0, i32 7
   %asleep_at = getelementptr %Pool, ptr @pool, i32 0, i32 8
   %mutex = getelementptr %Pool, ptr @pool, i32 0, i32 9
@@ -109,7 +96,7 @@ count:
   br i1 %too_few, label %create, label %check
 create:  ; If the system refuses a thread, the others take its share.
   %number = inttoptr i64 %started to ptr
-  call i32 @pthread_create(ptr %thread, ptr null, ptr @work, ptr %number)
+  call void @thread.start(ptr @work, ptr %number)
   %one_more = add i64 %started, 1
   store i64 %one_more, ptr %started_at
   br label %count
@@ -119,9 +106,7 @@ check:
   %is_enough = icmp uge i64 %awake, %helpers
   br i1 %is_enough, label %done, label %wake
 wake:
-  call i32 @pthread_mutex_lock(ptr %mutex)
-  call i32 @pthread_cond_broadcast(ptr getelementptr (%Pool, ptr @pool, i32 0, i32 10))
-  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call void @thread.wake_all(ptr %mutex, ptr getelementptr (%Pool, ptr @pool, i32 0, i32 10))
   br label %done
 done:
   ret void
@@ -162,7 +147,7 @@ join:
   %is_done = icmp eq i64 %finished, %parts
   br i1 %is_done, label %release, label %wait
 wait:
-  call i32 @sched_yield()
+  call void @thread.yield()
   br label %join
 release:
   store atomic i64 0, ptr @pool release, align 8

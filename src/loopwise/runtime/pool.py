@@ -1,10 +1,9 @@
 """The threads that large kernels share. `pool.ll` starts them when a kernel first asks."""
 
 import ctypes
-import os
 from functools import cache
 
-from loopwise.runtime.forking import RenewedLock
+from loopwise.runtime.forking import RenewedLock, on_fork
 from loopwise.runtime.locking import locked
 from loopwise.runtime.machine import Library
 from loopwise.runtime.support import support_object
@@ -23,5 +22,5 @@ def _library() -> Library:
     library = Library(support_object("pool"), [PARALLEL, _RESET])
     reset = ctypes.CFUNCTYPE(None)(library.addresses[_RESET])
     reset()
-    os.register_at_fork(after_in_child=reset)
+    on_fork(after_in_child=reset)
     return library

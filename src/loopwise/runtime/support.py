@@ -5,6 +5,7 @@ from importlib.resources import files
 from string import Template
 
 from loopwise.runtime.machine import assemble
+from loopwise.runtime.system import system
 from loopwise.targets.native import best_target
 from loopwise.targets.target import PARTS_PER_THREAD, Target
 
@@ -17,9 +18,10 @@ def support_object(name: str) -> bytes:
     return _objects[name]
 
 
-def support_text(name: str, target: Target) -> str:
-    source = Template(files(__package__).joinpath(f"{name}.ll").read_text())
-    return source.safe_substitute(
+def support_text(name: str, target: Target, threads: str = system.THREADS) -> str:
+    folder = files(__package__)
+    return Template(folder.joinpath(f"{name}.ll").read_text("ascii")).safe_substitute(
+        thread_functions=folder.joinpath("system", threads).read_text("ascii"),
         head=object.__basicsize__,
         float_mode=target.architecture.float_mode.functions,
         parts_per_thread=PARTS_PER_THREAD,

@@ -3,7 +3,6 @@
 import mmap
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from loopwise.runtime.fingerprint import digest
 from loopwise.runtime.memory import SLACK, Array, aligned_bytes, bytes_of
+from loopwise.runtime.system import system
 from loopwise.targets.target import ALIGNMENT
 
 LEAST_SHARED = 1 << 16  # Bytes. A smaller table is not worth a file of its own in the cache.
@@ -52,10 +52,9 @@ def room_for_tables(sizes: Sequence[int]) -> list[Array]:
     if not sizes:
         return []
     *starts, end = accumulate((size + -size % ALIGNMENT for size in sizes), initial=SLACK)
-    block = mmap.mmap(-1, end + SLACK, mmap.MAP_PRIVATE)
-    if end >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):  # The kernel has none.
-            block.madvise(mmap.MADV_HUGEPAGE)
+    block = system.new_pages(end + SLACK)
+    if end >= _HUGE_PAGE:
+        system.advise_huge_pages(_address(block), len(block))
     places = []
     for start, size in zip(starts, sizes, strict=True):
         # Every view of this array keeps it alive, since its own base is no array.
@@ -68,8 +67,11 @@ def _give_back(block: mmap.mmap, start: int, end: int) -> None:
     """Frees the pages that lie wholly in a range. They stay readable, as a neighbour's slack."""
     start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
     if start < end:
-        with suppress(OSError):  # The process has locked its memory.
-            block.madvise(mmap.MADV_DONTNEED, start, end - start)
+        system.discard_pages(_address(block) + start, end - start)
+
+
+def _address(block: mmap.mmap) -> int:
+    return np.frombuffer(block, np.uint8).ctypes.data
 
 
 def directory_bytes(tables: int) -> int:

@@ -65,7 +65,7 @@ def is_recording(path: Path) -> bool:
 def _content(path: Path) -> Iterator[Content]:
     require_file(path, FeedError)
     try:
-        with path.open("rb") as file:
+        with path.open("rb", buffering=0) as file:
             yield Content(file)
     except OSError as error:
         raise FeedError(f'Cannot read "{path}": {error.strerror}.') from error

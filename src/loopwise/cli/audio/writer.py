@@ -1,6 +1,5 @@
 """Writes audio files, a block at a time. Samples are arrays of [time, channels]."""
 
-import os
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ import soundfile
 from loopwise.cli.audio.recording import BLOCK, FORMATS, Recording, Sequential, is_audio
 from loopwise.errors import FeedError, OptionError, quoted
 from loopwise.runtime.memory import Array
+from loopwise.runtime.system import system
 
 _HIGHEST_VORBIS_RATE = 192_000  # The encoder crashes at rates that it has no tables for.
 _MOST_32_BIT_BYTES = (1 << 32) - (1 << 16)
@@ -51,7 +51,7 @@ class AudioWriter:
             if self.encoding == "VORBIS" and rate > _HIGHEST_VORBIS_RATE:
                 raise ValueError(rate)
             self._file = Sequential(
-                os.fsencode(draft), "w", rate, channels, self.encoding, format=kind
+                system.native_path(draft), "w", rate, channels, self.encoding, format=kind
             )
         except (soundfile.LibsndfileError, ValueError, OverflowError) as error:
             raise OptionError(

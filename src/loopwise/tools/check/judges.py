@@ -57,7 +57,8 @@ class OnnxRuntime:
         process, self._process, self._loaded = self._process, None, set()
         if process is not None:
             process.kill()
-            with suppress(BrokenPipeError), process:  # A request may be left half written.
+            # A request may be left half written. Windows calls that broken pipe EINVAL.
+            with suppress(OSError), process:
                 pass
 
     def _ensure_loaded(self, number: int) -> None:

@@ -29,11 +29,13 @@ class Content:
     """Reads a file at any place. A memory map would grow the process by the file's size."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._descriptor = file.fileno()
-        self.size = os.fstat(self._descriptor).st_size
+        self._file, self.size = file, os.fstat(file.fileno()).st_size
 
     def read(self, at: int, count: int) -> bytes:
-        return os.pread(self._descriptor, count, at) if at < self.size else b""
+        if at >= self.size:
+            return b""
+        self._file.seek(at)
+        return self._file.read(min(count, self.size - at))
 
     def find(self, pattern: re.Pattern[bytes], start: int) -> int:
         """Where the pattern next begins, or else the size."""
