@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -7,6 +8,9 @@ from loopwise.schedule.checker import check_if_small
 from loopwise.targets import native
 from loopwise.targets.native import runnable_targets
 from loopwise.targets.target import TYPICAL_CACHES
+
+# The fuzzers fork, and cap their memory through /proc.
+collect_ignore = [] if sys.platform == "linux" else ["fuzz"]
 
 
 def checked(schedule):

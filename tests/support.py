@@ -1,6 +1,7 @@
 """Helpers for building small models and comparing results with ONNX Runtime."""
 
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,13 @@ DATA = Path(os.environ.get("LOOPWISE_DATA", Path(__file__).parents[2] / "shared"
 needs_data = pytest.mark.skipif(
     not (DATA / "models").is_dir(), reason="set LOOPWISE_DATA to the folder of published models"
 )
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /proc")
+only_windows = pytest.mark.skipif(sys.platform != "win32", reason="it is about Windows")
+
+
+def needs_posix(what):
+    return pytest.mark.skipif(os.name != "posix", reason=f"Windows has no {what}")
 
 
 def parse(text, opset=18, **weights):

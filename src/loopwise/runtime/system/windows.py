@@ -128,7 +128,7 @@ def _writers(access: int) -> Iterator[str]:
 
 @cache
 def _user() -> str:
-    record, size = (_POINTER * 16)(), _WORD()  # TOKEN_USER, and the identifier that it points to.
+    record, size = (_SIZE * 16)(), _WORD()  # TOKEN_USER, and the identifier that it points to.
     places = record, ctypes.sizeof(record), ctypes.byref(size)
     _require(_security.GetTokenInformation(_OWN_TOKEN, _TOKEN_USER, *places))
     return _account(record[0])
