@@ -3,17 +3,19 @@
 import faulthandler
 import multiprocessing
 import os
-import resource
 import signal
+import sys
 import traceback
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-_PROCESSES = multiprocessing.get_context("fork")
+if sys.platform != "win32":  # There, tests use the fuzzers' models but no worker.
+    import resource
+
 _NOTHING, _LONG_RUN, _ANY_END = range(3)
-_excuse = _PROCESSES.RawValue("b")  # The parent reads it once the child has died.
+_excuse = multiprocessing.RawValue("b")  # The parent reads it once the child has died.
 
 
 class Verdict(NamedTuple):
@@ -91,9 +93,11 @@ class Worker:
     def call(self, function, *arguments):
         """The function's result. Raises `Died` if there is none."""
         if self.process is None:
-            self.connection, theirs = _PROCESSES.Pipe()
+            self.connection, theirs = multiprocessing.Pipe()
             settings = theirs, self.connection, self.memory
-            self.process = _PROCESSES.Process(target=_serve, args=settings, daemon=True)
+            self.process = multiprocessing.get_context("fork").Process(
+                target=_serve, args=settings, daemon=True
+            )
             self.process.start()
             theirs.close()
         _excuse.value = _NOTHING

@@ -1,5 +1,6 @@
 """Models at and past the stated limits, and small ones that ask for much, under a memory cap."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ from tests.support import assert_close, noise, parse, reference
 
 @pytest.fixture(scope="module")
 def capped():
+    if sys.platform != "linux":
+        pytest.skip("the worker forks, and caps its memory through /proc")
     with Worker(seconds=60, memory=1 << 30) as worker:
         yield lambda *recipe: worker.verdict(outcome, *recipe)
 

@@ -1,3 +1,4 @@
+import ctypes
 import os
 import random
 import shutil
@@ -15,6 +16,7 @@ from loopwise.runtime import cache as caching
 from loopwise.runtime.cache import Cache
 from loopwise.runtime.fingerprint import digest
 from tests.runtime.test_weights import table_of
+from tests.support import needs_posix, needs_proc, only_windows
 
 SOURCE = Path(lw.__file__).parents[1]
 PRELUDE = """
@@ -91,22 +93,57 @@ def test_the_bound_comes_from_the_environment(monkeypatch):
         Cache.chosen("folder")
 
 
-def test_nothing_is_loaded_that_another_user_could_have_written(cache, folder, monkeypatch):
+def share(path, is_shared=True):
+    """Lets every user write `path`, or only its owner."""
+    if sys.platform != "win32":
+        path.chmod((0o700 if path.is_dir() else 0o600) | 0o022 * is_shared)
+        return
+    security, rules = ctypes.WinDLL("advapi32"), ctypes.c_void_p()
+    text = "D:P(A;;FA;;;SY)(A;;FA;;;BA)(A;;FA;;;OW)" + "(A;;FA;;;WD)" * is_shared
+    parse = security.ConvertStringSecurityDescriptorToSecurityDescriptorW
+    assert parse(text, 1, ctypes.byref(rules), None)
+    assert security.SetFileSecurityW(str(path), 4, rules)
+
+
+def test_nothing_is_loaded_that_another_user_could_have_written(cache, folder):
     cache.store("key", 1)
     (path,) = folder.iterdir()
-    path.chmod(0o666)
+    share(path)
     assert cache.load("key") is None
-    path.chmod(0o600)
-    folder.chmod(0o770)
+    share(path, False)
+    share(folder)
     with pytest.warns(UserWarning, match="another user"):
         assert cache.recall("key", lambda: 2) == 2
-    folder.chmod(0o700)
+    share(folder, False)
     assert cache.load("key") == 1
-    monkeypatch.setattr(os, "geteuid", lambda: path.stat().st_uid + 1)
+
+
+@needs_posix("modes or numbers of users")
+def test_a_folder_of_a_group_or_of_another_user_is_not_used(cache, folder, monkeypatch):
+    cache.store("key", 1)
+    folder.chmod(0o770)
+    with pytest.warns(UserWarning, match="another user"):
+        assert cache.load("key") is None
+    folder.chmod(0o700)
+    monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
     with pytest.warns(UserWarning, match="another user"):
         assert cache.load("key") is None
 
 
+@only_windows
+def test_an_open_file_is_kept_and_is_evicted_later(cache, folder):
+    cache.store("held", np.zeros(600_000, np.uint8))
+    (path,) = folder.iterdir()
+    os.utime(path, (0, 0))
+    with path.open("rb"):
+        cache.store("held", "another")
+        cache.store("new", np.zeros(600_000, np.uint8))
+        assert {each.suffix for each in folder.iterdir()} == {".entry"} and path.exists()
+    cache.store("last", 1)
+    assert not path.exists() and cache.load("new") is not None
+
+
+@needs_posix("limit on the size of files")
 def test_a_full_disk_leaves_nothing_behind(folder):
     script = """
 import resource
@@ -130,6 +167,7 @@ for turn in range(300):
     assert sum(path.stat().st_size for path in folder.iterdir()) <= 1 << 20
 
 
+@needs_posix("limit on the size of files")
 def test_a_process_is_killed_while_it_writes(cache, folder, monkeypatch):
     script = """
 import resource, signal
@@ -150,7 +188,8 @@ cache.store("key", np.zeros(5000))
 
 def test_other_source_has_other_entries_and_a_mix_has_none(cache, folder, tmp_path):
     copy = tmp_path / "copy"
-    shutil.copytree(SOURCE / "loopwise", copy / "loopwise", ignore=lambda *_: ["__pycache__"])
+    ignored = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(SOURCE / "loopwise", copy / "loopwise", False, ignored, shutil.copyfile)
     cache.store("key", "found")
     script = f"""
 print(cache.load("key"))
@@ -162,6 +201,7 @@ cache.store("mixed", 1)
     assert len(list(folder.iterdir())) == 1
 
 
+KEEPS_MAPPED_FILES = sys.platform == "win32"
 both_ways = pytest.mark.parametrize("maps", [False, True])
 
 
@@ -180,11 +220,13 @@ def test_entries_share_their_tables_on_disk_and_in_memory(cache, folder, maps):
     cache = cache._replace(maps=maps)
     expected = stored_tables(cache, "a", 1, 2), stored_tables(cache, "b", 2, 3)
     assert len(list(folder.glob("*.table"))) == 3
-    assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
+    if os.name == "posix":
+        assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
     first, second = cache.load("a"), cache.load("b")
     assert first[1] is second[0]
     assert all(table.data.ctypes.data % 64 == 0 for table in first + second)
-    shutil.rmtree(folder)
+    if not (maps and KEEPS_MAPPED_FILES):
+        shutil.rmtree(folder)
     assert (contents(first), contents(second)) == expected
 
 
@@ -195,7 +237,7 @@ def test_writing_into_a_file_does_not_reach_a_loaded_table(cache, folder):
     assert contents(found) == expected
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+@needs_proc
 def test_mapped_tables_hold_no_descriptor_and_end_with_their_use(cache, folder):
     stored_tables(cache, "key", 1, 2)
     descriptors, maps = len(os.listdir("/proc/self/fd")), Path("/proc/self/maps")
@@ -214,7 +256,7 @@ def test_a_damaged_table_is_a_miss_and_is_stored_again(cache, folder, maps):
     whole = path.read_bytes()
     flipped = whole[:50_000] + bytes([whole[50_000] ^ 1]) + whole[50_001:]
     damages = [partial(path.write_bytes, data) for data in (b"", whole[:-1], whole + b"x", flipped)]
-    for damage in (*damages, path.unlink, partial(path.chmod, 0o666)):
+    for damage in (*damages, path.unlink, partial(share, path)):
         damage()
         assert cache.load("key") is None
         stored_tables(cache, "key", 1)
@@ -234,7 +276,8 @@ def test_tables_count_towards_the_bound_and_stay_while_they_are_used(cache, fold
         assert sum(path.stat().st_size for path in folder.iterdir()) <= 1 << 20
     stored_tables(cache, "too large", *range(20, 31))
     assert [key for key in (*range(8), "too large") if cache.load(key)] == [0, 4, 5, 6, 7]
-    assert not (folder / f"{in_use[0].name}.table").exists() and contents(in_use) == expected
+    assert (folder / f"{in_use[0].name}.table").exists() == (maps and KEEPS_MAPPED_FILES)
+    assert contents(in_use) == expected
 
 
 def test_mapping_comes_from_the_environment(monkeypatch):

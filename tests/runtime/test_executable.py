@@ -12,6 +12,15 @@ from tests.networks import Network
 from tests.support import assert_close, reference
 
 
+def protect(pages, is_readable):
+    span = ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(pages.size)
+    if sys.platform == "win32":
+        earlier = ctypes.byref(ctypes.c_uint32())
+        assert ctypes.windll.kernel32.VirtualProtect(*span, 2 if is_readable else 1, earlier)
+    else:
+        assert ctypes.CDLL(None).mprotect(*span, mmap.PROT_READ * is_readable) == 0
+
+
 def fenced(array, at_end):
     """A read-only copy that touches a page which cannot be read."""
     page = mmap.PAGESIZE
@@ -20,9 +29,8 @@ def fenced(array, at_end):
     start = page + (size - array.nbytes) * at_end
     copy = block[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
-    for offset, length, access in ((0, size + 2 * page, 0), (page, size, mmap.PROT_READ)):
-        address = ctypes.c_void_p(block.ctypes.data + offset)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(length), access) == 0
+    protect(block, is_readable=False)
+    protect(block[page:-page], is_readable=True)
     return copy
 
 

@@ -4,6 +4,10 @@ import sys
 
 import pytest
 
+from tests.support import needs_fork
+
+pytestmark = needs_fork
+
 # Another thread stops inside `pause` until the fork is over, or until the fork has waited a while.
 SCRIPT = """
 import os, signal, sys, threading, numpy as np, loopwise as lw

@@ -1,6 +1,9 @@
+import ctypes
 import os
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -11,11 +14,12 @@ import pytest
 import loopwise as lw
 from loopwise.kernel.program import uses_threads
 from loopwise.runtime.machine import assemble
+from loopwise.runtime.pool import parallel_address
 from loopwise.runtime.support import support_text
 from loopwise.targets.catalog import TARGETS
 from loopwise.targets.host import available_cores
 from tests.programs import program_of
-from tests.support import noise, parse
+from tests.support import needs_proc, noise, parse
 
 pytestmark = pytest.mark.skipif(available_cores() < 2, reason="needs two cores")
 
@@ -60,6 +64,27 @@ def test_results_do_not_depend_on_threads_or_on_other_runs():
             np.testing.assert_array_equal(result["y"], expected[index % 4])
 
 
+def test_workers_start_and_wake_from_their_sleep():
+    word, caller, helped = ctypes.c_int64, threading.get_ident(), threading.Event()
+
+    @ctypes.CFUNCTYPE(ctypes.c_int32, word, word, word)
+    def kernel(*_):
+        if threading.get_ident() != caller:
+            helped.set()
+        helped.wait(0.5)
+        return 0
+
+    parallel = ctypes.CFUNCTYPE(None, type(kernel), word, word)(parallel_address())
+    for _ in range(2):
+        helped.clear()
+        for _ in range(20):  # A worker that is just falling asleep misses a job.
+            if not helped.is_set():
+                parallel(kernel, 0, 2)
+        assert helped.is_set()
+        time.sleep(0.3)
+
+
+@needs_proc
 def test_the_pool_sleeps_when_idle_and_survives_a_fork(in_new_process):
     in_new_process("""
 model = lw.compile(sys.argv[1], threads=2)
@@ -75,6 +100,7 @@ assert (model.run(feeds)["y"] == expected).all()
 """)
 
 
+@needs_proc
 def test_affinity_limits_the_threads(in_new_process):
     in_new_process("""
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
@@ -83,6 +109,7 @@ assert threads() == before
 """)
 
 
+@needs_proc
 def test_threads_that_a_stream_starts_keep_denormals_for_other_models(in_new_process):
     in_new_process("""
 stream = lw.stream(sys.argv[1], time={"x": 0}, chunk=1000)
@@ -107,5 +134,5 @@ def test_threads_flush_denormals_when_their_caller_does():
 )
 def test_the_mode_is_set_without_the_c_library(name, triple):
     target = replace(TARGETS[name], triple=triple, object_format="macho")
-    code = assemble(support_text("pool", target), target)
+    code = assemble(support_text("pool", target, "posix.ll"), target)
     assert b"pthread_create" in code and b"fese" not in code

@@ -60,7 +60,7 @@ def installation() -> str | None:
 def source_digest() -> str | None:
     hasher, changes = blake3(), list[int]()
     try:
-        for path in sorted({*_source_files(), f"{_PACKAGE}/__init__.py"}):
+        for path in sorted(file.path for file in _source_files()):
             with open(path, "rb", buffering=0) as file:
                 data = file.readall()
                 changes += _changes(os.fstat(file.fileno()))
@@ -72,7 +72,7 @@ def source_digest() -> str | None:
 
 def source_has_changed() -> bool:
     try:
-        return _is_any_recent([at for path in _source_files() for at in _changes(os.stat(path))])
+        return _is_any_recent([at for file in _source_files() for at in _changes(file.stat())])
     except OSError:
         return True
 
@@ -88,10 +88,14 @@ def _is_any_recent(changes: list[int]) -> bool:
     return any(IMPORTED_AT < change <= now for change in changes)
 
 
-def _source_files() -> Iterator[str]:
-    for folder, inner, names in os.walk(_PACKAGE):
-        inner[:] = [name for name in inner if name != "__pycache__"]
-        yield from (f"{folder}/{name}" for name in names if name.endswith((".py", ".ll")))
+def _source_files(folder: str = _PACKAGE) -> Iterator[os.DirEntry[str]]:
+    """On Windows, an entry has its times already, and asking by a path is slow."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.endswith((".py", ".ll")):
+                yield entry
+            elif entry.name != "__pycache__" and entry.is_dir(follow_symlinks=False):
+                yield from _source_files(entry.path)
 
 
 def _onnx() -> object:
