@@ -1,7 +1,9 @@
 """Helpers for building small models and comparing results with ONNX Runtime."""
 
+import ctypes
 import os
 import sys
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,20 @@ only_windows = pytest.mark.skipif(sys.platform != "win32", reason="it is about W
 
 def needs_posix(what):
     return pytest.mark.skipif(os.name != "posix", reason=f"Windows has no {what}")
+
+
+def symlink(link, target):
+    """Makes a symbolic link, or skips the test. Windows needs a privilege, and wine makes none."""
+    with suppress(OSError) if sys.platform == "win32" else nullcontext():
+        os.symlink(target, link, (Path(link).parent / target).is_dir())
+    if not os.path.islink(link):
+        pytest.skip("this account cannot make symbolic links")
+
+
+# Gives a file a second name, in the way that any user can.
+alias = os.link if sys.platform == "win32" else os.symlink
+# How the system says that a file is missing.
+ABSENT = ctypes.FormatError(2).rstrip(".") if sys.platform == "win32" else "No such file"
 
 
 def parse(text, opset=18, **weights):

@@ -11,7 +11,17 @@ import soundfile
 from loopwise.cli import arrays, options
 from loopwise.cli.audio.writer import AudioWriter
 from loopwise.cli.main import main
-from tests.support import DATA, assert_close, needs_data, noise, parse, reference, reference_session
+from tests.support import (
+    ABSENT,
+    DATA,
+    alias,
+    assert_close,
+    needs_data,
+    noise,
+    parse,
+    reference,
+    reference_session,
+)
 
 LONG = 40_001  # Several pushes, and no whole number of chunks.
 ECHO = "y = Conv <pads = [3, 1]> (x, w)"
@@ -300,7 +310,7 @@ def test_a_model_that_cannot_stream_runs_whole(run):
     ("line", "message"),
     [
         ("stereo.wav", '"stereo.wav" has 2 channels, but the model takes 1 channel'),
-        ("absent.wav", "No such file"),
+        ("absent.wav", ABSENT),
         ("empty.wav", "holds no samples"),
         ("blank.wav", "as audio"),
         ("in.wav -o in.wav", "being read"),
@@ -322,7 +332,7 @@ def test_errors_name_the_cause_and_leave_nothing(run, line, message):
     record("stereo.wav", 99, channels=2)
     record("empty.wav", 0)
     Path("blank.wav").touch()
-    Path("link.wav").symlink_to("in.wav")
+    alias("in.wav", "link.wav")
     printed = run(filtering(), line, 1)
     assert message in printed
     assert len(printed.splitlines()) <= 3

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from loopwise.cli.main import main
-from tests.support import assert_close, noise, parse, reference
+from tests.support import ABSENT, assert_close, noise, parse, reference
 
 MODEL = parse(
     "g (float[N, 4] x, float[4] b) => (float[N, 4] file, float[N, 4] z) {"
@@ -54,7 +54,7 @@ def test_run_writes_one_output_as_npy(loopwise):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("run absent.onnx", "No such file"),
+        ("run absent.onnx", ABSENT),
         ("run x.npy", "as an ONNX model"),
         ("run model.onnx x.npy", 'No feed was given for "b"'),
         ("run model.onnx b.npy x.npy", "needs 2 dimensions"),

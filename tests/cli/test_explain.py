@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -37,5 +39,5 @@ def test_the_summary_and_the_page(invoke, tmp_path, flags, words):
 @pytest.mark.parametrize("name", ["x.npy", "missing/page.html"])
 def test_a_page_that_cannot_be_written(invoke, name):
     error = invoke(f"--html {name}").exception
-    assert isinstance(error, lw.OptionError) and name in str(error)
+    assert isinstance(error, lw.OptionError) and str(Path(name)) in str(error)
     assert np.load("x.npy").shape == (1, 2, 33)

@@ -1,12 +1,15 @@
 """Models as people store them: behind links, and as text from other editors."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
 
 import loopwise as lw
+from loopwise.frontends.paths import external_file
 from tests.frontends.kaldi_files import write
-from tests.support import assert_close, noise, parse
+from tests.support import assert_close, noise, only_windows, parse, symlink
 
 X, W = noise(5, 3), noise(3, 99)
 ROUTES = {
@@ -29,8 +32,8 @@ def cached(root, location="m.data"):
     weights.data_location = onnx.TensorProto.EXTERNAL
     weights.external_data.add(key="location", value=location)
     (blobs / "model").write_bytes(model.SerializeToString())
-    (snapshot / "m.onnx").symlink_to("../../blobs/model")
-    (snapshot / "m.data").symlink_to("../../blobs/data")
+    symlink(snapshot / "m.onnx", Path("../../blobs/model"))
+    symlink(snapshot / "m.data", Path("../../blobs/data"))
     return snapshot / "m.onnx"
 
 
@@ -55,9 +58,20 @@ def test_other_escapes_are_refused(tmp_path, route, location):
     (tmp_path / "blobs" / "deeper").mkdir()
     for link, target in {"outside": "other", "below": "blobs/deeper/other"}.items():
         (tmp_path / target).write_bytes(W.tobytes())
-        path.with_name(link).symlink_to(tmp_path / target)
+        symlink(path.with_name(link), tmp_path / target)
     with pytest.raises(lw.ModelError, match="must lie inside"):
         ROUTES[route](path)
+
+
+@only_windows
+@pytest.mark.parametrize("location", ["Q:/data", "Q:data"])
+def test_another_drive_is_refused_without_a_look(tmp_path, monkeypatch, location):
+    looked_at = []
+    for name in ("exists", "resolve"):
+        monkeypatch.setattr(Path, name, lambda path: looked_at.append(path.drive) or path)
+    with pytest.raises(lw.ModelError, match="must lie inside"):
+        external_file(tmp_path / "m.onnx", location)
+    assert "Q:" not in looked_at
 
 
 AFFINE = {"c": ("Affine", {"LinearParams": np.eye(3) * 2, "BiasParams": np.zeros(3)})}

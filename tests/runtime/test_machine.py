@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -38,3 +39,16 @@ def test_linkers_are_let_go_and_their_libraries_stay_callable(monkeypatch):
     gc.collect()
     assert len(linkers) > 2 and sum(each() is not None for each in linkers) == 1
     assert all(ctypes.CFUNCTYPE(ctypes.c_int32)(each.addresses["f"])() == 7 for each in kept)
+
+
+def test_a_frame_of_many_pages_runs_on_a_new_thread():
+    """Windows grows a stack one page at a time, so the code must probe it."""
+    text = """define i32 @f() {
+      %frame = alloca [200000 x i8]
+      store volatile i32 7, ptr %frame
+      %value = load volatile i32, ptr %frame
+      ret i32 %value
+    }"""
+    library = Library(assemble(text, best_target()), ["f"])
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(ctypes.CFUNCTYPE(ctypes.c_int32)(library.addresses["f"])).result() == 7

@@ -117,3 +117,9 @@ def test_windows_gets_only_absolute_addresses():
         headers = struct.iter_unpack("<4xI16xQQ24x", code[first : first + 64 * count])
         tables = b"".join(code[at : at + size] for kind, at, size in headers if kind == 4)  # RELA
         assert {kind for (kind,) in struct.iter_unpack("<8xI12x", tables)} <= {1, 24}  # 64 bits.
+
+
+def test_windows_keeps_its_calling_convention_in_elf():
+    machine = target_machine(WINDOWS)
+    assembly = machine.emit_assembly(optimized(model_text(WINDOWS), machine))
+    assert re.search(r"vmovaps\s+%xmm15, .*\(%r[sb]p\)", assembly)  # It is the caller's.

@@ -1,4 +1,3 @@
-import os
 import random
 
 import numpy as np
@@ -11,7 +10,7 @@ from loopwise.frontends.onnx.writer import write_model
 from loopwise.frontends.snapshot import Snapshot
 from loopwise.frontends.sources import load_graph
 from loopwise.graph import verify
-from tests.support import DATA, assert_close, needs_data, noise, parse, reference
+from tests.support import DATA, assert_close, needs_data, noise, parse, reference, symlink
 
 LAYER = "g (float[2, 8] x) => (float[2, 8] y) { a = MatMul(x, w)  y = Relu(a) }"
 FEEDS = {"x": noise(2, 8)}
@@ -161,7 +160,7 @@ def external(tmp_path):
 
 def test_external_data_is_found_however_the_path_is_spelled(external, tmp_path, monkeypatch):
     external("w.bin")
-    os.symlink(tmp_path / "models", tmp_path / "link")
+    symlink(tmp_path / "link", tmp_path / "models")
     monkeypatch.chdir(tmp_path / "models")
     for path in ("m.onnx", "./m.onnx", "../link/m.onnx", tmp_path / "models/../models/m.onnx"):
         assert_close(lw.compile(path).run(FEEDS), reference(layer(), FEEDS))
@@ -173,7 +172,8 @@ def test_external_data_is_found_however_the_path_is_spelled(external, tmp_path, 
 @pytest.mark.parametrize("path", ["m.onnx", "{}/models/m.onnx"])
 def test_external_data_must_lie_inside_the_folder(external, tmp_path, monkeypatch, location, path):
     external(location.format(tmp_path))
-    os.symlink(tmp_path / "secret.bin", tmp_path / "models/link.bin")
+    if location == "link.bin":
+        symlink(tmp_path / "models/link.bin", tmp_path / "secret.bin")
     monkeypatch.chdir(tmp_path / "models")
     with pytest.raises(lw.ModelError, match="inside the model's folder"):
         lw.compile(path.format(tmp_path))
