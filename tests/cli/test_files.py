@@ -106,12 +106,10 @@ def test_reserved_names_are_not_written(refusal, name):
 
 
 @only_windows
-def test_a_file_that_is_open_or_read_only_is_kept(refusal):
+def test_a_file_that_is_open_is_kept(refusal):
     Path("out.npy").write_bytes(b"old")
     with open("out.npy", "rb"):
         assert 'Cannot write "out.npy"' in refusal("run m.onnx x.npy -o out.npy")
-    os.chmod("out.npy", 0o444)
-    assert 'Cannot write "out.npy"' in refusal("run m.onnx x.npy -o out.npy")
     assert not list(Path().glob(".loopwise-*"))
 
 

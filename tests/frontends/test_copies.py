@@ -13,7 +13,7 @@ from loopwise.frontends.copies import private_copies
 from loopwise.frontends.snapshot import Snapshot
 from loopwise.runtime.fingerprint import digest
 from loopwise.runtime.mapping import PIECE, release_sources
-from tests.support import assert_close, noise, parse, reference
+from tests.support import assert_close, needs_posix, noise, parse, reference
 
 DATA = np.random.default_rng(0).bytes(PIECE + 1000)
 
@@ -38,6 +38,8 @@ def test_copies_outlive_their_file_and_leave_none(path, tmp_path, monkeypatch, h
     assert copies == [DATA[7:10], b"", DATA[1 : PIECE + 10]]
     assert {type(each) for each in copies} == {memoryview if has_folder else bytes}
     assert digest(copies[2]) == digest(bytes(copies[2]))
+    if sys.platform == "win32":  # There, a file has its name for as long as it is open.
+        del copies
     assert list(tmp_path.iterdir()) == [path]
 
 
@@ -72,15 +74,17 @@ def test_a_large_model_outlives_its_files_and_pickles(tmp_path, external, is_war
 
 
 RUN = """
-import resource, sys, numpy as np, loopwise as lw
+import sys, numpy as np, loopwise as lw
 if sys.argv[1] == "full":
+    import resource
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 print(lw.compile("model.onnx", cache="cache").run({"x": np.ones((2, 1100), "f")})["y"].sum())
 print("onnx" in sys.modules)
 """
 
 
-def test_a_large_model_runs_on_a_full_disk_and_starts_warm_without_onnx(tmp_path):
+@pytest.fixture
+def start(tmp_path):
     onnx.save(large(), tmp_path / "model.onnx")
 
     def start(disk, maps="off"):
@@ -89,7 +93,17 @@ def test_a_large_model_runs_on_a_full_disk_and_starts_warm_without_onnx(tmp_path
         command = [sys.executable, "-c", RUN, disk]
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
 
+    return start
+
+
+def test_a_large_model_starts_warm_without_onnx(start):
+    total, _ = start("free")
+    assert start("free") == start("free", "on") == [total, "False"]
+
+
+@needs_posix("limit on the size of files")
+def test_a_large_model_runs_on_a_full_disk(start, tmp_path):
     total, _ = start("full")
     assert {path.suffix for path in (tmp_path / "cache").iterdir()} == {".entry"}
     assert start("free") == [total, "True"]
-    assert start("free") == start("free", "on") == start("full") == [total, "False"]
+    assert start("full") == [total, "False"]

@@ -268,15 +268,17 @@ def test_tables_count_towards_the_bound_and_stay_while_they_are_used(cache, fold
     cache = cache._replace(maps=maps)
     stored_tables(cache, "evicted", 100)
     expected, in_use = [table_of(100).data.tobytes()], cache.load("evicted")
+    kept = folder / f"{in_use[0].name}.table" if maps and KEEPS_MAPPED_FILES else None
     for key in range(8):
         stored_tables(cache, key, 2 * key, 2 * key + 1)
         for path in folder.iterdir():
             os.utime(path, (0, path.stat().st_mtime - 10))
         assert cache.load(0) is not None
-        assert sum(path.stat().st_size for path in folder.iterdir()) <= 1 << 20
+        files = [path for path in folder.iterdir() if path != kept]
+        assert sum(path.stat().st_size for path in files) <= 1 << 20
     stored_tables(cache, "too large", *range(20, 31))
     assert [key for key in (*range(8), "too large") if cache.load(key)] == [0, 4, 5, 6, 7]
-    assert (folder / f"{in_use[0].name}.table").exists() == (maps and KEEPS_MAPPED_FILES)
+    assert (folder / f"{in_use[0].name}.table").exists() == bool(kept)
     assert contents(in_use) == expected
 
 

@@ -1,5 +1,6 @@
 import gc
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -47,7 +48,8 @@ def test_a_place_is_given_back_after_its_last_view_and_spares_its_neighbours():
     assert block.sum() == 3 * 70_001
     del view
     assert all(place.all() for place in places)
-    assert block.sum() < 2.5 * 70_001
+    if sys.platform == "linux":  # Other systems clear the pages only once they need them.
+        assert block.sum() < 2.5 * 70_001
 
 
 def test_the_digest_of_weights_covers_contents_and_no_address():

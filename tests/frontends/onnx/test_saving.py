@@ -38,10 +38,10 @@ def test_out_may_be_in_with_external_data(tmp_path):
     path = tmp_path / "m.onnx"
     onnx.save(model(), path, save_as_external_data=True, location="m.onnx.data")
     path.chmod(0o640)
-    old = (tmp_path / "m.onnx.data").read_bytes()
+    old, mode = (tmp_path / "m.onnx.data").read_bytes(), path.stat().st_mode
     lw.optimize_file(path, path, external_data=True)
     assert (tmp_path / "m.onnx.data").read_bytes() == old
-    assert path.stat().st_mode & 0o777 == 0o640
+    assert path.stat().st_mode == mode
     assert_close(reference(path, FEEDS), reference(model(), FEEDS))
     assert_close(reference(lw.optimize(path), FEEDS), reference(model(), FEEDS))
 

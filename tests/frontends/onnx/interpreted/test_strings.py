@@ -1,16 +1,19 @@
+import sys
+
 import numpy as np
 import pytest
 from onnx import TensorProto
 
 from tests.frontends.onnx.interpreted.nodes import agrees, refuses, strings
 
+LOCALE = {"win32": "en-US", "darwin": "en_US.UTF-8"}.get(sys.platform, "C.UTF-8")
 TEXTS = strings(["The cat", "the", "THE", "", "Éß x", " a  b\tc ", "a,b,,c,", "x\n", "٣", "\v"])
 
 
 @pytest.mark.parametrize("action", ["NONE", "LOWER", "UPPER"])
 @pytest.mark.parametrize("is_sensitive", [0, 1])
 def test_normalizer_keeps_accents_and_drops_only_whole_stopwords(action, is_sensitive):
-    given = {"case_change_action": action, "is_case_sensitive": is_sensitive, "locale": "C.UTF-8"}
+    given = {"case_change_action": action, "is_case_sensitive": is_sensitive, "locale": LOCALE}
     for x in (TEXTS, TEXTS[None], TEXTS[1:2]):
         agrees("StringNormalizer", x, ml=None, stopwords=["the", "cat"], **given)
 
