@@ -9,6 +9,7 @@ import loopwise as lw
 from loopwise.runtime import machine
 from loopwise.runtime.machine import Library, assemble
 from loopwise.targets.native import best_target
+from tests.support import only_windows
 
 
 def test_a_missing_symbol_is_an_error():
@@ -52,3 +53,12 @@ def test_a_frame_of_many_pages_runs_on_a_new_thread():
     library = Library(assemble(text, best_target()), ["f"])
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(ctypes.CFUNCTYPE(ctypes.c_int32)(library.addresses["f"])).result() == 7
+
+
+@only_windows
+def test_c_functions_come_from_the_library_that_python_uses():
+    ctypes.CDLL("msvcrt")  # An older one, with the same names.
+    text = "declare ptr @memcpy(ptr, ptr, i64)\ndefine ptr @f() { ret ptr @memcpy }"
+    library = Library(assemble(text, best_target()), ["f"])
+    found = ctypes.CFUNCTYPE(ctypes.c_void_p)(library.addresses["f"])()
+    assert found == ctypes.cast(ctypes.CDLL("ucrtbase").memcpy, ctypes.c_void_p).value

@@ -146,7 +146,7 @@ class Library:
         builder.add_current_process()
         for name in exports:
             builder.export_symbol(name)
-        for name, address in (imports or {}).items():
+        for name, address in {**system.c_functions(), **(imports or {})}.items():
             builder.import_symbol(name, address)
         self._tracker = locked(_lock, lambda: _link(builder), _llvmlite_lock)
         self.addresses: dict[str, int] = {name: self._tracker[name] for name in exports}

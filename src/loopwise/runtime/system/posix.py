@@ -33,6 +33,11 @@ _libc.munmap.argtypes = _RANGE
 _libc.madvise.argtypes = (*_RANGE, ctypes.c_int)
 
 
+def c_functions() -> dict[str, int]:
+    """The addresses of those that a search of the process might find in the wrong library."""
+    return {}
+
+
 def installed_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 

@@ -58,6 +58,13 @@ def _require(success: Any) -> None:
         raise ctypes.WinError(ctypes.get_last_error())
 
 
+@cache
+def c_functions() -> dict[str, int]:
+    """Any DLL may export these names, and may be unloaded. Python's own C library stays."""
+    library, names = ctypes.CDLL("ucrtbase"), ("memcmp", "memcpy", "memmove", "memset")
+    return {name: _SIZE.from_buffer(library[name]).value for name in names}
+
+
 def installed_memory() -> int:
     status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX starts with its own size.
     _require(_kernel.GlobalMemoryStatusEx(status))
