@@ -18,7 +18,7 @@ from loopwise.runtime import bridge, memory, weights
 _MODULES = [
     import_module(found.name)
     for found in pkgutil.walk_packages(loopwise.__path__, "loopwise.")
-    if not found.name.endswith("__main__")
+    if not found.name.endswith(("__main__", ".system.windows"))
 ]
 _GUARD = 64 * mmap.PAGESIZE  # Wide, because a tile's rows lie far apart.
 _CANARY = 0xFF  # As a float it is NaN, which shows if a result depends on it.
