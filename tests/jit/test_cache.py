@@ -291,6 +291,8 @@ def test_the_cache_can_be_off_or_elsewhere(tmp_path, folder, monkeypatch):
 def test_the_default_folder_is_private_and_a_home_without_room_still_works(tmp_path, monkeypatch):
     for name in ("LOOPWISE_CACHE", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
+    if os.name != "posix":  # Windows keeps the place in no variable.
+        monkeypatch.setattr("platformdirs.user_cache_dir", lambda n: f"{os.environ['HOME']}/{n}")
     (tmp_path / "file").touch()  # Even root can make no folder in it.
     (tmp_path / "read-only").mkdir(0o500)
     for home in ("file", "read-only", "home"):
@@ -298,4 +300,5 @@ def test_the_default_folder_is_private_and_a_home_without_room_still_works(tmp_p
         with warnings.catch_warnings(action="error"):
             assert_close(lw.compile(dense()).run(X), reference(dense(), X))
     (folder,) = (tmp_path / "home").rglob("loopwise")
-    assert {path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())} == {0o700, 0o600}
+    modes = {path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())}
+    assert modes == ({0o700, 0o600} if os.name == "posix" else {0o777, 0o666})
