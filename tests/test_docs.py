@@ -8,6 +8,7 @@ import pytest
 
 import loopwise as lw
 from loopwise.ops import OPERATORS
+from loopwise.targets import catalog
 from loopwise.targets.native import runnable_targets
 from tests.recurrence.cells import bodies, cell, hoisted, scan
 from tests.rewrite.checks import checked, operators
@@ -80,3 +81,10 @@ def test_the_worked_rule(extended):
     for _, body, left in extended["CASES"]:
         model = parse(f"g (float[N, 4] x) => (float[N, 4] y) {{ {body} }}")
         assert operators(checked(model, transforms=[extended["drop_negation_before_abs"]])) == left
+
+
+def test_the_worked_target_gives_an_object(tmp_path, monkeypatch):
+    exec(re.search(r"```python\n(.*?)```", (DOCS / "targets.md").read_text(), re.S)[1], names := {})
+    monkeypatch.setitem(catalog._SPELLINGS, names["RISCV"], "")
+    model = parse("g (float[9] x) => (float[9] y) { r = Round(x)  y = Tanh(r) }")
+    assert lw.export(model, tmp_path, target="riscv").object.read_bytes()[18] == 243  # EM_RISCV

@@ -48,7 +48,7 @@ def called_but_undefined(text, target):
     return set(called) - set(re.findall(r"^(\w+):", assembly, re.MULTILINE))
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", ["avx512", "avx2", "sse", "neon"])
 def test_no_type_needs_a_compilers_library(name):
     inputs = ", ".join(f"{kind}[9] x{code}" for kind, code in TYPES.items())
     results = [(kind, f"y{old}_{new}") for old in TYPES.values() for kind, new in TYPES.items()]

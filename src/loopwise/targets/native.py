@@ -1,26 +1,19 @@
 """The targets of code that runs in this process."""
 
 import os
-import sys
 from dataclasses import replace
 from functools import cache
 
 from loopwise.errors import OptionError, quoted
 from loopwise.targets import aarch64, x86
 from loopwise.targets.host import available_cores, host_caches, host_processor
-from loopwise.targets.target import ObjectFormat, Target
+from loopwise.targets.target import Target
 
-_OBJECT_FORMATS: dict[str, ObjectFormat] = {"darwin": "macho", "win32": "coff"}
 _REQUIRED = (
     (x86.AVX512, {"+avx512f", "+avx512bw", "+avx512dq", "+avx512vl"}),
     (x86.AVX2, {"+avx2", "+fma", "+f16c"}),
     (x86.SSE, {"+sse4.2"}),
 )
-
-
-def _for_this_system(target: Target) -> Target:
-    object_format = _OBJECT_FORMATS.get(sys.platform, "elf")
-    return replace(target, triple=host_processor()[0], object_format=object_format)
 
 
 def in_process(target: Target, triple: str) -> Target:

@@ -130,9 +130,9 @@ def test_a_large_frame_on_windows_needs_no_one_c_library(tmp_path, platform):
 
 
 @pytest.mark.skipif(not find_spec("ziglang"), reason="ziglang is not installed")
-@pytest.mark.parametrize(("target", "processor"), [(None, "aarch64"), ("avx2", "x86_64")])
+@pytest.mark.parametrize(("target", "processor"), [("neon", "aarch64"), ("avx2", "x86_64")])
 def test_the_example_links_for_macos(tmp_path, target, processor):
-    written = lw.export(MIXED, tmp_path, chunk=4, system="macos", target=target or "neon")
+    written = lw.export(MIXED, tmp_path, chunk=4, system="macos", target=target)
     zig = sys.executable, "-m", "ziglang", "cc", "-target", f"{processor}-macos", *STRICT[:-1]
     succeeds(*zig, written.example, written.object, "-o", tmp_path / "example")
     assert (tmp_path / "example").read_bytes().startswith(b"\xcf\xfa\xed\xfe")

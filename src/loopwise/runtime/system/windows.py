@@ -61,7 +61,7 @@ def _require(success: Any) -> None:
 @cache
 def c_functions() -> dict[str, int]:
     """Any DLL may export these names, and may be unloaded. Python's own C library stays."""
-    library, names = ctypes.CDLL("ucrtbase"), ("memcmp", "memcpy", "memmove", "memset")
+    library, names = ctypes.CDLL("ucrtbase"), ("memcpy", "memmove", "memset")
     return {name: _SIZE.from_buffer(library[name]).value for name in names}
 
 
