@@ -108,3 +108,16 @@ def test_replaced_weights_are_released_and_their_names_kept():
     optimize_graph(graph, Options())
     assert old.weights is None
     assert [tensor.name for tensor in checked(model).graph.initializer] == ["w"]
+
+
+@pytest.mark.parametrize(
+    ("attributes", "shape", "weights"),
+    [
+        ("<dilations=[3], pads=[4,1]>", (2, 4, 30), (3, 4, 3)),
+        ('<group=2, strides=[2,3], auto_pad="SAME_LOWER">', (1, 4, 9, 11), (6, 2, 3, 2)),
+    ],
+)
+def test_a_convolution_of_constants_is_folded(attributes, shape, weights):
+    text = f"g (float[1] x) => (float[] y) {{ c = Conv{attributes}(h, w, b)  y = Add(x, c) }}"
+    model = parse(text, h=noise(*shape), w=noise(*weights), b=noise(weights[0]))
+    assert operators(checked(model)) == "Add"

@@ -267,7 +267,14 @@ class FunctionWriter:
         if isinstance(address, int) or address.constant:
             fixed = address if isinstance(address, int) else address.constant
             base = self.pointer(buffer, address - fixed, element)
-            return self.code.line(f"getelementptr {element}, ptr {base}, i64 {fixed}")
+            flag = ""
+            if self.target.architecture.has_unsigned_offsets:
+                # Hidden from LLVM's rewriting of loops, which forgets that a sum cannot wrap.
+                base = self.cache.get(base) or self.remember(
+                    base, self.code.line(f"freeze ptr {base}")
+                )
+                flag = "nuw " * (fixed > 0 and dims.bounds(address - fixed)[0] >= 0)
+            return self.code.line(f"getelementptr {flag}{element}, ptr {base}, i64 {fixed}")
         key = (buffer, address, element)
         if key not in self.cache:
             depth, last = self.depth(address), self._innermost_term(address)

@@ -1,20 +1,24 @@
 """Convolution and transposed convolution. Both are contractions over a padded input."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from loopwise.graph import Dim, Node, Shape, TensorType, dims
+import numpy as np
+
+from loopwise.graph import Array, Dim, Node, Shape, TensorType, dims
 from loopwise.kernel import views
 from loopwise.kernel.builder import Builder, filled, view
 from loopwise.kernel.reductions import contract, fold
 from loopwise.kernel.scalar import Const, Scalar, sum_type
 from loopwise.kernel.tensors import Position, Tensor
 from loopwise.kernel.views import replaced
-from loopwise.ops.base import AxisLabels, Op, Tensors, Types, Undetermined, operator
+from loopwise.ops.base import Arrays, AxisLabels, Op, Tensors, Types, Undetermined, operator
 from loopwise.ops.fourier_bases import analyse, find_basis, synthesise
 from loopwise.ops.labels import mixing_all_but_batch
 from loopwise.ops.matmul import operand
 from loopwise.ops.operands import agree, require, require_shape, shape_of, unknown_shape
+from loopwise.ops.reduction import if_stable
 from loopwise.ops.rounded_products import halved, rounded_factors
 from loopwise.ops.windows import (
     SlidingWindow,
@@ -26,6 +30,8 @@ from loopwise.ops.windows import (
 )
 from loopwise.ops.winograd import convolve_by_tiles
 from loopwise.ops.words import Factors
+
+_MOST_FOLDED_WORK = 1 << 28  # Multiply-adds. NumPy takes a good part of a second for so many.
 
 
 def convolution_shapes(node: Node, weights_slot: int = 1) -> tuple[Shape, tuple[int, ...]]:
@@ -124,6 +130,29 @@ class Conv(Op):
 
     def axis_labels(self, node: Node) -> AxisLabels:
         return mixing_all_but_batch(node)
+
+    def evaluate(self, node: Node, x: Array, weights: Array, bias: Array | None = None) -> Arrays:
+        windows, shape = self.windows(node), dims.static(node.outputs[0].shape) or ()
+        batch, groups = shape[0], node.get("group")
+
+        def compute(x: Array, weights: Array, *biases: Array) -> Array:
+            padded = np.pad(
+                x, [(0, 0), (0, 0), *(dims.static((w.before, w.after)) or () for w in windows)]
+            )
+            y = np.zeros(shape, x.dtype)
+            for taps in np.ndindex(weights.shape[2:]):
+                cuts = (
+                    slice(t * w.dilation, None, w.stride)
+                    for t, w in zip(taps, windows, strict=True)
+                )
+                seen = padded[:, :, *cuts][:, :, *map(slice, shape[2:])]
+                matrices = weights[:, :, *taps].reshape(groups, -1, weights.shape[1])
+                y += (matrices @ seen.reshape(batch, groups, weights.shape[1], -1)).reshape(shape)
+            return sum((each.reshape(-1, *[1] * len(windows)) for each in biases), y)
+
+        is_quick = 0 < math.prod(shape) * weights[:1].size <= _MOST_FOLDED_WORK
+        is_quick &= all(dims.at_most(w.before + w.after, w.size) for w in windows)
+        return if_stable(compute, x, weights, *[] if bias is None else [bias]) if is_quick else None
 
     def lower(
         self, node: Node, build: Builder, x: Tensor, weights: Tensor, bias: Tensor | None = None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TypeAlias
 
-from loopwise.graph import Graph, Symbol, Value, dims
+from loopwise.graph import Dim, Graph, Symbol, Value, dims
 from loopwise.kernel.builder import Builder, view
 from loopwise.kernel.program import Program
 from loopwise.kernel.protocol import Controls, Runs, StreamProtocol
@@ -82,11 +82,7 @@ class _StreamLowering:
         if model.steady is model.general:
             self._lower(model.steady)
         else:
-            counts = [controls.is_steady, 1 - controls.is_steady]
-            if model.opening:
-                opens = dims.minimum(dims.is_equal(controls.chunks, model.first), counts[1])
-                counts = [counts[0], dims.maximum(counts[1] - opens, 0), opens]
-            for graph, count in zip(model.graphs, counts, strict=True):
+            for graph, count in self._paths():
                 with self.build.repeat("path", count):
                     self._lower(graph)
         caches = (name for name, each in zip(self.names, model.states, strict=True) if each.growth)
@@ -102,9 +98,28 @@ class _StreamLowering:
             {*caches, *(buffer.origin for buffer in self.derived.values())},
         )
 
+    def _paths(self) -> list[tuple[Graph, Dim]]:
+        """Each graph, with 1 if this run takes it. The steady one comes first, and sets layouts."""
+        model, (chunks, is_steady, frames, more, _) = self.model, self.controls
+        others: list[tuple[Graph, Dim]] = []
+        if model.running:
+            is_full = dims.is_equal(frames, model.chunk * (more + 1))
+            others.append(
+                (model.running, dims.minimum(dims.is_less(model.warmup, chunks + 1), is_full))
+            )
+        if model.opening:
+            others.append((model.opening, dims.is_equal(chunks, model.first)))
+        others = [(graph, dims.minimum(count, 1 - is_steady)) for graph, count in others]
+        rest = dims.maximum(1 - is_steady - dims.total(count for _, count in others), 0)
+        return [
+            (model.steady, is_steady),
+            (model.general, rest if others else 1 - is_steady),
+            *others,
+        ]
+
     def _lower(self, graph: Graph) -> None:
         model, build, count = self.model, self.build, len(self.states)
-        chunks = self.more + 1 if graph is model.general else 1
+        chunks = 1 if graph is model.opening else self.more + 1
         chunks = model.runs.usual if graph is model.steady else chunks
         for state in self.states:
             if isinstance(state, Past):

@@ -71,10 +71,12 @@ class ChunkModel:
     first: int = 0
     lead: int = 0  # Frames of chunk 0 that come before the input. Only a native stream has any.
     growing: "Growing | None" = None
+    running: Graph | None = None  # As `steady`, but for any number of chunks that `general` takes.
 
     @property
     def graphs(self) -> list[Graph]:
-        return [*dict.fromkeys(filter(None, (self.steady, self.general, self.opening)))]
+        paths = self.steady, self.general, self.running, self.opening
+        return [*dict.fromkeys(filter(None, paths))]
 
     @property
     def runs(self) -> Runs:

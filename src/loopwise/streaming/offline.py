@@ -120,7 +120,7 @@ class Offline:
                 f"{step} frames.\n  Use a multiple of {step}, such as {near[0]} or {near[1]}."
             )
         grain = math.lcm(step, burst)
-        if use.is_exported and chunk > step:
+        if use.is_exported and chunk > step and not use.is_frugal:
             finest = self._cut(Pace(step, self.catches_up), use)[0]
             finest = finest if chunk % grain else self._paced(finest, grain, use)
             count = chunk // finest.chunk
@@ -143,7 +143,7 @@ class Offline:
 
     def _most_at_once(self, chunks: ChunkModel, use: Use) -> int:
         most = _BLOCK_FRAMES // min(y.frames for y in chunks.outputs.values())
-        if use.is_frugal or not (self.capacity or use.is_exported):
+        if use.is_frugal or (self.is_asked and not self.capacity and not use.is_exported):
             return 1
         if self.capacity:
             return min(most, self.capacity)
@@ -163,11 +163,13 @@ class Offline:
         if not _states(one) == _states(many) == _states(steady):
             return None
         assert many.growing is not None
+        has_masks = many.runs.settled or any(n.op_type == "Edge" for n in many.general.members)
         return replace(
             one,
             general=many.general,
             steady=steady.steady,
-            warmup=max(one.warmup, many.runs.settled * (usual > 1)),
+            running=many.steady if has_masks and not self.capacity else None,
+            warmup=max(one.warmup, many.runs.settled * (usual > 1 or not self.capacity)),
             growing=many.growing._replace(runs=many.runs._replace(usual=usual)),
         )
 

@@ -296,8 +296,11 @@ def prefixed(draft: Draft, head: Value, source: Track, length: Dim) -> Track:
     count = static_sizes(head)[source.axis]
 
     def fill(span: Span) -> Value:
-        inside = span.between(span.start + count, span.stop + count)
-        return look_up(draft, head, source.axis, draft.positions(source.line, inside))
+        # Later chunks read only later frames, so a long head need not be kept whole.
+        unread = min(max(at_first(span.start) + count, 0), count - 1) if head.weights else 0
+        inside = span.between(span.start + count - unread, span.stop + count - unread)
+        rest = draft.emit.take(head, source.axis, unread, count - unread)
+        return look_up(draft, rest, source.axis, draft.positions(source.line, inside))
 
     joined = filled(draft, source, fill, None)
     return windowed(draft, joined, Window(before=count), source.type, length)

@@ -70,6 +70,7 @@ class Architecture:
     # Where LLVM calls a library to convert float16: the type in which it passes one.
     half_arguments: Mapping[ObjectFormat, str] = field(default_factory=dict)
     has_prefetch: bool = True
+    has_unsigned_offsets: bool = False  # An access adds its own offset only if that cannot wrap.
     baseline: str = ""  # The attributes of a function that any of its processors must run.
     # Where a large frame must be touched page by page, and C libraries differ on the name of the
     # function that does so: LLVM text that defines one, `@stack.probe`.
@@ -98,6 +99,9 @@ class Target:
     code_model: Literal["small", "large"] = "small"
     vector_bytes: int
     registers: int
+    loads_ahead: bool = (
+        False  # Its compiler issues all loads of a loop's body before they are used.
+    )
     converts_halves: bool = True  # One instruction widens a vector of float16.
     has_rounding: bool = True  # One instruction rounds a float to a whole number.
     has_float64: bool = True  # Otherwise the C compiler's library does that arithmetic, slowly.

@@ -17,6 +17,7 @@ _WASM32 = Architecture(
     dot_products=[DotProduct("i16*i16", 4, "llvm.wasm.dot")],
     half_arguments={"wasm": "i16"},
     has_prefetch=False,
+    has_unsigned_offsets=True,
     frame_bytes=_frame_bytes,
 )
 
@@ -28,6 +29,7 @@ WASM = Target.first_of(
     features="+simd128,+bulk-memory,+nontrapping-fptoint,+sign-ext,+mutable-globals",
     relocation="static",
     vector_bytes=16,
-    registers=14,  # Those that an engine has to spare on x86-64.
+    registers=14,  # Those that V8 has to spare on x86-64.
+    loads_ahead=True,
     converts_halves=False,
 )

@@ -72,7 +72,7 @@ def _tile_kernel(
     if vector is not None:
         widest = profile.widest
         lanes = lanes_for(profile.extents[vector], widest) if is_static[vector] else widest
-    search = _search_for(profile, is_static, vector, lanes, target.registers)
+    search = _search_for(profile, is_static, vector, lanes, target.registers, target.loads_ahead)
     running = running_axis(kernel)
     tile: Tile = {}
     reverses_on = None
@@ -151,9 +151,10 @@ class _TileSearch:
         vector: int | None,
         lanes: int,
         registers: int,
+        loads_ahead: bool,
     ) -> None:
         self.profile, self.is_static, self.vector = profile, is_static, vector
-        self.lanes, self.registers = lanes, registers
+        self.lanes, self.registers, self.loads_ahead = lanes, registers, loads_ahead
         # How many vectors or rows there are along each axis.
         self.counts = [-(-n // lanes) if i == vector else n for i, n in enumerate(profile.extents)]
         self.outside = profile.patterns_in(-1)
@@ -241,7 +242,8 @@ class _TileSearch:
         rows, across = [axis for axis in tile if axis != self.vector], self.vector or 0
         for group, operands in zip(self.profile.groups, self.operands, strict=True):
             shared = (each for each in operands if any(each.strides[axis] == 0 for axis in rows))
-            kept = sum(_registers_loaded(each, tile) * each.registers for each in shared)
+            held = operands if self.loads_ahead else shared
+            kept = sum(_registers_loaded(each, tile) * each.registers for each in held)
             kept += any(each.bits == 4 for each in operands)  # The word that holds the nibbles.
             if rows and tile.get(across, 1) > 1 and any(each.registers > 1 for each in operands):
                 # Each place takes its whole step at once, so a row's broadcasts are all held.
@@ -351,8 +353,16 @@ class _TileSearch:
             work = math.prod(tile.values()) * group.operations
             widening = sum(each.widening * _registers_loaded(each, tile) for each in operands)
             chains = math.prod(tile.values()) * group.accumulators
+            room = math.inf  # For so many steps.
+            if self.loads_ahead:
+                loaded = sum(_registers_loaded(each, tile) for each in operands)
+                room = (self.registers - chains - 1) // max(loaded, 1)
             for depth, axis in enumerate(sorted(group.axes, key=self.jump)):
                 count = self.counts[axis]
+                if count > room:
+                    unrolling[axis] = max(int(room), 1)
+                    break
+                room /= count
                 if self.is_static[axis] and (work + widening) * count <= most_work:
                     unrolling[axis] = count
                     work, widening = work * count, widening * count

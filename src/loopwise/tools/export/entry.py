@@ -160,7 +160,7 @@ def _generate(
         program = pipeline.schedule(fixed, options, target)
     else:
         if request.state:
-            chunks, initial = _steps_in_chunks(graph.clone(), request, options)
+            chunks, initial = _steps_in_chunks(graph.clone(), request, options, target)
         else:
             use = {"is_driven": True, "is_native": True, "is_exported": True}
             chunks = to_chunks(
@@ -192,7 +192,7 @@ def _native_graph(model: ModelSource, request: Request, options: Options) -> Gra
 
 
 def _steps_in_chunks(
-    step: Graph, request: Request, options: Options
+    step: Graph, request: Request, options: Options, target: Target
 ) -> tuple[ChunkModel, list[Array]]:
     """The model, and the first value of each state."""
     pairs = dict(request.state or {})
@@ -210,7 +210,8 @@ def _steps_in_chunks(
     fed = (value for value in step.inputs if value.name not in pairs)
     feeds = tuple(StepFeed(v.name, dims.static(v.shape) or (), True, None) for v in fed)
     steps = scan(step, pairs, feeds, options)
-    if (chunks := steps.in_runs(int(request.chunk or 1), options)) is None:
+    cut = steps.in_chunks if target.is_microcontroller else steps.in_runs
+    if (chunks := cut(int(request.chunk or 1), options)) is None:
         raise UnsupportedError(
             "Cannot export the model: the shapes or axes of a step depend on data, and exported "
             "code has fixed sizes.\n  Fix the inputs that decide them with --constants."
