@@ -18,6 +18,7 @@ from tests.platforms import PLATFORMS
 from tests.recurrence.cells import CELLS, cell
 from tests.rewrite.checks import feeds_for
 from tests.rewrite.random_models import random_model
+from tests.runtime.step_models import ROOM, UPDATES, cached_layers, tokens
 from tests.streaming.networks import Network as StreamingNetwork
 from tests.support import noise
 
@@ -120,6 +121,19 @@ def _steps(seed, choose):
     return Case("stream", model, runs, {"state": {"state": "next"}})
 
 
+def _caches(seed, choose):
+    """A decoder's step, whose caches grow or are written in place."""
+    update = choose.choice([name for name in UPDATES if name != "a ring"])
+    flags = {name: choose.random() < 0.3 for name in ("is_stacked", "reads_old")}
+    (model, pairs), count = cached_layers(update, **flags), choose.choice((1, 1, 2, 3))
+    runs = []
+    for steps in choose.sample(range(1, ROOM // count + 1), 2):
+        each = [tokens(count, at * count, choose.randrange(4)) for at in range(steps)]
+        runs.append({name: np.stack([step[name] for step in each]) for name in each[0]})
+        runs[-1]["x"] *= noise(steps, 1, 1, count, 1, seed=seed)
+    return Case("stream", model, runs, {"state": pairs, "capacity": choose.choice((ROOM, 300))})
+
+
 @cache
 def standard_cases():
     """ONNX's own cases that take and give ordinary tensors, and draw nothing, by operator."""
@@ -173,9 +187,10 @@ SOURCES = {
     "stream graph": (_graph_over_time, 3),
     "stream windows": (_windows, 1),
     "stream steps": (_steps, 1),
+    "stream caches": (_caches, 0.5),
 }
 _PLATFORMS = [name for name in (*PLATFORMS, "wasm", "wasm") if not PLATFORMS[name].missing]
-_EVENTFUL = {"convolutions": 0.9, "large": 0.6, "special": 0, "standard": 0}
+_EVENTFUL = {"convolutions": 0.9, "large": 0.6, "special": 0, "standard": 0, "stream caches": 0}
 
 
 def source_of(number):

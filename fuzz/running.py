@@ -120,7 +120,9 @@ def _exported(case, feeds):
         for name, x in feeds.items()
     }
     keywords = case.request | case.options | platform.keywords
-    keywords |= {} if case.request.keys() & {"hop", "state"} else {"shapes": shapes}
+    if "state" in case.request:
+        shapes = {name: shape[1:] for name, shape in shapes.items()}
+    keywords |= {} if "hop" in case.request else {"shapes": shapes}
     with TemporaryDirectory() as folder:
         written = lw.export(case.model, folder, **keywords)
         if max(written.flash_bytes or 0, written.memory_bytes) > platform.most_bytes:
@@ -166,7 +168,9 @@ def joined(parts, expected):
     """Joins each output along the axis on which the parts differ: among them, or from the whole."""
     results = {}
     for name, first in parts[0].items():
-        arrays = [part[name] for part in parts]
+        # Before its first step, a stream may not know the shape of its empty results.
+        arrays = [part[name] for part in parts if part[name].shape != (0,)] or [first]
+        first = arrays[0]
         others = [*arrays, expected.get(name, first)] if len(parts) > 1 else []
         sizes = (enumerate(zip(first.shape, x.shape, strict=False)) for x in others)
         axis = next((axis for pairs in sizes for axis, (n, m) in pairs if n != m), None)

@@ -113,6 +113,9 @@ def _others(op, dtype, rng):
     elif op in ("MatMul", "Gemm"):
         yield Case(op, [rows, np.array([[1, 2], [1, 1], [2, 1]], dtype)], {})
         yield Case(op, [_long(rng, dtype), _long(rng, dtype).T], {})
+    elif op == "Conv":
+        yield Case(op, [rows.T[None], np.array([[[1], [1], [2]]], dtype)], {"pads": [1, 2]})
+        yield Case(op, [_long(rng, dtype)[:, None], _long(rng, dtype)[:, None]], {})
     elif op == "Range":
         for numbers in ((1, 3000, 1), (0.1, 300, 0.1), (3000, -7, -3), (2**53 + 1, 2**53 + 600, 3)):
             with np.errstate(all="ignore"):

@@ -118,6 +118,9 @@ def test_replaced_weights_are_released_and_their_names_kept():
     ],
 )
 def test_a_convolution_of_constants_is_folded(attributes, shape, weights):
-    text = f"g (float[1] x) => (float[] y) {{ c = Conv{attributes}(h, w, b)  y = Add(x, c) }}"
+    sizes = ",".join("?" * len(shape))
+    text = (
+        f"g (float[1] x) => (float[{sizes}] y) {{ c = Conv{attributes}(h, w, b)  y = Add(x, c) }}"
+    )
     model = parse(text, h=noise(*shape), w=noise(*weights), b=noise(weights[0]))
     assert operators(checked(model)) == "Add"

@@ -13,7 +13,7 @@ from loopwise.graph import Array, Dim, Graph, Port, Symbol, Value, dims
 from loopwise.graph.inputs import declared_inputs
 from loopwise.graph.types import INT64
 from loopwise.jit.recipe import Recipe
-from loopwise.kernel.protocol import Output, Runs
+from loopwise.kernel.protocol import Output, RunLengths
 from loopwise.ops.emitter import Emitter
 from loopwise.options import Options
 from loopwise.pass_runner import compiling
@@ -91,7 +91,7 @@ class Scanned(NamedTuple):
             general=general,
             chunk=1,
             outputs={name: y._replace(frames=1) for name, y in whole.outputs.items()},
-            growing=Growing(Symbol("chunks"), 0, more, Runs(steps, steps)),
+            growing=Growing(Symbol("chunks"), 0, more, RunLengths(steps, steps)),
         )
 
 
@@ -150,7 +150,7 @@ def growing_chunks(
         for name, state in zip(pairs, model.states, strict=True)
     ]
     lengths = replace(model.lengths, capacity=growth.room)
-    growing = Growing(chunks, growth.room, 0, Runs())
+    growing = Growing(chunks, growth.room, 0, RunLengths())
     return replace(model, states=states, lengths=lengths, growing=growing)
 
 

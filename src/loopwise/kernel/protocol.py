@@ -23,7 +23,7 @@ class Output(NamedTuple):
         return (self.backlog + self.delay) // self.frames if self.backlog else 0
 
 
-class Runs(NamedTuple):
+class RunLengths(NamedTuple):
     """How many chunks one run of a stream's program takes."""
 
     usual: int = 1  # The steady path takes exactly so many,
@@ -56,5 +56,5 @@ class StreamProtocol(NamedTuple):
     controls: Controls
     capacity: int | None
     most_chunks: int  # That ever run, if scratch memory grows with them.
-    runs: Runs
+    runs: RunLengths
     prelude_bytes: int  # Of what is derived from the inputs without time.

@@ -8,7 +8,7 @@ from loopwise.graph.dims import Dim, Symbol, bounds, minimum
 from loopwise.graph.types import DType
 from loopwise.kernel.builder import Builder, Item, copies, view
 from loopwise.kernel.program import Loop
-from loopwise.kernel.protocol import Runs
+from loopwise.kernel.protocol import RunLengths
 from loopwise.kernel.tensors import Buffer, Load, Role, Tensor
 from loopwise.kernel.views import replaced
 
@@ -61,7 +61,7 @@ class Past(Tensor):
         shape: tuple[int, ...],
         axis: int,
         chunks: Symbol,
-        runs: Runs,
+        runs: RunLengths,
         origin: str,
     ) -> None:
         super().__init__(dtype, shape, origin)

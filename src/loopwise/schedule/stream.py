@@ -8,7 +8,7 @@ from typing import TypeAlias
 from loopwise.graph import Dim, Graph, Symbol, Value, dims
 from loopwise.kernel.builder import Builder, view
 from loopwise.kernel.program import Program
-from loopwise.kernel.protocol import Controls, Runs, StreamProtocol
+from loopwise.kernel.protocol import Controls, RunLengths, StreamProtocol
 from loopwise.kernel.scalar import as_scalar
 from loopwise.kernel.state import Carry, GrowingPast, Past
 from loopwise.kernel.tensors import Buffer, Role, Tensor
@@ -180,7 +180,7 @@ class _StreamLowering:
         )
 
 
-def _stored(chunks: Symbol, runs: Runs, state: State, name: str) -> _Stored:
+def _stored(chunks: Symbol, runs: RunLengths, state: State, name: str) -> _Stored:
     if state.axis is None:
         return Carry(state.dtype, state.shape, chunks, name)
     if state.growth:

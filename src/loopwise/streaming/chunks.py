@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from loopwise.graph import Dim, DType, Graph, Node, Port, Symbol, Value, dims
 from loopwise.graph.types import BOOL, INT64
-from loopwise.kernel.protocol import Output, Runs
+from loopwise.kernel.protocol import Output, RunLengths
 from loopwise.ops import definition
 from loopwise.ops.recurrent import Recurrent
 from loopwise.rewrite.dead_code import remove_dead_code
@@ -46,7 +46,7 @@ class Growing(NamedTuple):
     chunks: Symbol  # Those that have run.
     room: int  # No more than these ever run, if there is a cache.
     more: Dim  # `general` takes so many further chunks at once.
-    runs: Runs
+    runs: RunLengths
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,8 +79,8 @@ class ChunkModel:
         return [*dict.fromkeys(filter(None, paths))]
 
     @property
-    def runs(self) -> Runs:
-        return self.growing.runs if self.growing else Runs()
+    def runs(self) -> RunLengths:
+        return self.growing.runs if self.growing else RunLengths()
 
     @property
     def symbols(self) -> list[Symbol]:
@@ -181,7 +181,7 @@ def finish(draft: Draft, inputs: Mapping[str, int], results: Mapping[str, NewFra
         return _Path(draft, states, carries, list(pasts), path, keeps_ends).write(nodes, ports)
 
     opened = draft.first + 1 if draft.first else 0
-    runs = Runs(1, draft.pace.most_at_once, max(draft.settled, opened))
+    runs = RunLengths(1, draft.pace.most_at_once, max(draft.settled, opened))
     return ChunkModel(
         graph(_GENERAL),
         graph(_STEADY),

@@ -15,10 +15,10 @@ from loopwise.graph.types import FLOAT32, FLOAT64
 from loopwise.kernel.scalar import Scalar
 from loopwise.targets.target import Target
 
-__all__ = ["Formula", "formula_for", "fused"]
+__all__ = ["MathFormula", "formula_for", "fused"]
 
 
-class Formula(NamedTuple):
+class MathFormula(NamedTuple):
     """If `usual` does not hold everywhere, `general` takes over outside its `domain`."""
 
     usual: Callable[..., Scalar] | None = None
@@ -38,22 +38,26 @@ _LAGS = {"sin": 0, "cos": 0.5}
 _ROUNDINGS = {"round": rounding.nearest, "floor": rounding.floor, "ceil": rounding.ceil}
 
 
-def formula_for(op: str, dtype: DType, target: Target) -> Formula | None:
+def formula_for(op: str, dtype: DType, target: Target) -> MathFormula | None:
     """None if `target` has an instruction for the primitive `op` on floats of `dtype`."""
     widest = FLOAT64 if target.has_float64 else FLOAT32
     if op in _EVERYWHERE:
-        return Formula(_EVERYWHERE[op])
+        return MathFormula(_EVERYWHERE[op])
     if op in _LAGS:
         wide = max(dtype, widest)
-        return Formula(
+        return MathFormula(
             partial(angles.near_wave, lag=_LAGS[op], wide=wide),
             partial(angles.is_near, wide=wide),
             partial(angles.far_wave, lag=_LAGS[op]),
         )
     if op == "pow":
-        return Formula(powers.in_float64) if dtype < widest else Formula(general=powers.in_pairs)
+        return (
+            MathFormula(powers.in_float64)
+            if dtype < widest
+            else MathFormula(general=powers.in_two_floats)
+        )
     if op == "sqrt" and dtype > widest:
-        return Formula(powers.root)
+        return MathFormula(powers.root)
     if op in _ROUNDINGS and (dtype > widest or not target.has_rounding):
-        return Formula(_ROUNDINGS[op])
+        return MathFormula(_ROUNDINGS[op])
     return None

@@ -71,23 +71,43 @@ def decay(x: Scalar, gradual: Scalar | None = None) -> Scalar:
     return result * 2.0**-lift if lift else result
 
 
+def _pade(rest: Scalar, scale: float) -> tuple[Scalar, Scalar]:
+    """`even` and `odd`, such that `exp(scale * rest)` is `(even + odd) / (even - odd)` in float32.
+
+    `odd` still lacks a factor of `rest`. A formula that divides anyway gets this quotient for free,
+    which shortens the wait for it in a recurrence.
+    """
+    square = rest * rest
+    return fma(square, scale**2 / 10, 1), fma(square, scale**3 / 120, scale / 2)
+
+
 def sigmoid(x: Scalar, gradual: Scalar | None = None) -> Scalar:
     """The logistic function. Unless it is `gradual`, most denormal results become zero."""
     if x.dtype != FLOAT32:
         return 1 / (1 + exp(-x))
-    lift = _lift(gradual)
-    low, high = (limit + lift * math.log(2) for limit in (-87, 89))
-    fraction, biased = _reduce(clamp(-x, low, high), -lift)
-    unit = 2.0**-lift
-    return unit / fma(fraction + 1, power_of_two(biased), unit)
+    lift, own, (high, low) = _lift(gradual), FORMATS[FLOAT32], _LN2_TERMS[FLOAT32]
+    x = clamp(x, *(limit - lift * math.log(2) for limit in (-89, 87)))
+    rounder = own.whole + own.bias - lift
+    shifted = fma(x, -1 / math.log(2), rounder)
+    whole = shifted - rounder
+    rest = fma(whole, low, fma(whole, high, x))
+    even, odd = _pade(rest, 1)
+    above, below = fma(rest, odd, even), fma(-rest, odd, even)
+    above = above * 2.0**-lift if lift else above
+    return above / fma(below, power_of_two(shifted.bits_as(INT32)), above)
 
 
 def tanh(x: Scalar) -> Scalar:
     """`expm1(2x) / (expm1(2x) + 2)`, which loses nothing near zero."""
-    magnitude = minimum(abs(x), 2.5 * x.dtype.itemsize)
-    fraction, biased = _reduce(magnitude + magnitude)
-    scale = power_of_two(biased)
-    return copysign(fma(fraction, scale, scale - 1) / fma(fraction, scale, scale + 1), x)
+    if x.dtype != FLOAT32:
+        grown = expm1(2 * minimum(abs(x), 20))
+        return copysign(grown / (grown + 2), x)
+    x, rounder = clamp(x, -10, 10), FORMATS[FLOAT32].whole + FORMATS[FLOAT32].bias
+    shifted = fma(x, 2 / math.log(2), rounder)
+    rest = fma(shifted - rounder, -math.log(2) / 2, x)
+    (even, odd), scale = _pade(rest, 2), power_of_two(shifted.bits_as(INT32))
+    less, more, odd = 1 - scale, 1 + scale, odd * rest
+    return fma(more, odd, -(less * even)) / fma(-less, odd, more * even)
 
 
 def _hyperbolic(x: Scalar, is_odd: bool) -> Scalar:

@@ -13,7 +13,7 @@ PI = Fraction(0x3243F6A8885A308D313198A2E03707344A4093822, 2**160)
 LN2 = Fraction(0xB17217F7D1CF79ABC9E3B39803F2F6AF40F34326, 2**160)
 
 
-class Format(NamedTuple):
+class FloatFormat(NamedTuple):
     """The coefficients are weighted minimax fits, lowest power first."""
 
     bits: DType  # An integer of the same width.
@@ -39,7 +39,7 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    FLOAT32: Format(
+    FLOAT32: FloatFormat(
         INT32,
         23,
         127,
@@ -63,7 +63,7 @@ FORMATS = {
             *(-0.0755221164, 0.0432118265, -0.016367905, 0.00292068604),
         ),
     ),
-    FLOAT64: Format(
+    FLOAT64: FloatFormat(
         INT64,
         52,
         1023,

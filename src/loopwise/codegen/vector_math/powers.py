@@ -28,45 +28,47 @@ _LEADING_TERMS = 5  # The rounding of later ones is too small to matter.
 
 
 @dataclass(frozen=True, slots=True)
-class _Pair:
+class _TwoFloats:
     """A number as a float, and what that lacks."""
 
     high: Scalar
     low: Scalar
 
     @staticmethod
-    def of(number: Scalar | Fraction, dtype: DType) -> _Pair:
+    def of(number: Scalar | Fraction, dtype: DType) -> _TwoFloats:
         if isinstance(number, Scalar):
-            return _Pair(number, Const(0, dtype))
+            return _TwoFloats(number, Const(0, dtype))
         high = Const(float(number), dtype)
-        return _Pair(high, Const(float(number - Fraction(high.value)), dtype))
+        return _TwoFloats(high, Const(float(number - Fraction(high.value)), dtype))
 
     @staticmethod
-    def ordered(large: Scalar, small: Scalar) -> _Pair:
+    def ordered(large: Scalar, small: Scalar) -> _TwoFloats:
         total = large + small
-        return _Pair(total, small - (total - large))
+        return _TwoFloats(total, small - (total - large))
 
     def to(self, dtype: DType) -> Scalar:
         return self.high.to(dtype)
 
-    def __add__(self, other: _Pair) -> _Pair:
+    def __add__(self, other: _TwoFloats) -> _TwoFloats:
         total = self.high + other.high
         taken = total - self.high
         lost = (self.high - (total - taken)) + (other.high - taken)
-        return _Pair.ordered(total, lost + (self.low + other.low))
+        return _TwoFloats.ordered(total, lost + (self.low + other.low))
 
-    def __sub__(self, other: _Pair) -> _Pair:
-        return self + _Pair(-other.high, -other.low)
+    def __sub__(self, other: _TwoFloats) -> _TwoFloats:
+        return self + _TwoFloats(-other.high, -other.low)
 
-    def __mul__(self, other: _Pair) -> _Pair:
+    def __mul__(self, other: _TwoFloats) -> _TwoFloats:
         product, (a, b), (c, d) = self.high * other.high, _halves(self.high), _halves(other.high)
         lost = fma(b, d, fma(b, c, fma(a, d, fma(a, c, -product))))
-        return _Pair.ordered(product, fma(self.high, other.low, fma(self.low, other.high, lost)))
+        return _TwoFloats.ordered(
+            product, fma(self.high, other.low, fma(self.low, other.high, lost))
+        )
 
-    def __truediv__(self, other: _Pair) -> _Pair:
+    def __truediv__(self, other: _TwoFloats) -> _TwoFloats:
         first = self.high / other.high
-        rest = self - other * _Pair.of(first, first.dtype)
-        return _Pair.ordered(first, rest.high / other.high)
+        rest = self - other * _TwoFloats.of(first, first.dtype)
+        return _TwoFloats.ordered(first, rest.high / other.high)
 
 
 def _halves(x: Scalar) -> tuple[Scalar, Scalar]:
@@ -76,16 +78,18 @@ def _halves(x: Scalar) -> tuple[Scalar, Scalar]:
     return top, x - top
 
 
-Wide = TypeVar("Wide", Scalar, _Pair)
+Wide = TypeVar("Wide", Scalar, _TwoFloats)
 
 
 def _series(x: Wide, coefficients: Sequence[Fraction]) -> Wide:
     if isinstance(x, Scalar):
         return polynomial(x, list(map(float, coefficients)))
     dtype = x.high.dtype
-    result = _Pair.of(polynomial(x.high, list(map(float, coefficients[_LEADING_TERMS:]))), dtype)
+    result = _TwoFloats.of(
+        polynomial(x.high, list(map(float, coefficients[_LEADING_TERMS:]))), dtype
+    )
     for term in reversed(coefficients[:_LEADING_TERMS]):
-        result = result * x + _Pair.of(term, dtype)
+        result = result * x + _TwoFloats.of(term, dtype)
     return result
 
 
@@ -124,8 +128,8 @@ def in_float64(base: Scalar, exponent: Scalar) -> Scalar:
     return _power(base, exponent, wide)
 
 
-def in_pairs(base: Scalar, exponent: Scalar) -> Scalar:
-    return _power(base, exponent, lambda x: _Pair.of(x, base.dtype))
+def in_two_floats(base: Scalar, exponent: Scalar) -> Scalar:
+    return _power(base, exponent, lambda x: _TwoFloats.of(x, base.dtype))
 
 
 def root(x: Scalar) -> Scalar:

@@ -16,7 +16,7 @@ from loopwise.targets.target import NEAR_STRIDE, Target
 
 # Instructions for each primitive that needs more than one.
 _INSTRUCTIONS = {"div": 10, "rem": 40, "sqrt": 12, "exp": 18, "log": 24, "erf": 36, "pow": 80}
-_INSTRUCTIONS |= {"tanh": 26, "sigmoid": 22, "select": 1, "bitcast": 0}
+_INSTRUCTIONS |= {"tanh": 22, "sigmoid": 18, "select": 1, "bitcast": 0}
 _INSTRUCTIONS |= {"sin": 24, "cos": 24, "atan": 26, "decay": 14, "pair": 3, "short": 2}
 _INSTRUCTIONS |= {"log1p": 42, "expm1": 18}
 _QUAD_PRODUCTS = frozenset({"u8*i8", "i8*i8", "short"})

@@ -2,17 +2,17 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
 from loopwise.codegen.program import ModuleGenerator
 from loopwise.errors import UnsupportedError
-from loopwise.runtime.machine import assemble, optimized, target_machine
+from loopwise.runtime.machine import optimized, target_machine
 from loopwise.runtime.memory import Array
-from loopwise.targets.target import ALIGNMENT, Target
+from loopwise.targets.target import ALIGNMENT
 from loopwise.tools.export.calls import public_functions
 from loopwise.tools.export.interface import Interface
 from loopwise.tools.export.text import STAMP, llvm_bytes
@@ -20,6 +20,7 @@ from loopwise.tools.export.wasm import linked, with_exports
 
 _MOST_WEIGHT_BYTES = 2_000_000_000  # Code reaches its data by signed 32-bit distances.
 _LIBRARY_STACK = 128  # For `memcpy`, `memset` and a compiler's arithmetic, which call no further.
+_GLUE = r"(define internal \w+ @(?:(?:export|mode)\.\w+|\w+\.(?:private|body))\([^{]*\)) \S+ \{"
 _FUNCTION = re.compile(r"^(\w[\w.]*):\n(.*?)^(?:\.Lfunc_end|\tend_function)", re.DOTALL | re.M)
 
 
@@ -48,12 +49,16 @@ def object_file(
     room = f"""@export.weights = private constant <{{ {known}, {zeros} }}>
         <{{ {llvm_bytes(mark)}, {zeros} zeroinitializer }}>, align {ALIGNMENT}"""
     text = "\n".join([kernels, room, public_functions(interface, generator, initial, tag)])
-    stack = _stack_bytes(text, target)
+    if target.object_format == "wasm":
+        text = with_exports(text, interface.prefix)
+    machine = target_machine(target)
+    stack = None
+    if frame_bytes := target.architecture.frame_bytes:
+        stack = _stack_bytes(machine.emit_assembly(_module(text, interface, machine)), frame_bytes)
+    code: bytes = machine.emit_object(_module(text, interface, machine))
     if target.object_format == "wasm":
         assert stack is not None
-        code = linked(assemble(with_exports(text, interface.prefix), target), stack, tag)
-    else:
-        code = assemble(text, target)
+        code = linked(code, stack, tag)
     if target.is_microcontroller:  # No other object there has this note, so GNU ld would warn.
         code = code.replace(b".note.GNU-stack", b".note.any-stack")
     start = code.index(mark) + slack
@@ -67,13 +72,21 @@ def _flash_bytes(code: bytes) -> int:
     return sum(each.size() for each in sections if (each.name() or b"").startswith(loaded))
 
 
-def _stack_bytes(text: str, target: Target) -> int | None:
+def _module(text: str, interface: Interface, machine: Any) -> Any:
+    """Each public function takes in all that it calls but kernels, so that its checks fold away."""
+    module = optimized(re.sub(_GLUE, r"\1 alwaysinline #1 {", text), machine)
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
+    inliner, tidier = llvm.create_new_module_pass_manager(), builder.getFunctionPassManager()
+    inliner.add_always_inliner_pass()
+    inliner.run(module, builder)
+    for function in module.functions:
+        if function.name.startswith(f"{interface.prefix}_"):
+            tidier.run(function, builder)
+    return module
+
+
+def _stack_bytes(assembly: str, frame_bytes: Callable[[str], int]) -> int:
     """The most that any call takes. No function calls itself, or has a frame of open size."""
-    frame_bytes = target.architecture.frame_bytes
-    if frame_bytes is None:
-        return None
-    machine = target_machine(target)
-    assembly = machine.emit_assembly(optimized(text, machine))
     bodies = dict(_FUNCTION.findall(assembly))
 
     @cache
