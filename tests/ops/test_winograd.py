@@ -29,6 +29,9 @@ def convolution_model(shape, weights, tail="Identity(a)", **attributes):
         ((3, 7), {0: (3, 3), 1: (4, 4)}, {"pads": [1, 3, 1, 3], "dilations": [2, 1]}),
         ((4, 3), {1: (4, 3)}, {"pads": [2, 1, 0, 1], "strides": [3, 1], "dilations": [2, 1]}),
         ((3, 2), {0: (4, 3)}, {"strides": [1, 2]}),
+        ((17,), {0: (4, 5)}, {"pads": [8, 8], "strides": [4]}),
+        ((13,), {0: (3, 3)}, {"pads": [2, 0], "strides": [2]}),
+        ((4, 5), {0: (3, 2), 1: (4, 2)}, {"pads": [1, 2, 1, 0], "strides": [2, 3]}),
     ],
 )
 def test_each_kind_of_tile_at_fixed_and_run_time_lengths(kernel, tiles, attributes, monkeypatch):
@@ -67,6 +70,16 @@ def test_it_rounds_little_worse_than_adding_term_by_term(depth, taps):
     model = convolution_model(x.shape, w)
     assert program_of(model).weight_bytes > w.nbytes
     assert (lw.compile(model).run({"x": x})["y"] - exact).std() < 1.5 * (sum(terms) - exact).std()
+
+
+@pytest.mark.parametrize("outside", [np.nan, 1e9])
+def test_a_strided_window_ignores_the_taps_that_fill_up_its_phases(outside):
+    x, w = noise(1, 32, 2000), noise(32, 32, 17)
+    model = convolution_model(x.shape, w, strides=[4])
+    assert program_of(model).weight_bytes > w.nbytes
+    expected = reference(model, {"x": x})["y"][..., :101]
+    x[..., 417:420] = outside  # Just past the window of output 100.
+    assert_close({"y": lw.compile(model).run({"x": x})["y"][..., :101]}, {"y": expected})
 
 
 def own_terms(x, w, pads):

@@ -3,7 +3,8 @@
 A tile of `m` outputs under `r` taps takes `m + r - 1` products for each pair of channels in place
 of `m * r`. Inputs and weights are evaluated as polynomials at that many points, multiplied point by
 point, and interpolated back. A longer filter is cut into groups of `m` taps: each group then meets
-the same transformed tiles as the one before, one tile further on.
+the same transformed tiles as the one before, one tile further on. Under a stride, each phase of
+the input meets its own taps in the same way.
 
 A tile whose inputs differ too much for that is summed the plain way: see `winograd_safety`.
 `winograd_plan` chooses the convolutions and their tiles.
@@ -88,19 +89,26 @@ def _combined(rows: Sequence[_Row], term: Callable[[Position], Scalar]) -> Scala
     return row.times([column(index) for index in range(row.length)])
 
 
-def _transformed_weights(weights: Array, tiles: Tiles) -> Buffer:
+def _transformed_weights(weights: Array, tiles: Tiles, strides: Sequence[int]) -> Buffer:
     """[point, ..., filter, channel, tap or group, ...]"""
     for done, (axis, tile) in enumerate(reversed(tiles.items())):
         along = done + 2 + axis
         taps = np.moveaxis(weights, along, 0)
-        taps = np.pad(taps, [(0, -len(taps) % tile.taps)] + [(0, 0)] * (taps.ndim - 1))
-        groups = taps.reshape(-1, tile.taps, *taps.shape[1:])
+        stride, others = strides[axis], taps.shape[1:]
+        taps = np.pad(taps, [(0, -len(taps) % (tile.taps * stride))] + [(0, 0)] * len(others))
+        groups = taps.reshape(-1, tile.taps, stride, *others)
         points = np.tensordot(_transforms(tile)[1].astype(FLOAT32), groups, (1, 1))
+        points = points.reshape(tile.points, -1, *others)
         weights = np.moveaxis(points, 1, along + 1)
     table = transient_zeros(weights.shape, FLOAT32)
     table[...] = weights
     release_sources()
     return Buffer.constant(table)
+
+
+def group_count(window: SlidingWindow, tile: AxisTile | None) -> int:
+    """The products along this axis for each point and channel."""
+    return -(-window.taps // (tile.taps * window.stride)) * window.stride if tile else window.taps
 
 
 class _Axis:
@@ -109,15 +117,19 @@ class _Axis:
     def __init__(self, window: SlidingWindow, tile: AxisTile | None) -> None:
         self.size, taps = tile or (1, 1)
         self.window, self.gap = window, window.dilation if tile else 1
-        self.groups = -(-window.taps // taps)
+        self.phases = window.stride if tile else 1  # A tile with a stride has no dilation.
+        self.groups = group_count(window, tile)
         self.places = dims.ceil_div(window.outputs, self.size * self.gap) * self.gap
         lead = (self.groups - 1) * window.dilation
         self.inputs = (self.places - 1) * window.stride + lead + 1  # Places that are read.
         self.length = self.source(self.inputs - 1, self.size + taps - 2) + 1  # Of the padded input.
-        self.span = self.size - 1 + self.groups * taps  # The inputs that one tile mixes.
+        self.span = (
+            self.size - 1
+        ) * self.phases + self.groups * taps  # The inputs that one tile mixes.
 
     def source(self, place: Dim, offset: Dim) -> Dim:
-        return place // self.gap * self.gap * (self.size - 1) + place + offset * self.gap
+        gap = self.gap * self.phases
+        return place // gap * gap * (self.size - 1) + place + offset * gap
 
     def mixed(self, place: Dim, step: Dim) -> Dim:
         """Where in the padded input one of the `span` inputs of a place lies."""
@@ -140,7 +152,7 @@ def convolve_by_tiles(
         (a.window.before, dims.maximum(a.length - a.window.before - a.window.size, 0)) for a in axes
     ]
     padded = views.pad(build, x, [(0, 0), (0, 0), *margins], Const(0, x.dtype))
-    filters = _transformed_weights(table, tiles)
+    filters = _transformed_weights(table, tiles, [window.stride for window in windows])
     points, count = filters.shape[: len(tiles)], len(tiles)
     places = tuple(a.places for a in axes)
 
@@ -177,7 +189,9 @@ def convolve_by_tiles(
 
     def plain_factors(at: Position, k: Position) -> tuple[Scalar, Scalar]:
         rows, (batch, channel, *place) = dict(zip(tiles, at, strict=False)), at[count:]
-        steps = tuple(rows.get(axis, 0) + tap for axis, tap in enumerate(k[:-1]))
+        steps = tuple(
+            rows.get(axis, 0) * axes[axis].phases + tap for axis, tap in enumerate(k[:-1])
+        )
         source = padded[batch, k[-1], *mixed(tuple(place), steps)]
         return source, weights[channel, k[-1], *k[:-1]]
 

@@ -17,7 +17,7 @@ from loopwise.ops.base import Undetermined, definition
 from loopwise.ops.convolution import Conv, convolution_shapes
 from loopwise.ops.decisions import decisive_values
 from loopwise.ops.windows import SlidingWindow
-from loopwise.ops.winograd import POINTS
+from loopwise.ops.winograd import POINTS, group_count
 from loopwise.targets.target import Target
 
 _BUDGET = 96 << 20  # Bytes, for all transformed weights.
@@ -105,7 +105,7 @@ class _Candidate:
     def _weight_count(self, tiles: Tiles) -> int:
         count = self.filters * self.depth * math.prod(tile.points for tile in tiles.values())
         for axis, window in enumerate(self.windows):
-            count *= -(-len(window.live_taps) // (tiles[axis].taps if axis in tiles else 1))
+            count *= group_count(window, tiles[axis]) if axis in tiles else len(window.live_taps)
         return count
 
     def _cost(self, tiles: Tiles) -> float:
@@ -125,7 +125,8 @@ class _Candidate:
         if not tiles:
             return total / _LEAST_GAIN / self.plain_speed
         # Tiles that hang over the end take a further pass.
-        elements = points * places * (depth + filters * (1 if is_whole else 1.5))
+        phases = math.prod(self.windows[axis].stride for axis in tiles)
+        elements = points * places * (depth * phases + filters * (1 if is_whole else 1.5))
         total += elements * next(price for most, price in _TRANSFORM if elements <= most * cached)
         positions = self.batch * math.prod(typical(window.size) for window in self.windows)
         total += _CHECK[0] + positions * (_CHECK[1] + depth * _CHECK[2])
@@ -134,8 +135,9 @@ class _Candidate:
 
 
 def _tiles_for(window: SlidingWindow) -> Iterator[AxisTile]:
-    if window.stride == 1 and len(window.live_taps) == window.taps > 1:
+    most = -(-window.taps // window.stride)  # Those of one phase.
+    if 1 in (window.stride, window.dilation) and len(window.live_taps) == window.taps and most > 1:
         for outputs in (4, 3, 2):
-            for taps in dict.fromkeys((window.taps, outputs)):
-                if taps <= window.taps and (tile := AxisTile(outputs, taps)).points in POINTS:
+            for taps in dict.fromkeys((most, outputs)):
+                if taps <= most and (tile := AxisTile(outputs, taps)).points in POINTS:
                     yield tile

@@ -6,6 +6,7 @@ from loopwise.rewrite.rule import Rule
 from loopwise.rewrite.rules import (
     arithmetic,
     attention,
+    convolutions,
     layout,
     linear,
     no_ops,
@@ -19,4 +20,4 @@ def _rules_of(*modules: ModuleType) -> tuple[Rule, ...]:
 
 
 BUILT_IN = _rules_of(no_ops, layout, slicing, recognition, arithmetic, linear)
-NATIVE_ONLY = _rules_of(attention)  # They would make a file worse.
+NATIVE_ONLY = _rules_of(attention, convolutions)  # They would make a file worse.

@@ -68,7 +68,7 @@ def _is_round(weights: Array) -> bool:
         return not any((part * _ROUND_STEPS % 1).any() for part in (weights.flat[:64], weights))
 
 
-def _may_cancel(bias: Array, expected: float = 1) -> bool:
+def may_cancel(bias: Array, expected: float = 1) -> bool:
     """Whether a bias is so large that its rounding shows in a result of the `expected` size."""
     rounding = abs(bias).max(initial=0) * np.finfo(bias.dtype).eps
     return not rounding <= _GREATEST_ROUNDING * max(expected, 1)
@@ -120,7 +120,7 @@ def _absorb(
         total.ndim > 1 and total.nbytes > bias.nbytes + FILE_GROWTH
     ):
         return None
-    if (old or scale is not None) and _may_cancel(total, expected):
+    if (old or scale is not None) and may_cancel(total, expected):
         return None
     return like(linear, linear.input(0), weights, total, *linear.inputs[3:], beta=None)
 
@@ -162,7 +162,7 @@ def fold_batch_norm(node: Node, linear: Node) -> Term | None:
         return None
     with np.errstate(over="ignore"):
         addend = shift.astype(weights.dtype)
-    return None if _may_cancel(addend, expected) else op.Gemm(linear.input(0), weights, addend)
+    return None if may_cancel(addend, expected) else op.Gemm(linear.input(0), weights, addend)
 
 
 @rule(

@@ -28,6 +28,7 @@ from loopwise.targets.target import CHAINS, NEAR_STRIDE, Caches, Target
 
 _UNROLLED_WORK = 96  # The most multiply-adds worth writing out to save a loop.
 _SHORT_FOLD = 16  # The operations in a tile, beside which its loop costs next to nothing.
+_LONGEST_WAIT = 80  # Cycles.
 _FAR_STORE = 8  # Cycles for each line that a transposed store fills a part of.
 _WIDENING_SHARE = 1 / 3  # Of a multiply-add. Many processors widen in other pipelines.
 _HALF_EMPTY = 2  # Cycles to discourage an odd count of 4-bit vectors, which wastes bytes.
@@ -253,7 +254,8 @@ class _TileSearch:
         return True
 
     def _tile_cost(self, tile: Tile) -> float:
-        size, cost = math.prod(tile.values()), 10.0
+        # Long formulas after the sums are a chain that the next tile overlaps only in part.
+        size, cost = math.prod(tile.values()), 10.0 + min(self.profile.operations, _LONGEST_WAIT)
         for pattern in self.outside:
             # Accesses across the lanes are cheap only if the tile has rows to transpose.
             rows = row_axis(self.profile, pattern)
