@@ -257,6 +257,10 @@ def _leaves_open(node, operands, results):
     if node.op_type == "Cast" and floats and results[0].dtype.kind in "iu":
         limits, x = np.iinfo(results[0].dtype), np.trunc(np.float64(operands[0]))
         return not ((x >= limits.min) & (x < limits.max + 1.0)).all()
+    if node.op_type == "Cast" and floats and results[0].dtype == bool:
+        sizes = abs(operands[0][np.isfinite(operands[0])])
+        if ((sizes > 0) & (sizes < 1e-7 * sizes.max(initial=0))).any():
+            return True  # What is left where terms cancel. Another order of the sum may leave 0.
     if node.op_type == "ReduceLogSumExp" and not floats:
         return True  # The standard truncates the result, and ONNX Runtime its parts.
     if node.op_type.startswith(_THROUGH_FLOATS) and not floats:

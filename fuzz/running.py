@@ -1,7 +1,9 @@
 """The results of a case: from loopwise, and from a reference."""
 
+import math
 import os
 import random
+import re
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from tempfile import TemporaryDirectory
@@ -17,7 +19,7 @@ from loopwise.schedule.fusion import blocking, inlining
 from loopwise.schedule.tiling import reuse, sharing, widening
 from loopwise.targets import native
 from loopwise.targets.target import TYPICAL_CACHES
-from tests.platforms import PLATFORMS, Refused, results
+from tests.platforms import PLATFORMS, Refused, results, tensors
 from tests.streaming.driver import Streamed
 from tests.support import reference
 
@@ -125,13 +127,17 @@ def _exported(case, feeds):
     keywords |= {} if "hop" in case.request else {"shapes": shapes}
     with TemporaryDirectory() as folder:
         written = lw.export(case.model, folder, **keywords)
-        if max(written.flash_bytes or 0, written.memory_bytes) > platform.most_bytes:
+        if (written.flash_bytes or 0) > platform.most_bytes:
             raise lw.UnsupportedError("It does not fit the board.")
+        ports = *tensors(written, "in"), *tensors(written, "out")
+        if any(axis is not None and not math.prod(shape) for _, _, shape, axis in ports):
+            raise lw.UnsupportedError("The example's files cannot count empty frames.")
         try:
             with uncapped_memory():  # Node and the emulators reserve far more than they use.
                 return results(written, platform, feeds)
         except Refused as error:
-            kind = lw.UnsupportedError if "exact only for" in str(error) else lw.FeedError
+            is_stated = re.search("exact only for|not enough memory", str(error))
+            kind = lw.UnsupportedError if is_stated else lw.FeedError
             raise kind(str(error)) from None
 
 
