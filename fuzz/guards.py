@@ -42,7 +42,10 @@ class Guards:
     def block(self, size, slack=0, alignment=1, fill=None, is_writable=True):
         used = size + -size % alignment + 2 * slack
         length = used + -used % mmap.PAGESIZE
-        mapping = np.frombuffer(mmap.mmap(-1, length + 2 * _GUARD, mmap.MAP_PRIVATE), np.uint8)
+        try:
+            mapping = np.frombuffer(mmap.mmap(-1, length + 2 * _GUARD, mmap.MAP_PRIVATE), np.uint8)
+        except OSError:  # As the allocator that this stands for would.
+            raise MemoryError from None
         pages = mapping[_GUARD : _GUARD + length]
         start = slack + self.random.choice((0, length - used, length - used))
         pages[:] = _CANARY

@@ -127,7 +127,7 @@ def _exported(case, feeds):
     keywords |= {} if "hop" in case.request else {"shapes": shapes}
     with TemporaryDirectory() as folder:
         written = lw.export(case.model, folder, **keywords)
-        if (written.flash_bytes or 0) > platform.most_bytes:
+        if not platform.holds(written):
             raise lw.UnsupportedError("It does not fit the board.")
         ports = *tensors(written, "in"), *tensors(written, "out")
         if any(axis is not None and not math.prod(shape) for _, _, shape, axis in ports):

@@ -29,6 +29,9 @@ class Platform(NamedTuple):
     def keywords(self):
         return {"target": self.target, "system": self.system}
 
+    def holds(self, written):
+        return max(written.flash_bytes or 0, written.memory_bytes) <= self.most_bytes
+
     @property
     def missing(self):
         return [each for each in self.compiler[:1] + self.emulator[:1] if not shutil.which(each)]

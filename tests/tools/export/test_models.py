@@ -282,3 +282,10 @@ def test_the_command(tmp_path):
     result = CliRunner().invoke(app, ["export", str(path), *flags])
     assert result.exit_code == 0 and "my_net_2.o" in result.output
     succeeds("sh", "-c", "cc example.c *.o -lm && ./a.out", cwd=out)
+
+
+def test_a_standard_function_whose_body_is_of_a_later_opset(tmp_path):
+    model = parse("g (float[9] x) => (float[9] y) { y = Shrink<bias=1.0>(x) }", opset=11)
+    feeds, outputs = {"x": noise(9)}, {"y": np.empty(9, np.float32)}
+    assert Instance(lw.export(model, tmp_path))("run", feeds["x"], outputs["y"]) == 0
+    assert_close(outputs, reference(model, feeds))

@@ -179,7 +179,7 @@ def published():
 @pytest.mark.parametrize(("path", "feeds", "keywords"), list(published()))
 def test_a_published_model(tmp_path, platform, path, feeds, keywords):
     written = lw.export(path, tmp_path, **keywords, **platform.keywords)
-    if (written.flash_bytes or 0) > platform.most_bytes:
+    if not platform.holds(written):
         pytest.skip("it does not fit the board")
     constants = {name: np.array(value) for name, value in keywords.get("constants", {}).items()}
     assert_close(results(written, platform, feeds), reference(path, feeds | constants))

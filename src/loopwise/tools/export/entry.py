@@ -115,14 +115,16 @@ def export(
     names = [f"{prefix}.wasm", *web_names(prefix)] if is_web else _c_names(prefix, folder)
     require_room(folder, names)
 
-    graph, options = _native_graph(model, request, options), options.applied()
+    source, options = pipeline.load(model, options), options.applied()
+    source = pipeline.without_defaults(source, request.time or (), request.state or ())
+    graph = _native_graph(source, request, options)
     generator, chunks, initial = _generate(graph, request, options, processor)
     interface = describe(prefix, generator, chunks, options.seed or 0)
     code = object_file(interface, generator, initial)
     if is_web:
         texts = web_files(interface, code.tag)
     else:
-        vector = make_vector(graph, request, options, interface)
+        vector = make_vector(source, request, options, interface)
         texts = [header(interface), example(interface, vector), cmake_lists(interface)]
     contents: list[Sequence[bytes | memoryview]] = [code.parts, *([t.encode()] for t in texts)]
     write_folder(folder, dict(zip(names, contents, strict=False)))
@@ -181,14 +183,13 @@ def _keeping_denormals(target: Target, may_flush: Callable[[], bool]) -> Target:
     return replace(target, features=target.exact_features, registers=8)
 
 
-def _native_graph(model: ModelSource, request: Request, options: Options) -> Graph:
+def _native_graph(source: Graph, request: Request, options: Options) -> Graph:
     try:
-        graph = pipeline.prepare(model, options, for_stream=request != Request())
+        return pipeline.prepare(source, options, for_stream=request != Request())
     except NeedsReference as error:
         raise UnsupportedError(
             f"Cannot export a model that needs Python to run.\n{error}"
         ) from None
-    return pipeline.without_defaults(graph, request.time or (), request.state or ())
 
 
 def _steps_in_chunks(

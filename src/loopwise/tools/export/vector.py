@@ -13,6 +13,7 @@ from loopwise.jit.model import compile
 from loopwise.jit.streaming import stream
 from loopwise.ops.block_products import ALLOWS_BYTES
 from loopwise.options import Options
+from loopwise.rewrite.opsets import inline_own_functions
 from loopwise.runtime.feeds import Input
 from loopwise.streaming import ChunkModel, Request
 from loopwise.tools.check.comparison import promised_bound
@@ -30,7 +31,11 @@ _FEWEST_WEIGHTS = 8  # Smaller constants may decide shapes.
 
 
 def make_vector(graph: Graph, request: Request, options: Options, interface: Interface) -> Vector:
-    """`graph` has had the options' shapes and constants applied, and is used up."""
+    """`graph` is as `pipeline.load` gives it, and is used up.
+
+    A later one would not do: the bodies of standard functions are in opsets of their own.
+    """
+    inline_own_functions(graph)
     rounds = _test_length(interface.chunks) if interface.chunks else 1
     shapes = {x.name: _file_shape(x, rounds) for x in interface.inputs}
 
