@@ -1,4 +1,6 @@
 import io
+import os
+import subprocess
 import sys
 import tracemalloc
 from pathlib import Path
@@ -408,3 +410,28 @@ def test_content_tells_what_a_feed_is(run):
     np.testing.assert_array_equal(heard("out.wav"), x)
     Path("in.m4a").write_bytes(b"\0\0\0\x1cftypM4A " + bytes(99))
     assert "MP4" in run(COPY, "in.m4a --hop 5", 1)
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        (filtering(), ""),
+        (filtering("y = Conv <strides = [5]> (x, w)"), "--pad"),
+        (parse("g (float[1, 400] x) => (float[1, 400] y) { y = Neg(x) }"), "--hop 400"),
+        (
+            parse("g (float[8] x, float[8] s) => (y, t) { y = Add(x, s) t = Neg(y) }"),
+            "--state s=t",
+        ),
+    ],
+)
+def test_a_warm_run_imports_no_compiler_for_a_recording_of_another_length(tmp_path, model, flags):
+    onnx.save(model, tmp_path / "model.onnx")
+    script = "import sys; from loopwise.cli.main import app; app(standalone_mode=False); "
+    command = [sys.executable, "-c", script + "print('onnx' in sys.modules)", "run", "model.onnx"]
+    command += ["in.wav", "--out", "out.wav", *flags.split()]
+    environment = os.environ | {"LOOPWISE_CACHE": "cache", "PYTHONPATH": os.pathsep.join(sys.path)}
+    for length, is_cold in ((LONG, b"True"), (LONG - 1234, b"False")):
+        record(tmp_path / "in.wav", length)
+        assert (
+            subprocess.check_output(command, env=environment, cwd=tmp_path).split()[-1] == is_cold
+        )

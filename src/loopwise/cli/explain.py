@@ -22,6 +22,9 @@ def explain(
     ] = None,
     top: Annotated[int, typer.Option(min=1, help="How many kernels the summary lists.")] = 10,
     seconds: Annotated[float, typer.Option(min=0, help="How long to time it.")] = 1.0,
+    tiles: Annotated[
+        bool, typer.Option("--tiles", help="Show vectors and tiles in loops.")
+    ] = False,
     *,
     streaming: options.Keywords,
     keywords: options.Keywords,
@@ -34,7 +37,9 @@ def explain(
         _require_page_name(html)
         require_inputs_kept(html, model, feed_paths(feeds))
     keywords.update(precision=precision)
-    found = show_explanation(model, feeds or (), top, seconds, streaming, keywords)
+    found = show_explanation(
+        model, feeds or (), top, seconds, streaming, keywords, shows_tiles=tiles
+    )
     if html is not None:
         with drafted(html) as draft:
             draft.write_text(found.html(), encoding="utf-8")

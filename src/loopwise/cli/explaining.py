@@ -20,11 +20,13 @@ def show_explanation(
     seconds: float,
     streaming: Keywords,
     keywords: Keywords,
+    *,
+    shows_tiles: bool,
 ) -> Explanation:
     inputs = declared_inputs(pipeline.load(model, Options.of(**keywords))) if files else ()
     states = streaming["state"] or ()
     given = read_feeds(files, [each for each in inputs if each.name not in states])
     with error_console.status("Compiling and timing"):
         found = explain(model, given, seconds=seconds, **streaming, **keywords)
-    console.print(summary(found, top))
+    console.print(summary(found, top, shows_tiles=shows_tiles))
     return found

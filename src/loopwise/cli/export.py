@@ -65,6 +65,8 @@ def export(
         )
     if written.system == "web":
         lines.append("To try it, run `python -m http.server` there, and open example.html.")
+    elif written.system == "none":
+        lines.append("To check it, build example.c with the object for your board, and run it.")
     elif last == "CMakeLists.txt":
         lines.append(
             "To check it, run `cmake -B build && cmake --build build` there, then example."

@@ -4,10 +4,12 @@ import json
 import numpy as np
 import onnx
 import pytest
+from rich.console import Console
 
 import loopwise as lw
 from loopwise.pass_runner import observed
 from loopwise.tools.explain.recorder import Recorder
+from loopwise.tools.explain.terminal import summary
 from tests.support import DATA, assert_close, needs_data, noise, parse, reference
 
 DENSE = parse(
@@ -241,3 +243,34 @@ def test_the_disk_cache_is_neither_read_nor_written(keywords, tmp_path, monkeypa
     for _ in range(2):
         assert explain(CONV, **keywords).kernels
     assert not any(path.is_file() for path in tmp_path.rglob("*"))
+
+
+@pytest.mark.parametrize(
+    ("second", "advice"),
+    [
+        ("float[1,2] c0, float[1,2] h0", 'state={"c0": "cn", "h0": "hn"}'),
+        ("float[1,2] c0, float[1,4] h0", 'state={"c0": "cn"}'),
+    ],
+)
+def test_state_is_suggested_for_a_step(second, advice):
+    model = parse(
+        f"""g (float[1,8] x, {second}) => (float[1,8] y, float[1,2] hn, float[1,2] cn) {{
+            y = Neg(x) hn = Tanh(c0) cn = Neg(c0) }}"""
+    )
+    assert advice in explain(model).why_no_stream
+
+
+def test_a_second_signal_is_not_taken_for_state():
+    model = parse(
+        "g (float[8] x, float[8] far) => (float[8] y, float[8] z) { y = Neg(x) z = Neg(far) }"
+    )
+    assert "time=" in explain(model).why_no_stream
+
+
+def test_loops_are_said_in_words_and_tiles_on_request():
+    model = parse("g (float[8,32] x) => (float[8,16] y) { y = MatMul(x, w) }", w=noise(32, 16))
+    found, console = explain(model), Console(width=200)
+    for shows_tiles, expected in ((False, " results, reduced over 32"), (True, " sum 32")):
+        with console.capture() as printed:
+            console.print(summary(found, 5, shows_tiles=shows_tiles))
+        assert expected in printed.get() and expected in found.html()

@@ -1,15 +1,11 @@
 """Chooses the way in which a job runs."""
 
+from loopwise.cli.audio import survey
 from loopwise.cli.audio.job import Job
 from loopwise.cli.audio.recording import is_audio
 from loopwise.cli.audio.runs import AudioRun, Chunks, StatefulSteps, Whole, Windows, multiple_near
 from loopwise.cli.options import error_console
-from loopwise.errors import FeedError, ModelError, OptionError, UnsupportedError
-from loopwise.graph import dims
-from loopwise.options import Options
-from loopwise.streaming import Lengths, Request, to_chunks
-from loopwise.streaming.preparation import settle
-from loopwise.streaming.request import time_axes
+from loopwise.errors import FeedError, OptionError
 
 _CHUNK = 1 << 10  # Samples in a native call, unless the user says.
 _say = error_console.print
@@ -44,7 +40,7 @@ def choose_run(job: Job) -> AudioRun:
 
 def _steps(job: Job, window: int | None) -> AudioRun:
     wishes = job.wishes
-    request = Request(chunk=wishes.chunk, state=wishes.state, capacity=wishes.capacity)
+    survey.require_request(job, state=wishes.state)
     window = window or wishes.hop
     if window is None:
         raise OptionError(
@@ -52,12 +48,12 @@ def _steps(job: Job, window: int | None) -> AudioRun:
         )
     if not 0 < (hop := window if wishes.hop is None else wishes.hop) <= window:
         raise OptionError(f"--hop must be from 1 to {window}, the samples in a step; it is {hop}.")
-    return StatefulSteps(job, window, hop, request)
+    return StatefulSteps(job, window, hop)
 
 
 def _windows(job: Job, window: int | None) -> AudioRun:
-    wishes = job.wishes
-    hop = Request(chunk=wishes.chunk, hop=wishes.hop, capacity=wishes.capacity).hop
+    wishes, hop = job.wishes, job.wishes.hop
+    survey.require_request(job, hop=hop)
     if window is None or hop is None:
         raise OptionError(
             "--hop needs a fixed window, and the model takes any length.\n"
@@ -75,38 +71,18 @@ def _offline(job: Job) -> AudioRun:
         return Whole(job)
 
     wishes = job.wishes
-    for name in sorted(job.arrays.keys() & time_axes(job.graph, {**wishes.time, **job.axes})):
-        return whole(f'The model does not stream, because the array for "{name}" has time too.')
-    try:
-        request = Request(job.axes, wishes.chunk, capacity=wishes.capacity)
-        model = to_chunks(job.load(), request, Options())
-    except UnsupportedError as error:
-        return whole(str(error))
-    length, lengths = job.first.length, model.lengths
+    if isinstance(cut := survey.offline_cut(job), str):
+        return whole(cut)
+    length, lengths = job.first.length, cut.lengths
     padding = 0
     if not lengths.accepts(length):
-        reason = f'The stream is exact for {lengths}, and "{job.first.path}" has {length} samples.'
-        if not wishes.pads and _takes_length(job):
+        reason = (
+            f'The stream is exact for {lengths.words}, and "{job.first.path}" has {length} samples.'
+        )
+        if not wishes.pads and survey.takes_length(job, length):
             return whole(f"{reason}\n  --pad adds silence until it fits, and streams.")
-        if (padded := _next_length(lengths, length)) is None:
+        if (padded := lengths.next_from(length)) is None:
             raise FeedError(f"{reason}\n  Cut it into shorter files.")
         padding = padded - length
     usual = min(_CHUNK, (lengths.maximum or 1 << 30) // 4)  # A table of positions may be shorter.
-    return Chunks(job, model, wishes.chunk or multiple_near(model.chunk, usual), padding)
-
-
-def _takes_length(job: Job) -> bool:
-    """Whether the offline model has a result for this many samples."""
-    graph = job.load(job.first.length)
-    try:
-        settle(graph)
-    except ModelError:
-        return False
-    return all(
-        dims.static(value.shape) is None or all(value.shape or ()) for value in graph.outputs
-    )
-
-
-def _next_length(lengths: Lengths, length: int) -> int | None:
-    start = max(length, lengths.minimum)
-    return next((n for n in range(start, start + lengths.multiple) if lengths.accepts(n)), None)
+    return Chunks(job, cut.outputs, wishes.chunk or multiple_near(cut.chunk, usual), padding)

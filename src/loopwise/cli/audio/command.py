@@ -18,8 +18,7 @@ from loopwise.cli.summary import Summary, selected
 
 def run_recordings(job: Job, select: Sequence[str]) -> Summary:
     wishes = job.wishes
-    outputs = [port.name for port in job.graph.ports if port.name not in wishes.state.values()]
-    names = selected(outputs, select)
+    names = selected(job.outputs, select)
     if wishes.out is not None:
         require_encoding(wishes.out, wishes.encoding)
         if not is_audio(wishes.out):

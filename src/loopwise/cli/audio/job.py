@@ -1,23 +1,25 @@
 """A model and its recordings, checked against each other."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from loopwise import pipeline
 from loopwise.cli.arrays import assign_files, load_arrays
-from loopwise.cli.audio.layout import AudioLayout, layout_of
+from loopwise.cli.audio.layout import AudioLayout
 from loopwise.cli.audio.recording import Recording, is_recording
 from loopwise.errors import FeedError
-from loopwise.graph import Graph
+from loopwise.jit.recipe import Recipe
 from loopwise.options import Options
-from loopwise.runtime.feeds import as_scalar
+from loopwise.runtime.feeds import Input, as_scalar
 from loopwise.runtime.memory import Array
-from loopwise.streaming.request import require_among
-from loopwise.streaming.steps import require_state_pairs
+
+if TYPE_CHECKING:
+    from loopwise.graph import Graph
 
 Arrays = dict[str, Array]
 
@@ -44,7 +46,9 @@ class Job:
     model: Path
     keywords: Mapping[str, Any]  # Those of `compile`.
     wishes: Wishes
-    graph: Graph  # With the options applied.
+    recipe: Recipe
+    inputs: Mapping[str, Input]  # Those that are not state.
+    outputs: Sequence[str]  # Likewise.
     recordings: Mapping[str, Recording]
     arrays: Arrays
     layouts: Mapping[str, AudioLayout]
@@ -65,12 +69,14 @@ class Job:
         return {**self.keywords, "shapes": {**self.keywords["shapes"], **shapes}}
 
     def load(self, length: int | None = None) -> Graph:
-        return pipeline.load(self.model, Options.of(**self.shaped(length)))
+        return _loaded(self.recipe, Options.of(**self.shaped(length)))
+
+    def load_as_declared(self) -> Graph:
+        return _loaded(self.recipe, self.recipe.options)
 
     def blocks(self, size: int, padding: int = 0) -> Iterator[tuple[int, Arrays]]:
         """How many samples have been read, and the next of each input as [channels, time]."""
-        dtypes = {value.name: np.dtype(value.dtype) for value in self.graph.inputs}
-        readers = [each.blocks(size, dtypes[name]) for name, each in self.recordings.items()]
+        readers = [x.blocks(size, self.inputs[name].dtype) for name, x in self.recordings.items()]
         done = 0
         for blocks in zip(*readers, strict=True):
             done += len(blocks[0])
@@ -85,33 +91,53 @@ class Job:
 def prepare_job(
     model: Path, files: Sequence[str], keywords: Mapping[str, Any], wishes: Wishes
 ) -> Job:
-    graph = pipeline.load(model, Options.of(**keywords))
-    require_state_pairs(graph, wishes.state)
-    inputs = [value for value in graph.inputs if value.name not in wishes.state]
-    names = [value.name for value in inputs]
-    feeds: dict[str, Any] = assign_files(files, names, _load)
-    for option, named in (("FEEDS", feeds), ("time", wishes.time)):
-        for name in named:
-            require_among(name, names, option, "input")
-    for value in inputs:
-        if value.name not in feeds and value not in graph.defaults:
-            raise FeedError(
-                f"No feed was given for {value}.\n  Feed it a file, fix it with --constants "
-                f"{value.name}=VALUE or, if it is state, use --state {value.name}=OUTPUT."
-            )
+    recipe = Recipe.of(model, Options.of(**keywords))
+    inputs, outputs = recipe.recall(("audio ports", wishes.state), lambda: _ports(recipe, wishes))
+    feeds: dict[str, Any] = assign_files(files, list(inputs), _load)
     recordings = {name: feed for name, feed in feeds.items() if isinstance(feed, Recording)}
-    arrays = {name: feed for name, feed in feeds.items() if name not in recordings}
-    arrays |= {v.name: as_scalar(arrays[v.name], v.shape) for v in inputs if v.name in arrays}
     _require_alike(*recordings.values())
-    in_steps = bool(wishes.state or wishes.hop)
-    layouts = {
-        value.name: layout_of(graph, value, recordings[value.name], wishes.time, in_steps)
-        for value in inputs
-        if value.name in recordings
+    channels = {name: each.channels for name, each in recordings.items()}
+    label = "audio layouts", list(feeds), channels, wishes.time, wishes.state, bool(wishes.hop)
+    layouts = recipe.recall(label, lambda: _layouts(recipe, wishes, list(feeds), recordings))
+    arrays = {
+        name: as_scalar(feed, inputs[name].shape)
+        for name, feed in feeds.items()
+        if name not in recordings
     }
-    job = Job(model, keywords, wishes, graph, recordings, arrays, layouts)
+    job = Job(model, keywords, wishes, recipe, inputs, outputs, recordings, arrays, layouts)
     _require_rate(job.first, arrays | keywords["constants"])
     return job
+
+
+def _loaded(recipe: Recipe, options: Options) -> Graph:
+    from loopwise import pipeline
+
+    return pipeline.load(recipe.read(), options)
+
+
+def _ports(recipe: Recipe, wishes: Wishes) -> tuple[dict[str, Input], list[str]]:
+    from loopwise.graph.inputs import declared_inputs
+    from loopwise.streaming.steps import require_state_pairs
+
+    graph = _loaded(recipe, recipe.options)
+    require_state_pairs(graph, wishes.state)
+    inputs = {x.name: x for x in declared_inputs(graph) if x.name not in wishes.state}
+    return inputs, [port.name for port in graph.ports if port.name not in wishes.state.values()]
+
+
+def _layouts(
+    recipe: Recipe, wishes: Wishes, fed: Sequence[str], recordings: Mapping[str, Recording]
+) -> dict[str, AudioLayout]:
+    from loopwise.cli.audio.axes import layout_of, require_feeds
+
+    graph = _loaded(recipe, recipe.options)
+    require_feeds(graph, fed, wishes.time, wishes.state)
+    in_steps = bool(wishes.state or wishes.hop)
+    return {
+        value.name: layout_of(graph, value, recordings[value.name], wishes.time, in_steps)
+        for value in graph.inputs
+        if value.name in recordings
+    }
 
 
 def _load(path: Path) -> Any:

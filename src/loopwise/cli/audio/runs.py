@@ -2,8 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -11,14 +10,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import loopwise
+from loopwise.cli.audio import survey
 from loopwise.cli.audio.job import Arrays, Job
-from loopwise.errors import FeedError, LoopwiseError
-from loopwise.options import Options
+from loopwise.errors import FeedError
 from loopwise.runtime.feeds import frames_of
 from loopwise.runtime.memory import Array
-from loopwise.streaming import ChunkModel, Request, to_chunks
-from loopwise.streaming.errors import Refusal
-from loopwise.streaming.preparation import in_recent_opset, over_all_time
 
 _BLOCK = 1 << 14  # Samples in a push.
 
@@ -48,8 +44,10 @@ class AudioRun(ABC):
 class Chunks(AudioRun):
     """An offline model, streamed."""
 
-    def __init__(self, job: Job, model: ChunkModel, chunk: int, padding: int) -> None:
-        self.job, self.padding, self._model, self._chunk = job, padding, model, chunk
+    def __init__(
+        self, job: Job, outputs: Mapping[str, survey.Timing], chunk: int, padding: int
+    ) -> None:
+        self.job, self.padding, self._outputs, self._chunk = job, padding, outputs, chunk
 
     def results(self) -> Iterator[tuple[int, Arrays]]:
         job = self.job
@@ -61,9 +59,7 @@ class Chunks(AudioRun):
             **job.shaped(),
         )
         # Frames that only the padding made are dropped.
-        left = {
-            name: math.ceil(job.first.length * self._ratio(name)) for name in self._model.outputs
-        }
+        left = {name: math.ceil(job.first.length * y.rate) for name, y in self._outputs.items()}
 
         def trimmed(results: Arrays) -> Arrays:
             for name in list(results) if self.padding else ():
@@ -76,13 +72,10 @@ class Chunks(AudioRun):
         yield job.first.length, trimmed(stream.flush())
 
     def axis(self, name: str) -> int:
-        return self._model.outputs[name].axis
-
-    def _ratio(self, name: str) -> Fraction:
-        return Fraction(self._model.outputs[name].frames, self._model.chunk)
+        return self._outputs[name].axis
 
     def waveform(self, name: str, frames: Array) -> Waveform:
-        return Waveform(np.moveaxis(frames, self.axis(name), 0), self._ratio(name))
+        return _timed(frames, self._outputs[name])
 
 
 class _Stepwise(AudioRun):
@@ -106,7 +99,7 @@ class Windows(_Stepwise):
 
     def __init__(self, job: Job, window: int, hop: int, pads: bool) -> None:
         self.job, self.window, self.hop = job, window, hop
-        self._model = to_chunks(job.load(), Request(job.axes, hop=hop), Options())
+        self._rows = survey.window_rows(job, hop)
         beyond = job.first.length - window
         self.padding = -beyond if beyond < 0 else -beyond % hop if pads else 0
 
@@ -118,19 +111,19 @@ class Windows(_Stepwise):
         yield job.first.length, stream.flush()
 
     def waveform(self, name: str, frames: Array) -> Waveform | None:
-        rows = self._model.outputs[name].frames  # Of one window's result.
+        rows = self._rows[name]
         return super().waveform(name, frames.reshape(len(frames) // rows, rows, *frames.shape[1:]))
 
 
 class StatefulSteps(_Stepwise):
     """A one-step model with state. Where windows overlap, silence comes before the start."""
 
-    def __init__(self, job: Job, window: int, hop: int, request: Request) -> None:
-        self.job, self.window, self.hop, self._request = job, window, hop, request
+    def __init__(self, job: Job, window: int, hop: int) -> None:
+        self.job, self.window, self.hop = job, window, hop
         self.padding = -job.first.length % hop
 
     def results(self) -> Iterator[tuple[int, Arrays]]:
-        job, state, capacity = self.job, self._request.state, self._request.capacity
+        job, state, capacity = self.job, self.job.wishes.state, self.job.wishes.capacity
         stream = loopwise.stream(
             job.model, state=state, capacity=capacity, **job.shaped(self.window)
         )
@@ -139,7 +132,7 @@ class StatefulSteps(_Stepwise):
 
     def windows(self) -> Iterator[tuple[int, Arrays]]:
         """How many samples have been read, and each input's next, as [steps, channels, time]."""
-        job, overlap, chunk = self.job, self.window - self.hop, self._request.chunk
+        job, overlap, chunk = self.job, self.window - self.hop, self.job.wishes.chunk
         past: Arrays = {}
         size = chunk * self.hop if chunk else multiple_near(self.hop, _BLOCK)
         for done, samples in job.blocks(size, self.padding):
@@ -171,14 +164,15 @@ class Whole(AudioRun):
 
     def waveform(self, name: str, frames: Array) -> Waveform | None:
         length = self.job.first.length
-        with suppress(LoopwiseError, Refusal):
-            graph, time = over_all_time(in_recent_opset(self.job.load()), self.job.axes, 1)
-            value = graph.outputs[[port.name for port in graph.ports].index(name)]
-            if len(axes := time.axes_of(value)) == 1 and value.shape:
-                return Waveform(np.moveaxis(frames, axes[0], 0), time.rate(value.shape[axes[0]]))
+        if timing := survey.output_timing(self.job, name):
+            return _timed(frames, timing)
         if length not in frames.shape:
             return None
         return Waveform(np.moveaxis(frames, frames.shape.index(length), 0), Fraction(1))
+
+
+def _timed(frames: Array, timing: survey.Timing) -> Waveform:
+    return Waveform(np.moveaxis(frames, timing.axis, 0), timing.rate)
 
 
 def multiple_near(step: int, near: int) -> int:

@@ -30,6 +30,7 @@ from loopwise.tools.explain.findings import findings
 from loopwise.tools.explain.measuring import measure
 from loopwise.tools.explain.recorder import Recorder
 from loopwise.tools.explain.records import FeedSummary, Streaming
+from loopwise.tools.explain.states import state_advice
 from loopwise.tools.made_up import complete, first_that_runs
 
 Feeds = dict[str, Any]
@@ -68,6 +69,8 @@ def explain(
     )
     given = {} if feeds is None else feeds
     chunks, refusal = _analyse_stream(model, request, options)
+    if chunks is None and request == Request():
+        refusal = state_advice(pipeline.load(model, options)) or refusal
     streaming = streaming_of(chunks) if chunks else None
     is_stream = request != Request() and (chunks is not None or bool(state))
     keywords: dict[str, Any] = {

@@ -15,14 +15,14 @@ from loopwise.tools.explain.wording import counted, duration, listed, size
 _MOST_LOOPS = 8
 
 
-def summary(found: Explanation, top: int) -> Group:
+def summary(found: Explanation, top: int, *, shows_tiles: bool = False) -> Group:
     """The report for a terminal, with the `top` kernels that lose the most time."""
     parts: list[RenderableType] = [_text(found.model, "bold"), _overview(found)]
     for title, section in (
         ("Passes", _passes(found)),
         ("Loops", _loops(found)),
         ("Streaming", _streaming(found)),
-        ("Kernels, by time lost", _kernels(found, top)),
+        ("Kernels, by time lost", _kernels(found, top, shows_tiles)),
     ):
         parts += [Text(f"\n{title}", "bold"), *section]
     return Group(*parts)
@@ -111,11 +111,12 @@ def _streaming(found: Explanation) -> Iterator[RenderableType]:
     yield _table(("output", "context", "lookahead", "latency"), rows, range(1, 4))
 
 
-def _kernels(found: Explanation, top: int) -> Iterator[RenderableType]:
+def _kernels(found: Explanation, top: int, shows_tiles: bool) -> Iterator[RenderableType]:
+    say = wording.nest if shows_tiles else wording.loops
     rows = [
         (
             *map(duration, (k.lost_seconds, k.seconds, k.limit_seconds)),
-            listed(list(map(wording.nest, k.nests)), 2) + " scalar" * k.is_scalar,
+            listed(list(map(say, k.nests)), 2, "; ") + " (scalar)" * k.is_scalar,
             listed(k.nodes, 2),
         )
         for k in found.kernels[:top]

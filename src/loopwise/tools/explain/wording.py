@@ -29,9 +29,9 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def listed(items: Sequence[str], most: int) -> str:
+def listed(items: Sequence[str], most: int, between: str = ", ") -> str:
     more = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + more
+    return between.join(items[:most]) + more
 
 
 def changes(counts: Mapping[str, int]) -> list[str]:
@@ -42,8 +42,17 @@ def firings(counts: Mapping[str, int]) -> list[str]:
     return [f"{name} ({count})" for name, count in counts.items()]
 
 
+def loops(axes: Sequence[NestAxis]) -> str:
+    """Such as `64 × 128 results, reduced over 256`."""
+    kept = [axis.extent for axis in axes if not axis.is_reduced and axis.extent != 1]
+    sizes = " × ".join(f"{extent:,}" for extent in kept)
+    results = f"{sizes} results" if kept else "1 result"
+    reduced = " and ".join(f"{axis.extent:,}" for axis in axes if axis.is_reduced)
+    return f"{results}, reduced over {reduced}" if reduced else results
+
+
 def nest(axes: Sequence[NestAxis]) -> str:
-    """Such as `64t6 128v16t4 sum 256`."""
+    """With vectors and tiles, such as `64t6 128v16t4 sum 256`."""
     kept, summed = (
         " ".join(_axis(axis) for axis in axes if axis.is_reduced == flag) for flag in (False, True)
     )
