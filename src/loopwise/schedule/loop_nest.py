@@ -1,5 +1,6 @@
 """Reshapes the loops of a kernel so that its addresses are linear, and its loops long."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import permutations
 from math import gcd
@@ -17,6 +18,9 @@ from loopwise.kernel.tensors import (
     renamed_loops,
     substitute,
 )
+
+_FEWEST_ROWS = 8
+_MOST_BESIDE_ROWS = 4  # Reductions.
 
 
 def summed_axes(kernel: Kernel) -> list[tuple[Symbol, ...]]:
@@ -44,13 +48,21 @@ def rename_loops(kernel: Kernel, values: Mapping[Symbol, Dim]) -> None:
 
 
 def share_reduction_loops(kernel: Kernel) -> None:
-    """Reductions of equal extents run side by side, which hides latency and shares loads."""
+    """Reductions of equal extents run side by side, which hides latency and shares loads.
+
+    Rows do that better, so a kernel that has them keeps the registers for them.
+    """
+    has_rows = sum(not dims.at_most(extent(axis), _FEWEST_ROWS - 1) for axis in kernel.loops) > 1
+    folds = Counter(r.axes for r in reductions(kernel.values) if not r.running)
     first: dict[tuple[Dim, ...], tuple[Symbol, ...]] = {}
     renaming: dict[Symbol, Dim] = {}
     for axes in summed_axes(kernel):
-        twin = first.setdefault(tuple(map(extent, axes)), axes)
-        if twin is not axes:
+        twin = first.setdefault(extents := tuple(map(extent, axes)), axes)
+        if has_rows and folds[twin] + folds[axes] > _MOST_BESIDE_ROWS:
+            first[extents] = axes
+        elif twin is not axes:
             renaming.update(zip(axes, twin, strict=True))
+            folds[twin] += folds[axes]
     if renaming:
         rename_loops(kernel, renaming)
 

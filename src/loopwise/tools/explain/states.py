@@ -27,7 +27,7 @@ def _quoted(name: str) -> str:
 
 
 def _likely_pairs(graph: Graph) -> dict[str, str]:
-    """A model's first input and output are usually its signal, and an input like that is another."""
+    """The first input and output are usually signals, and so is an input of the same shape."""
     pairs, free = {}, graph.ports[1:]
     for value in graph.inputs:
         if not _STATE_NAME.search(value.name) and value.shape == graph.inputs[0].shape:

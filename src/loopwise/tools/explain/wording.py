@@ -43,9 +43,9 @@ def firings(counts: Mapping[str, int]) -> list[str]:
 
 
 def loops(axes: Sequence[NestAxis]) -> str:
-    """Such as `64 × 128 results, reduced over 256`."""
+    """Such as `64 by 128 results, reduced over 256`."""
     kept = [axis.extent for axis in axes if not axis.is_reduced and axis.extent != 1]
-    sizes = " × ".join(f"{extent:,}" for extent in kept)
+    sizes = " by ".join(f"{extent:,}" for extent in kept)
     results = f"{sizes} results" if kept else "1 result"
     reduced = " and ".join(f"{axis.extent:,}" for axis in axes if axis.is_reduced)
     return f"{results}, reduced over {reduced}" if reduced else results
