@@ -261,6 +261,8 @@ def _leaves_open(node, operands, results):
         sizes = abs(operands[0][np.isfinite(operands[0])])
         if ((sizes > 0) & (sizes < 1e-7 * sizes.max(initial=0))).any():
             return True  # What is left where terms cancel. Another order of the sum may leave 0.
+    if node.op_type in ("ArgMax", "ArgMin") and floats and _has_near_tie(node, operands[0]):
+        return True
     if node.op_type == "ReduceLogSumExp" and not floats:
         return True  # The standard truncates the result, and ONNX Runtime its parts.
     if node.op_type.startswith(_THROUGH_FLOATS) and not floats:
@@ -288,3 +290,13 @@ def _leaves_open(node, operands, results):
     # Masks of minus infinity are what a softmax is for.
     is_masked = node.op_type == "Softmax" and np.isfinite(results[0]).all()
     return not is_masked and not all(np.isfinite(x).all() for x in floats)
+
+
+def _has_near_tie(node, x):
+    """Whether what is left where terms cancel, as in the spectrum of a constant, picks a winner."""
+    axis = next((each.i for each in node.attribute if each.name == "axis"), 0)
+    if x.shape[axis] < 2 or not np.isfinite(x).all():
+        return False
+    ranked = np.sort(-x if node.op_type == "ArgMax" else x, axis).take([0, 1], axis)
+    sizes = abs(ranked).max(axis)
+    return ((sizes > 0) & (sizes < 1e-7 * abs(x).max(initial=0))).any()
