@@ -1,18 +1,23 @@
 import re
 import runpy
+import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
 import onnx.parser
+import onnxruntime
 import pytest
 
 import loopwise as lw
 from loopwise.ops import OPERATORS
 from loopwise.targets import catalog
 from loopwise.targets.native import runnable_targets
+from tests.platforms import succeeds
 from tests.recurrence.cells import bodies, cell, hoisted, scan
 from tests.rewrite.checks import checked, operators
 from tests.support import assert_close, noise, parse, reference
+from tests.tools.export.tools import needs
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -26,6 +31,47 @@ def test_the_api_reference_is_current():
 def test_the_chart_is_current():
     script = runpy.run_path(str(DOCS / "chart.py"))
     assert script["CHART"].read_text("utf-8") == script["chart"](), "run python docs/chart.py"
+
+
+def test_links_lead_to_files_and_headings():
+    root = DOCS.parent
+    for page in [*root.glob("*.md"), *DOCS.glob("*.md"), root / "examples" / "README.md"]:
+        prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.S)
+        for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if heading:
+                titles = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert heading in anchors, (page.name, path, heading)
+
+
+@needs("cc", "node", "sh")
+def test_the_tutorial(tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "tutorial"}
+    command = f'loopwise() {{ {shlex.quote(sys.executable)} -m loopwise "$@"; }}\n'
+    page = (DOCS / "tutorial.md").read_text("utf-8")
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", page, re.S):
+        if language == "python":
+            exec(code, names)
+        elif language == "sh":
+            printed = succeeds("sh", "-ec", command + code).decode()
+            assert code.partition("  # ")[2] in printed
+        else:
+            Path({"c": "filter.c", "js": "filter.mjs"}[language]).write_text(code)
+    assert printed.endswith("at the end\n")
+
+
+def test_the_search_for_a_wrong_value(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = "g (float[4] x, float[4] z) => (float[4] y) { a = Tanh(x)  y = Add(a, z) }"
+    onnx.save(parse(text), "model.onnx")
+    feeds = {"x": noise(4), "z": noise(4)}
+    names = {"lw": lw, "np": np, "onnxruntime": onnxruntime, "feeds": feeds}
+    exec(re.search(r"```python\n(.*?)```", (DOCS / "debugging.md").read_text(), re.S)[1], names)
+    assert names["difference"]("a") < 1e-6
 
 
 @pytest.mark.skipif("avx2" not in runnable_targets(), reason="the listings are for AVX2")
