@@ -8,23 +8,18 @@ out as the familiar block of accumulators with each operand loaded once.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import product
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from loopwise.codegen.carrying import carry_in_registers
 from loopwise.codegen.long_sums import Runs, is_summed_in_runs, plan_runs, runs_by_blocks
 from loopwise.codegen.prefetching import next_panel, next_rows
 from loopwise.codegen.shuffles import (
-    fold_lanes,
     fold_lanes_of_each,
-    gather_columns,
-    scatter_columns,
     tree,
 )
+from loopwise.codegen.tile_values import KernelFacts, Spans, TileSpan, TileValues
 from loopwise.graph import Dim, Symbol, dims
-from loopwise.graph.dims import Binary
 from loopwise.kernel.loops import (
     Assign,
     For,
@@ -32,42 +27,23 @@ from loopwise.kernel.loops import (
     If,
     Let,
     Local,
-    Memory,
-    Ramp,
     Statement,
-    Store,
 )
 from loopwise.kernel.program import Kernel
 from loopwise.kernel.scalar import (
     Apply,
-    Const,
     Index,
     Reduce,
     Scalar,
     apply,
-    as_scalar,
     identity,
-    multiply_add,
-    select,
     split_scale,
     walk,
 )
-from loopwise.kernel.tensors import Access, Buffer, Role, dependencies, dims_of, extent, reductions
-from loopwise.targets.target import CHAINS, NEAR_STRIDE
+from loopwise.kernel.tensors import Access, Buffer, Role, dims_of, extent, reductions
+from loopwise.targets.target import CHAINS
 
 _MOST_CARRIED = 12  # Registers that the state of a loop may take.
-
-
-class TileSpan(NamedTuple):
-    """The part of one axis that a tile covers."""
-
-    first: Dim
-    copies: int  # Vectors along the vector axis, else elements.
-    last_lanes: Dim | None = None  # How many lanes of the last vector are real, if not all.
-
-
-Spans: TypeAlias = dict[Symbol, TileSpan]
-Place: TypeAlias = dict[Symbol, int]  # For each axis, which of its copies.
 
 
 class _Pause(NamedTuple):
@@ -123,17 +99,16 @@ def tile_function(
     return Function(list(origins), sizes, body, generators[0].share)
 
 
-class _Generator:
+class _Generator(KernelFacts):
     def __init__(self, kernel: Kernel, origins: dict[Buffer, Dim]) -> None:
-        self.kernel, self.tiling = kernel, kernel.tiling
-        self.vector, self.lanes = kernel.tiling.vector, kernel.tiling.lanes
-        self.needs = dependencies(kernel.roots)
-        self.folds = reductions(kernel.values)
-        self.axes = _axes_of(kernel)
+        super().__init__(kernel, origins)
+        self.tiling, self.folds, self.axes = (
+            kernel.tiling,
+            reductions(kernel.values),
+            _axes_of(kernel),
+        )
         self.is_backward = kernel.tiling.reverses_on % 2 if kernel.tiling.reverses_on else 0
         self.share = (Symbol("part"), Symbol("parts")) if kernel.sharing else None
-        accesses = (node for node in self.needs if isinstance(node, Access))
-        self.addresses = {each: each.address - origins[each.buffer] for each in accesses}
 
     def extents_and_addresses(self) -> Iterator[Dim]:
         yield from (self.is_backward, *map(extent, self.axes))
@@ -151,7 +126,7 @@ class _Generator:
 
         def repair(spans: Spans) -> list[Statement]:
             work = self.sweep(others, spans, self.tile)
-            return [If(_TileValues(self, spans).anywhere(guard), work, [])]
+            return [If(TileValues(self, spans).anywhere(guard), work, [])]
 
         return self.sweep(tested, {}, repair)
 
@@ -212,7 +187,7 @@ class _Generator:
         return *share_of(whole, part, parts), 1 - dims.minimum(part, 1)
 
     def tile(self, spans: Spans) -> list[Statement]:
-        tile = _TileValues(self, spans)
+        tile = TileValues(self, spans)
         code = self.row_prefetches(spans)
         for axes in dict.fromkeys(fold.axes for fold in self.folds):
             code += self.reduce([fold for fold in self.folds if fold.axes == axes], tile)
@@ -222,7 +197,7 @@ class _Generator:
         is_wide = self.vector in self.needs[fold] or self.vector in fold.axes
         return Local(fold.dtype, self.lanes if is_wide else 1)
 
-    def reduce(self, folds: list[Reduce], tile: _TileValues) -> list[Statement]:
+    def reduce(self, folds: list[Reduce], tile: TileValues) -> list[Statement]:
         """Loops that leave the results of `folds` in `tile`."""
         axes = folds[0].axes
         wanted = {tile.key(f, place): (f, place) for place in tile.places() for f in folds}
@@ -242,7 +217,7 @@ class _Generator:
 
         def hold(spans: Spans) -> list[Statement]:
             """Computes ahead what the loops within `spans` do not change, such as zero points."""
-            outer, code = _TileValues(self, spans), list[Statement]()
+            outer, code = TileValues(self, spans), list[Statement]()
             moving = {a for a in axes if a not in spans or spans[a].copies > 1 or a is self.vector}
             nodes = {(n, key): None for key, (f, _) in wanted.items() for n in steady(f, moving)}
             fresh: dict[tuple[object, ...], Scalar] = {}
@@ -263,7 +238,7 @@ class _Generator:
                     yield from (arg for arg in still if isinstance(arg, Apply))
 
         def step(spans: Spans) -> list[Statement]:
-            inner = _TileValues(self, spans)
+            inner = TileValues(self, spans)
             inner.values.update(held)
             code = self.prefetches(folds, spans) if self.tiling.prefetches else []
             terms = [
@@ -281,7 +256,7 @@ class _Generator:
         grand = {key: self.accumulator(wanted[key][0]) for key in is_long}
 
         def collect(spans: Spans) -> list[Statement]:
-            outer, code = _TileValues(self, spans), list[Statement]()
+            outer, code = TileValues(self, spans), list[Statement]()
             for key, total in grand.items():
                 (fold, place), run = wanted[key], tree("add", sums[key])
                 if fold in scales:
@@ -334,165 +309,9 @@ class _Generator:
         total = self.accumulator(fold)
 
         def step(inner: Spans) -> list[Statement]:
-            tile = _TileValues(self, inner)
+            tile = TileValues(self, inner)
             (place,) = tile.places()
             tile.values[tile.key(fold, place)] = total
             return [Assign(total, tile.accumulate(fold, total, place)), *tile.stores()]
 
         return [Assign(total, identity(fold.op, fold.dtype)), *self.sweep(fold.axes, spans, step)]
-
-
-class _TileValues:
-    """The values of a kernel's expressions at the places of one tile."""
-
-    def __init__(self, generator: _Generator, spans: Spans) -> None:
-        self.generator, self.spans = generator, spans
-        self.vector, self.lanes = generator.vector, generator.lanes
-        self.spread = [axis for axis, span in spans.items() if span.copies > 1]
-        self.values: dict[tuple[object, ...], Scalar] = {}
-        self.lane = Symbol("lane", self.lanes)
-
-    def places(self, axes: Sequence[Symbol] | None = None) -> list[Place]:
-        """The tile's places, along the vector axis first, so that one broadcast serves a row."""
-        order = sorted(self.spans if axes is None else axes, key=lambda axis: axis is self.vector)
-        counts = (range(self.spans[axis].copies) for axis in order)
-        return [dict(zip(order, place, strict=True)) for place in product(*counts)]
-
-    def key(self, node: Scalar, place: Place) -> tuple[object, ...]:
-        needs = self.generator.needs[node]
-        return node, *[place[axis] for axis in self.spread if axis in needs]
-
-    def real_lanes(self, place: Place) -> Dim:
-        assert self.vector is not None
-        span = self.spans[self.vector]
-        is_partial = span.last_lanes is not None and place[self.vector] == span.copies - 1
-        return span.last_lanes or 0 if is_partial else self.lanes
-
-    def is_real(self, place: Place) -> Scalar:
-        return Ramp(self.lanes) < as_scalar(self.real_lanes(place))
-
-    def locate(self, dim: Dim, place: Place) -> Dim:
-        at = {
-            axis: self.spans[axis].first
-            + (copy * self.lanes + self.lane if axis is self.vector else copy)
-            for axis, copy in place.items()
-            if axis in dims.symbols(dim)
-        }
-        return dims.substitute(dim, at)
-
-    def value(self, node: Scalar, place: Place) -> Scalar:
-        key = self.key(node, place)
-        if key not in self.values:
-            if isinstance(node, Access):
-                row = self.contiguous_rows(node, place)
-                memories = [self.memory(node, each) for each in row]
-                loaded = gather_columns(memories) if len(row) > 1 else memories
-                self.values.update(zip((self.key(node, each) for each in row), loaded, strict=True))
-            elif isinstance(node, Index):
-                self.values[key] = self.number(self.locate(node.dim, place))
-            elif (side := self.chosen_side(node, place)) is not None:
-                self.values[key] = self.value(side, place)
-            else:
-                args = tuple([self.value(arg, place) for arg in node.args])
-                is_cast = isinstance(node, Apply) and node.op == "cast"
-                self.values[key] = args[0].to(node.dtype) if is_cast else node.rebuilt(args)
-        return self.values[key]
-
-    def anywhere(self, condition: Scalar) -> Scalar:
-        """Whether `condition` holds at any real place of the tile."""
-        if self.vector not in self.spans:
-            return tree("or", [self.value(condition, place) for place in self.places()])
-        real = [self.value(condition, place) & self.is_real(place) for place in self.places()]
-        return fold_lanes("or", tree("or", real), self.lanes)
-
-    def chosen_side(self, node: Scalar, place: Place) -> Scalar | None:
-        """The side of a selection that `place` decides on, if it decides."""
-        test = node.args[0] if isinstance(node, Apply) and node.op == "select" else None
-        if not isinstance(test, Apply) or test.op != "eq":
-            return None
-        left, right = (self.value(arg, place) for arg in test.args)
-        if isinstance(left, Const) and isinstance(right, Const):
-            return node.args[1 if left.value == right.value else 2]
-        return None
-
-    def number(self, dim: Dim) -> Scalar:
-        """`dim` in each lane."""
-        if not isinstance(dim, dims.Expr) or self.lane not in dims.symbols(dim):
-            return as_scalar(dim)
-        if dim is self.lane:
-            return Ramp(self.lanes)
-        if isinstance(dim, Binary):
-            left, right = self.number(dim.left), self.number(dim.right)
-            if dim.kind != "//":
-                return apply(dim.kind, left, right)
-            return select(left < 0, left - right + 1, left) / right
-        fixed = dims.invariant_part(dim, frozenset([self.lane]))
-        moving = dim - fixed
-        assert isinstance(moving, dims.Expr)
-        terms = [
-            tree("mul", [as_scalar(factor), *map(self.number, monomial)])
-            for monomial, factor in moving.terms.items()
-        ]
-        return tree("add", [as_scalar(fixed), *terms])
-
-    def memory(self, access: Access, place: Place) -> Memory:
-        address = self.locate(self.generator.addresses[access], place)
-        offset = self.value(access.args[0], place) if access.args else None
-        if self.vector not in self.generator.needs[access]:
-            return Memory(access.buffer, address, offset)
-        stride = dims.stride(address, self.lane)
-        first = dims.invariant_part(address, frozenset([self.lane]))
-        if stride is None:
-            lanes = self.number(address - first)
-            offset, stride = lanes if offset is None else offset + lanes, 0
-        return Memory(access.buffer, first, offset, self.lanes, stride, self.real_lanes(place))
-
-    def contiguous_rows(self, access: Access, place: Place) -> list[Place]:
-        """If the lanes of `access` lie far apart: the places beside which they lie in memory."""
-        if self.vector in place and not access.args and isinstance(self.real_lanes(place), int):
-            assert self.vector is not None
-            stride = dims.stride(access.address, self.vector)
-            is_far = abs(stride) > NEAR_STRIDE if isinstance(stride, int) else stride is not None
-            for axis in self.spread:
-                copies = self.spans[axis].copies
-                pays = is_far or (
-                    stride == copies in (2, 4) and access in self.generator.kernel.targets
-                )
-                if pays and copies <= self.lanes and dims.stride(access.address, axis) == 1:
-                    return [place | {axis: copy} for copy in range(copies)]
-        return [place]
-
-    def distance(self, fold: Reduce, place: Place) -> int:
-        """Orders terms so that those which read the same data come together."""
-        accesses = (node for node in walk(fold.args) if isinstance(node, Access))
-        data = min(accesses, key=lambda access: access.buffer.role is Role.CONSTANT)
-        moves = ((dims.stride(data.address, axis) or 0) * copy for axis, copy in place.items())
-        return int(dims.evaluate(dims.total(moves), defaultdict(lambda: 1 << 10)))
-
-    def accumulate(
-        self, fold: Reduce, total: Local, place: Place, is_scaled: bool = False
-    ) -> Scalar:
-        """`total` after one more term. If the sum `is_scaled` later, the term is not."""
-        *others, last = fold.args
-        last = split_scale(last)[0] if is_scaled else last
-        args = [self.value(arg, place) for arg in (*others, last)]
-        if fold.is_contraction:
-            result = multiply_add(args[0], args[1], total, fold.product)
-        else:
-            result = apply(fold.op, total, *args)
-        if self.vector in fold.axes and self.real_lanes(place) != self.lanes:
-            return select(self.is_real(place), result, total)
-        return result
-
-    def stores(self) -> list[Statement]:
-        kernel, code = self.generator.kernel, list[Statement]()
-        done: set[tuple[object, ...]] = set()
-        for place in self.places():
-            for target, value in kernel.stores:
-                assert isinstance(target, Access)
-                if self.key(target, place) not in done:
-                    row = self.contiguous_rows(target, place)
-                    done.update(self.key(target, each) for each in row)
-                    stores = [Store(self.memory(target, at), self.value(value, at)) for at in row]
-                    code += scatter_columns(stores) if len(stores) > 1 else stores
-        return code
