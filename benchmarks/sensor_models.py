@@ -1,7 +1,7 @@
 """Exports published models of speech and sensors, for `steps.py --offline --others FOLDER`.
 
     pip install asteroid braindecode keras==3.12.0 mcfly onnxscript seisbench sleepecg \\
-        speechbrain tensorflow-cpu tf2onnx torch-ecg torchcrepe transformers tsai
+        speechbrain tensorflow-cpu tf2onnx torch-ecg torchcrepe transformers tsai ipython
     python benchmarks/sensor_models.py FOLDER
 
 Each comes from its makers' package, with the weights that it ships or else with seeded random ones.

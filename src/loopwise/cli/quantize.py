@@ -12,7 +12,9 @@ from rich.table import Table
 
 from loopwise.cli import options
 from loopwise.cli.arrays import feed_paths, read_feeds
+from loopwise.cli.audio.job import Wishes, prepare_job
 from loopwise.cli.audio.recording import is_audio, is_recording
+from loopwise.cli.audio.samples import recorded_samples
 from loopwise.cli.options import console
 from loopwise.cli.run import HopFlag
 from loopwise.cli.stopwatch import format_seconds
@@ -84,8 +86,6 @@ def _read_samples(
 ) -> tuple[list[Feeds], dict[str, int]]:
     """The samples, and the time axes that the flags or the recordings give."""
     from loopwise import pipeline
-    from loopwise.cli.audio.job import Wishes, prepare_job
-    from loopwise.cli.audio.samples import recorded_samples
     from loopwise.graph.inputs import declared_inputs
 
     axes, pairs = dict(way["time"] or {}), way["state"] or {}

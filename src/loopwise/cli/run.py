@@ -9,6 +9,8 @@ import typer
 import loopwise
 from loopwise.cli import options
 from loopwise.cli.arrays import feed_paths, read_feeds, require_writable_form, write_results
+from loopwise.cli.audio.command import run_recordings
+from loopwise.cli.audio.job import Wishes, prepare_job
 from loopwise.cli.audio.recording import is_recording
 from loopwise.cli.options import console
 from loopwise.cli.summary import Summary, selected
@@ -70,9 +72,6 @@ def run(
     if out is not None:
         require_inputs_kept(out, model, feed_paths(feeds))
     if feeds and any(map(is_recording, feed_paths(feeds))):
-        from loopwise.cli.audio.command import run_recordings
-        from loopwise.cli.audio.job import Wishes, prepare_job
-
         given = options.stream_keywords(time, chunk, hop, state)
         axes, pairs = given["time"] or {}, given["state"] or {}
         wishes = Wishes(axes, chunk, hop, pairs, pad, out, encoding, capacity)

@@ -45,7 +45,7 @@ class Chunks(AudioRun):
     """An offline model, streamed."""
 
     def __init__(
-        self, job: Job, outputs: Mapping[str, survey.Timing], chunk: int, padding: int
+        self, job: Job, outputs: Mapping[str, survey.FrameRate], chunk: int, padding: int
     ) -> None:
         self.job, self.padding, self._outputs, self._chunk = job, padding, outputs, chunk
 
@@ -171,7 +171,7 @@ class Whole(AudioRun):
         return Waveform(np.moveaxis(frames, frames.shape.index(length), 0), Fraction(1))
 
 
-def _timed(frames: Array, timing: survey.Timing) -> Waveform:
+def _timed(frames: Array, timing: survey.FrameRate) -> Waveform:
     return Waveform(np.moveaxis(frames, timing.axis, 0), timing.rate)
 
 

@@ -36,17 +36,17 @@ class ExactLengths(NamedTuple):
         return next(filter(self.accepts, range(start, start + self.multiple)), None)
 
 
-class Timing(NamedTuple):
+class FrameRate(NamedTuple):
     axis: int
     rate: Fraction  # Frames for each sample.
 
 
-class Cut(NamedTuple):
+class Chunking(NamedTuple):
     """An offline model as a stream."""
 
     chunk: int
     lengths: ExactLengths
-    outputs: dict[str, Timing]
+    outputs: dict[str, FrameRate]
 
 
 def _remembered(ask: Callable[Concatenate[Job, P], T]) -> Callable[Concatenate[Job, P], T]:
@@ -70,7 +70,7 @@ def require_request(job: Job, /, **keywords: Any) -> None:
 
 
 @_remembered
-def offline_cut(job: Job) -> Cut | str:
+def offline_cut(job: Job) -> Chunking | str:
     """The stream, or why there is none."""
     from loopwise.streaming import Request, to_chunks
     from loopwise.streaming.request import time_axes
@@ -90,9 +90,10 @@ def offline_cut(job: Job) -> Cut | str:
         str(exact), short, exact.minimum, exact.maximum, exact.multiple, exact.remainders
     )
     outputs = {
-        name: Timing(y.axis, Fraction(y.frames, model.chunk)) for name, y in model.outputs.items()
+        name: FrameRate(y.axis, Fraction(y.frames, model.chunk))
+        for name, y in model.outputs.items()
     }
-    return Cut(model.chunk, lengths, outputs)
+    return Chunking(model.chunk, lengths, outputs)
 
 
 @_remembered
@@ -121,7 +122,7 @@ def takes_length(job: Job, length: int) -> bool:
 
 
 @_remembered
-def output_timing(job: Job, name: str) -> Timing | None:
+def output_timing(job: Job, name: str) -> FrameRate | None:
     """Of an output of the offline model, if it follows time on one axis."""
     from loopwise.streaming.errors import Refusal
     from loopwise.streaming.preparation import in_recent_opset, over_all_time
@@ -130,5 +131,5 @@ def output_timing(job: Job, name: str) -> Timing | None:
         graph, time = over_all_time(in_recent_opset(job.load()), job.axes, 1)
         value = graph.outputs[[port.name for port in graph.ports].index(name)]
         if len(axes := time.axes_of(value)) == 1 and value.shape:
-            return Timing(axes[0], time.rate(value.shape[axes[0]]))
+            return FrameRate(axes[0], time.rate(value.shape[axes[0]]))
     return None

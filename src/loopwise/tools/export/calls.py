@@ -1,5 +1,6 @@
 """An export's public functions in LLVM text. They check their arguments, and call its entries."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from loopwise.tools.export.interface import STATUSES, Interface
 from loopwise.tools.export.text import encoded, llvm_bytes, template
 
 _BLOCKS = ("ptr %arena", "ptr %weights", "ptr %state", "ptr %workspace")
+_FUNCTION = re.compile(r"^define .*?^\}", re.DOTALL | re.MULTILINE)
 
 
 def public_functions(
@@ -44,7 +46,9 @@ def public_functions(
     attributes = (
         f"attributes #1 = {{ {target.function_attributes} {target.architecture.baseline} }}"
     )
-    return "\n".join([common, target.processor_check(), calls, attributes])
+    return "\n".join(
+        [common, target.processor_check(), _FUNCTION.sub(_allocas_first, calls), attributes]
+    )
 
 
 def _llvm(file: str, interface: Interface, **values: object) -> str:
@@ -86,6 +90,12 @@ def _pointers(kind: str, tensors: Sequence[object]) -> list[str]:
 
 def _parameters(arguments: Sequence[str]) -> str:
     return "".join(f", {each}" for each in arguments)
+
+
+def _allocas_first(function: re.Match[str]) -> str:
+    """A frame has a fixed size only if they precede all branches, those of inlined calls too."""
+    head, *body = function[0].splitlines()
+    return "\n".join([head, *sorted(body, key=lambda line: " = alloca " not in line)])
 
 
 def _table(name: str, arguments: Sequence[str]) -> str:

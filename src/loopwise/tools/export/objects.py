@@ -82,6 +82,8 @@ def _module(text: str, interface: Interface, machine: Any) -> Any:
     for function in module.functions:
         if function.name.startswith(f"{interface.prefix}_"):
             tidier.run(function, builder)
+            later = list(function.blocks)[1:]
+            assert not any(" = alloca " in str(block) for block in later), "a frame of open size"
     return module
 
 
