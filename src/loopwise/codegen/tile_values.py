@@ -178,8 +178,11 @@ class TileValues:
                 pays = is_far or (
                     stride == copies in (2, 4) and access in self.facts.kernel.targets
                 )
-                if pays and copies <= self.lanes and dims.stride(access.address, axis) == 1:
-                    return [place | {axis: copy} for copy in range(copies)]
+                if pays and dims.stride(access.address, axis) == 1:
+                    first = (
+                        place[axis] - place[axis] % self.lanes
+                    )  # A row fills one vector at most.
+                    return [place | {axis: copy} for copy in range(copies)[first:][: self.lanes]]
         return [place]
 
     def distance(self, fold: Reduce, place: Place) -> int:

@@ -1,6 +1,5 @@
 """Reshapes the loops of a kernel so that its addresses are linear, and its loops long."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import permutations
 from math import gcd
@@ -14,6 +13,7 @@ from loopwise.kernel.tensors import (
     choices,
     dims_of,
     extent,
+    loads,
     reductions,
     renamed_loops,
     substitute,
@@ -50,21 +50,30 @@ def rename_loops(kernel: Kernel, values: Mapping[Symbol, Dim]) -> None:
 def share_reduction_loops(kernel: Kernel) -> None:
     """Reductions of equal extents run side by side, which hides latency and shares loads.
 
-    Rows do that better, so a kernel that has them keeps the registers for them.
+    Rows hide latency better, so a kernel that has them keeps the registers for them.
     """
     has_rows = sum(not dims.at_most(extent(axis), _FEWEST_ROWS - 1) for axis in kernel.loops) > 1
-    folds = Counter(r.axes for r in reductions(kernel.values) if not r.running)
-    first: dict[tuple[Dim, ...], tuple[Symbol, ...]] = {}
+    groups = {axes: list[Reduce]() for axes in summed_axes(kernel)}
+    for fold in reductions(kernel.values):
+        groups.get(fold.axes, []).append(fold)
+    earlier: list[tuple[Symbol, ...]] = []
     renaming: dict[Symbol, Dim] = {}
-    for axes in summed_axes(kernel):
-        twin = first.setdefault(extents := tuple(map(extent, axes)), axes)
-        if has_rows and folds[twin] + folds[axes] > _MOST_BESIDE_ROWS:
-            first[extents] = axes
-        elif twin is not axes:
-            renaming.update(zip(axes, twin, strict=True))
-            folds[twin] += folds[axes]
+    for axes, folds in groups.items():
+        for twin in earlier:
+            is_alike = [*map(extent, twin)] == [*map(extent, axes)]
+            if is_alike and (not has_rows or _saves_loads(groups[twin], folds)):
+                renaming.update(zip(axes, twin, strict=True))
+                groups[twin] += folds
+                break
+        else:
+            earlier.append(axes)
     if renaming:
         rename_loops(kernel, renaming)
+
+
+def _saves_loads(some: list[Reduce], others: list[Reduce]) -> bool:
+    read = ({load.tensor for load, _ in loads(folds)} for folds in (some, others))
+    return len(some) + len(others) <= _MOST_BESIDE_ROWS and bool(set.intersection(*read))
 
 
 def split_quotients(kernel: Kernel) -> None:
