@@ -222,7 +222,8 @@ def schedule_items(
 
     trips = trip_counts(commands, estimate)
     layouts = choose_layouts(trips, estimate, target) if options.runs("layout") else {}
-    run_on_kernels("layout", lambda kernel: apply_layouts(kernel, layouts))
+    apply_layouts(list(kernels(commands)), layouts)
+    passed("layout", commands)
     # Only flat addresses show which loops run on, and longer loops fill vectors better.
     run_on_kernels("collapse loops", collapse_loops)
     turn = Symbol("turn")

@@ -61,6 +61,14 @@ def test_a_mask_that_hides_half_of_the_input_is_refused():
         lw.to_streaming(source)
 
 
+def test_a_size_from_data_is_no_function_of_the_length():
+    source = model(
+        "z = NonZero(x)  s = Shape(z)  n = Gather(s, one)  f = Cast<to=1>(n)  y = Mul(x, f)"
+    )
+    with pytest.raises(lw.StreamError, match="Cannot stream"):
+        lw.to_streaming(source)
+
+
 FED = "float[1,T,2] x, int64[1] length"
 
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from loopwise.errors import UnsupportedError
 from loopwise.jit.native import NativeRunner
-from loopwise.runtime.executable import Executable
 from loopwise.runtime.feeds import Feeds
 
 if TYPE_CHECKING:
@@ -29,12 +28,6 @@ class Runner(NativeRunner):
 
     def _warm(self, given: Mapping[str, Any]) -> Feeds:
         return self._mixed.warm(given) if self._mixed else super()._warm(given)
-
-    def _executables(self) -> list[Executable]:
-        """The executables so far that each make a whole run, given only the feeds."""
-        if self._mixed or self._key:
-            return []
-        return [each for each, _ in self._variants.compiled if isinstance(each, Executable)]
 
     def _drawing(self) -> list[NativeRunner]:
         """The runners whose counts of calls decide the next random draws."""

@@ -175,7 +175,10 @@ class Formulas:
         with suppress(Undetermined):
             axes = self.axes_of(value)
             tensor = self._tensor(value) if _is_known(value) else self._lowered(value)
-            return Formula(axes, self._element(tensor, axes))
+            dim = self._element(tensor, axes)
+            # Any other symbol is a size that only a run knows.
+            _expect(dims.symbols(dim) <= {*axes, self.surplus, self.time.batch})
+            return Formula(axes, dim)
         return None
 
     def _tensor(self, value: Value) -> Tensor:

@@ -7,6 +7,7 @@ import loopwise as lw
 from loopwise.graph import Symbol, dims
 from loopwise.kernel.program import Branch, Kernel, Loop, kernels
 from loopwise.kernel.tensors import extent, reductions
+from loopwise.runtime.executable import Executable
 from loopwise.targets.catalog import TARGETS
 from tests import decoders
 from tests.decoders import GROUPS, HEADS, UPDATES, WIDTH, step_feeds
@@ -98,4 +99,4 @@ def test_a_growing_cache_is_compiled_three_times(is_merged, first):
             feeds |= {"use_cache": np.array([held > 0])} if is_merged else {}
             assert_close(compiled.run(feeds), reference(model, feeds))
             held += tokens
-    assert len(compiled._executables()) == len(compiled._variants.compiled) == 3
+    assert [type(each) for each, _ in compiled._variants.compiled] == [Executable] * 3

@@ -4,23 +4,28 @@ Kernels first choose in order, each for the buffers that it is the first to touc
 tries its other axes against all the kernels that use it, until none gains.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial, reduce
+from operator import mul
 
-from loopwise.graph import Dim, Shape, dims
+from loopwise.graph import Dim, Shape, Symbol, dims
 from loopwise.kernel.program import Command, Kernel, Loop, blocks
 from loopwise.kernel.scalar import Scalar, as_scalar
-from loopwise.kernel.tensors import Access, Buffer, Load, Tensor, extent
+from loopwise.kernel.tensors import Access, Buffer, Load, Role, Tensor, extent
 from loopwise.schedule.estimates import Estimate
 from loopwise.schedule.loop_nest import all_axes
 from loopwise.schedule.tiling.costs import AccessPattern, best_vector_axis
 from loopwise.schedule.tiling.packing import is_packable
 from loopwise.schedule.tiling.profiles import Profiler
-from loopwise.targets.target import Target
+from loopwise.targets.target import ALIGNMENT, Target
 
 _SWEEPS = 3
 _FEW_AXES = 3
 _SHORT_AXIS = 8
+# An L1 cache holds only so many lines that lie a multiple of so many bytes apart.
+_WAYS, _WAY_BYTES = 8, 4096
 
 
 def strides_of(shape: Shape, innermost: int | None) -> Shape:
@@ -30,8 +35,7 @@ def strides_of(shape: Shape, innermost: int | None) -> Shape:
     return (*others[:innermost], 1, *others[innermost:-1])
 
 
-def flat_address(load: Load, innermost: int | None) -> Dim:
-    strides = strides_of(load.tensor.shape, innermost)
+def flat_address(load: Load, strides: Shape) -> Dim:
     return dims.total(at * stride for at, stride in zip(load.position, strides, strict=True))
 
 
@@ -77,7 +81,7 @@ class _Usage:
         return self.trips * best_vector_axis(self.profiler.profile(patterns))[0]
 
     def _address(self, load: Load) -> Dim:
-        return flat_address(load, self.layouts.get(load.tensor))
+        return flat_address(load, strides_of(load.tensor.shape, self.layouts.get(load.tensor)))
 
 
 def _choices(tensor: Tensor) -> list[int]:
@@ -119,21 +123,42 @@ def choose_layouts(
     return layouts
 
 
-def apply_layouts(kernel: Kernel, layouts: dict[Tensor, int]) -> None:
-    """Turn each load into an `Access`, but for the constants that will be packed."""
-    axes = all_axes(kernel)
+def apply_layouts(kernels: Sequence[Kernel], layouts: dict[Tensor, int]) -> None:
+    """Turn each load into an `Access`, but for the constants that will be packed.
 
-    def change(load: Load) -> Load:
-        if isinstance(load, Access) or is_packable(load, axes):
-            return load
-        innermost = layouts.get(load.tensor)
-        strides = strides_of(load.tensor.shape, innermost)
-        offsets = [
-            at if stride == 1 else at * as_scalar(stride)
-            for at, stride in zip(load.index, strides, strict=True)
-            if isinstance(at, Scalar)
-        ]
-        offset = (sum(offsets[1:], offsets[0]),) if offsets else ()
-        return Access(load.tensor, (flat_address(load, innermost), *offset))
+    A buffer that gets gaps between its rows becomes flat.
+    """
+    written = dict.fromkeys(load.tensor for kernel in kernels for load in kernel.targets)
+    spread = {each: found for each in written if (found := _spread(each, layouts.get(each)))}
+    for kernel in kernels:
+        kernel.change_loads(partial(_access, all_axes(kernel), layouts, spread))
+    for tensor, strides in spread.items():
+        tensor.shape = (reduce(dims.maximum, map(mul, tensor.shape, strides)),)
 
-    kernel.change_loads(change)
+
+def _spread(tensor: Tensor, innermost: int | None) -> Shape | None:
+    """Strides with a gap of one cache line, if many rows would else compete for one cache set."""
+    shape = dims.static(tensor.shape)
+    if not isinstance(tensor, Buffer) or tensor.role is not Role.SCRATCH or not shape or 0 in shape:
+        return None
+    strides, stride, rows = [0] * len(shape), 1, math.prod(shape)
+    for axis in sorted(range(len(shape)), key=lambda axis: (axis != innermost, -axis)):
+        if shape[axis] > 1 and rows >= _WAYS and stride * tensor.dtype.itemsize % _WAY_BYTES == 0:
+            stride += ALIGNMENT // tensor.dtype.itemsize
+        strides[axis], stride, rows = stride, stride * shape[axis], rows // shape[axis]
+    return tuple(strides) if stride > math.prod(shape) else None
+
+
+def _access(
+    axes: list[Symbol], layouts: dict[Tensor, int], spread: dict[Tensor, Shape], load: Load
+) -> Load:
+    if isinstance(load, Access) or is_packable(load, axes):
+        return load
+    strides = spread.get(load.tensor) or strides_of(load.tensor.shape, layouts.get(load.tensor))
+    offsets = [
+        at if stride == 1 else at * as_scalar(stride)
+        for at, stride in zip(load.index, strides, strict=True)
+        if isinstance(at, Scalar)
+    ]
+    offset = (sum(offsets[1:], offsets[0]),) if offsets else ()
+    return Access(load.tensor, (flat_address(load, strides), *offset))

@@ -32,6 +32,7 @@ _LONGEST_WAIT = 80  # Cycles.
 _FAR_STORE = 8  # Cycles for each line that a transposed store fills a part of.
 _WIDENING_SHARE = 1 / 3  # Of a multiply-add. Many processors widen in other pipelines.
 _HALF_EMPTY = 2  # Cycles to discourage an odd count of 4-bit vectors, which wastes bytes.
+_BROADCAST = 1.0  # Cycles. The rows of a tile tend to lie in one bank of the cache.
 _TIE = 1.01  # The cost model cannot tell tiles apart that are closer.
 _FAR_TIE = 1.08  # What it is worth to hold weights beyond the caches only once.
 _LARGEST_REPAIR = 12  # Accumulators. These keep the multipliers busy, and repairs are rare.
@@ -265,7 +266,7 @@ class _TileSearch:
             if rows is not None and has_rows and pattern.is_store and jump >= 64:
                 cost += size * self.lanes / tile[rows] * _FAR_STORE
         for group, operands in zip(self.profile.groups, self.operands, strict=True):
-            every = widening = nibbles = 0
+            every = widening = nibbles = broadcasts = 0
             streamed = 0.0
             for pattern in operands:
                 every += (count := _registers_loaded(pattern, tile))
@@ -273,9 +274,12 @@ class _TileSearch:
                 if self.vector is not None and pattern.strides[self.vector] != 0:
                     streamed += count * pattern.bits / 32
                     nibbles += count * (pattern.bits == 4)
+                elif not pattern.is_packed:
+                    broadcasts += count
             steps = math.prod(self.counts[axis] for axis in group.axes)
             work = size * group.operations + widening * _WIDENING_SHARE
-            busy = max(work * ISSUE, every * ISSUE, streamed * 1.5) + nibbles % 2 * _HALF_EMPTY
+            busy = max(work * ISSUE, every * ISSUE, streamed * 1.5, broadcasts * _BROADCAST)
+            busy += nibbles % 2 * _HALF_EMPTY
             # Few accumulators can be made up for by splitting the sum, at a price.
             cost += steps * (max(busy, (busy + LATENCY) / 2) + 0.1 * every + 0.25)
         return cost
