@@ -373,10 +373,23 @@ class _TileSearch:
                     unrolling[axis] = count
                     work, widening = work * count, widening * count
                     continue
-                if depth == 0 and work <= 2 * CHAINS and not (widening and chains >= CHAINS):
+                held = sum(self._loaded_again(each, tile, axis) for each in operands)
+                spills = held and chains + held + tile.get(self.vector or 0, 1) >= self.registers
+                is_busy = chains >= CHAINS and (widening or spills)
+                if depth == 0 and work <= 2 * CHAINS and not is_busy:
                     unrolling[axis] = max(CHAINS // chains, 2)
                 break
         return unrolling
+
+    def _loaded_again(self, operand: AccessPattern, tile: Tile, axis: int) -> int:
+        """The loads of one step along `axis` that the next repeats, as a filter's taps do.
+
+        Once the steps are written out, LLVM keeps those in registers, even if it must spill sums.
+        """
+        step = operand.strides[axis]
+        rows = (row for row, size in tile.items() if size > 1 and row != self.vector)
+        overlaps = step and any(operand.strides[row] in (step, 2 * step) for row in rows)
+        return _registers_loaded(operand, tile) - 1 if overlaps and not operand.is_packed else 0
 
 
 # A search depends only on its arguments, which are plain numbers, and layers repeat.
