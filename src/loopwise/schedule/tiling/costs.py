@@ -11,6 +11,7 @@ from loopwise.targets.target import NEAR_STRIDE
 
 ISSUE = 0.5  # Two loads and two arithmetic instructions start in each cycle.
 LATENCY = 4.0  # Of a multiply-add.
+_LINE = 16  # Elements of float32 in a cache line.
 _HORIZONTAL = 6.0  # Folding the lanes of one vector.
 _LONE_WIDENING = 4.0  # Of one weight that is then broadcast.
 _TYPICAL_REUSE = 4  # How often a tile uses an operand that it has loaded.
@@ -126,6 +127,9 @@ def vector_cost(profile: Profile, axis: int | None) -> float:
             reuse = math.prod(still) * (share if is_broadcast else 1)
             is_lone = pattern.widening and (axis is None or pattern.strides[axis] == 0)
             price = _LONE_WIDENING if is_lone else access_cost(pattern, axis, lanes)
+            is_dense = is_parallel and not pattern.is_packed and pattern.strides[axis or 0] == 1
+            if is_dense and any(0 < abs(pattern.strides[i] or 0) < lanes for i in group.axes):
+                price *= 1 + lanes / _LINE  # A filter's taps shift vectors across cache lines.
             loading += price / max(min(reuse, _TYPICAL_REUSE), 1)
             # An operand that jumps at every step uses little of each cache line.
             if all(pattern.strides[i] != 1 for i in group.axes):
