@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from loopwise.graph import Node
+from loopwise.graph.types import FLOAT32
 from loopwise.kernel.scalar import Scalar, apply, maximum, minimum, select
 from loopwise.ops.elementwise import elementwise
 
@@ -20,7 +21,7 @@ def _hard_sigmoid(x: Scalar, alpha: float, beta: float) -> Scalar:
 
 
 def _elu(x: Scalar, alpha: float) -> Scalar:
-    return select(x < 0, alpha * (apply("exp", x) - 1), x)
+    return select(x < 0, alpha * (apply("decay" if x.dtype == FLOAT32 else "exp", x) - 1), x)
 
 
 def _gelu(x: Scalar, approximate: str) -> Scalar:
