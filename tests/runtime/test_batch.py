@@ -190,6 +190,14 @@ def test_members_with_a_long_past_run_one_by_one(blocks):
     assert not blocks
 
 
+def test_members_share_an_arena_that_no_fork_takes_along():
+    batch = lw.stream(VOICE, chunk=2).batch()
+    batch.push({key: {"x": noise(1, 2, 3), "who": noise(4)} for key in "ab"})
+    streams = [batch._members[key].stream for key in "ab"] + [batch.fork("a")]
+    first, second, forked = (each._native(each._now()).arena for each in streams)
+    assert first is second and first is not forked
+
+
 def test_several_steps_of_a_small_model_run_member_by_member(blocks, monkeypatch):
     monkeypatch.setattr(lockstep, "_LONG_BLOCK", np.inf)
     model, options, make_feeds = CASES["steps, with a setting that changes"]
@@ -248,10 +256,14 @@ def test_a_member_with_nan_harms_no_other(blocks):
         assert_close(each, stream.fork().push({"x": x}))
 
 
+@pytest.mark.parametrize("fewest", [2, np.inf], ids=["in blocks", "one by one"])
 @pytest.mark.parametrize("culprit", [0, 8, "new"])
 @pytest.mark.parametrize("fault", ["index", "late index", "type"])
 @pytest.mark.parametrize("options", [{"chunk": 2}, {"state": {"h": "next"}}], ids=str)
-def test_a_push_that_fails_leaves_every_member_as_it_was(options, fault, culprit):
+def test_a_push_that_fails_leaves_every_member_as_it_was(
+    options, fault, culprit, fewest, monkeypatch
+):
+    monkeypatch.setattr(lockstep, "_fewest_worth_a_block", lambda _: fewest)
     stream = lw.stream(LOOKUP if "chunk" in options else LOOKUP_CELL, **options)
     shape, batch = (-1,) if "chunk" in options else (-1, 1), stream.batch()
 

@@ -8,13 +8,14 @@ the batch was, and the next use takes it back there.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, Generic, NoReturn, Protocol, Self, TypeAlias, TypeVar
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
 from loopwise.errors import FeedError, LoopwiseError, UnsupportedError
+from loopwise.runtime.executable import Executable
 from loopwise.runtime.feeds import Feeds, Input, frames_of
 from loopwise.runtime.lockstep import BLOCK, Lockstep, Row
 from loopwise.runtime.memory import Array
@@ -33,6 +34,7 @@ class Lender(Protocol):
     def fork(self) -> Self: ...
     def _mark(self) -> Mark: ...
     def _return_to(self, mark: Mark) -> None: ...
+    def _share_arena(self, arenas: MutableMapping[Executable, Array]) -> None: ...
     def _progress(self) -> tuple[Hashable, int]: ...
     def _lockstep(self) -> Lockstep: ...
     def _export_state(self) -> tuple[list[Array], Feeds | None]: ...
@@ -114,10 +116,16 @@ class _Member:
         return frames_of(feeds, self.lockstep.axes, 0, count)
 
     def run_alone(self, feeds: Feeds) -> None:
+        self.own_stream()
+        self.parts.append(self.push(feeds))
+
+    def push(self, feeds: Any) -> Feeds:
+        """To its own stream, which must hold its state."""
         try:
-            self.parts.append(self.own_stream().push(feeds))
+            results: Feeds = self.stream.push(feeds)
         except LoopwiseError as error:
             raise _about(self.key, error) from None
+        return results
 
     def next_chunk(self) -> Feeds:
         lockstep = self.lockstep
@@ -149,6 +157,7 @@ class StreamBatch(Generic[Stream]):
         self._owed: tuple[dict[Hashable, _Member], Positions] | None = None  # To be restored.
         self._locksteps = WeakValueDictionary[Hashable, Lockstep]()  # By signature.
         self._joinable = self._locksteps.copy()  # Those whose states have the usual shapes.
+        self._arenas = WeakKeyDictionary[Executable, Array]()  # Members take turns with these.
         self._starts: dict[Hashable, Stream] = {}  # Of the keys that `reset` gave a state.
 
     def _settled(self) -> dict[Hashable, _Member]:
@@ -203,7 +212,9 @@ class StreamBatch(Generic[Stream]):
             if member := self._members.get(key):
                 mark = None if member.row else member.stream._mark()
                 positions[member] = member.row, member.waiting, member.length, mark
-            if (
+            if member and member.lockstep.is_useless:
+                results[key] = member.push(feeds)
+            elif (
                 member
                 and member.is_steady
                 and member.lockstep.has_frames(feeds, member.lockstep.chunk)
@@ -244,6 +255,8 @@ class StreamBatch(Generic[Stream]):
                     member.run_alone(member.take(member.count))
         for member in members:
             results[member.key] = member.finish()
+            if member not in positions:
+                member.stream._share_arena(self._arenas)
         if new := {member.key: member for member in members if member not in positions}:
             self._members = self._members | new
 

@@ -72,6 +72,7 @@ class Lockstep:
         is_long = self.executable is not None and self.executable.work >= _LONG_BLOCK
         self.most_frames = 1 if self.scans and not is_long else math.inf  # In a push, for blocks.
         self.fewest = _fewest_worth_a_block(self.executable)
+        self.is_useless = self.fewest > BLOCK  # Its members always run one by one.
 
     @staticmethod
     def may_pay(states: StateTypes, alone: Executable) -> bool:
@@ -166,7 +167,7 @@ class Lockstep:
     def worth_running(self, count: int) -> int:
         """How many of so many members should run in blocks. The rest are too few for one."""
         spare = count % BLOCK
-        return 0 if self.fewest > BLOCK else count - spare * (spare < self.fewest)
+        return 0 if self.is_useless else count - spare * (spare < self.fewest)
 
     def run(self, rows: list[Row], chunks: list[Feeds]) -> tuple[list[Row], list[Feeds]] | None:
         """The next state and the results of each member, or None if a check fails for any."""

@@ -39,7 +39,6 @@ class NativeStream:
         self._controls[WAITING] = self.facts.lead
         self._untouched: dict[int, Array] = {}  # States that `resume` gave, and the block lacks.
         self._workspace = allocate(self.facts.workspace_bytes)
-        self._arena = allocate(self.facts.arena_bytes)
         axes, staged = self.facts.input_axes, self._staged_views()
         inputs = [
             Argument(x.name, x.dtype, x.shape, axis=axes.get(x.name, -1)) for x in executable.inputs
@@ -53,9 +52,15 @@ class NativeStream:
             self._state[: self.facts.saved_bytes], inputs, self.facts.chunk, executable.work
         )
         self.calls = self._journal.calls
-        long_frames = self.facts.chunk * (LONG_RUN // max(executable.work, 1))
+        self._inputs = inputs
+        self.use_arena(allocate(self.facts.arena_bytes))
+
+    def use_arena(self, arena: Array) -> None:
+        """Nothing in an arena outlasts a call."""
+        self.arena = arena
+        long_frames = self.facts.chunk * (LONG_RUN // max(self.executable.work, 1))
         # Gives the outputs; a status on failure; None for feeds that are not the expected arrays.
-        self.call = self._bind(RUN, MEASURE, inputs, long_frames + 1)
+        self.call = self._bind(RUN, MEASURE, self._inputs, long_frames + 1)
 
     def _bind(
         self, entry: str, measure: str, inputs: Sequence[Argument], long_frames: int
@@ -69,7 +74,7 @@ class NativeStream:
         addresses = executable.library.addresses
         return native_call(
             addresses[entry],
-            (self._arena, executable.weights.block, self._state, self._workspace),
+            (self.arena, executable.weights.block, self._state, self._workspace),
             inputs,
             outputs,
             (),

@@ -8,12 +8,13 @@ The next use of the stream takes it back there, and that may be begun any number
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, Self
 
 from loopwise.errors import OptionError
 from loopwise.limits import run_in_memory
 from loopwise.runtime.batch import Mark, StreamBatch
+from loopwise.runtime.executable import Executable
 from loopwise.runtime.feeds import Feeds, Input
 from loopwise.runtime.lockstep import Lockstep
 from loopwise.runtime.memory import Array
@@ -156,6 +157,12 @@ class Stream(ABC):
         self._quick, self._owed = decline, mark
 
     # What a batch needs of a stream that has started.
+
+    def _share_arena(self, arenas: MutableMapping[Executable, Array]) -> None:
+        """Streams that never run at the same time need only one, which then stays in the cache."""
+        if native := self._native(moment := self._now()):
+            native.use_arena(arenas.setdefault(native.executable, native.arena))
+            self._adopt(moment)
 
     @abstractmethod
     def _progress(self) -> tuple[Hashable, int]:
