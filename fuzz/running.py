@@ -16,7 +16,7 @@ from fuzz.worker import uncapped_memory
 from loopwise.codegen import long_sums
 from loopwise.ops import winograd_plan
 from loopwise.schedule.fusion import blocking, inlining
-from loopwise.schedule.tiling import reuse, sharing, widening
+from loopwise.schedule.tiling import layout, reuse, sharing, widening
 from loopwise.targets import native
 from loopwise.targets.target import TYPICAL_CACHES
 from tests.platforms import PLATFORMS, Refused, results, tensors
@@ -24,6 +24,8 @@ from tests.streaming.driver import Streamed
 from tests.support import reference
 
 _EAGER = {
+    (layout, "_WAYS"): 2,
+    (layout, "_WAY_BYTES"): 8,
     (sharing, "_SHORTEST_RUN"): 0,
     (sharing, "_LEAST_SHARE"): 1,
     (blocking, "_BLOCK_SHARE"): 64 / TYPICAL_CACHES.l2,
