@@ -1,25 +1,21 @@
-"""The figures of docs/memory.md. From the repository's root: python -m benchmarks.memory DATA"""
+"""In-place updates on random graphs, beside PyTensor if it is installed.
 
-import argparse
+From the repository's root: python -m benchmarks.memory
+"""
+
 import importlib.util
-import json
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from unittest import mock
-
-import numpy as np
 
 import loopwise as lw
 from loopwise import pipeline
-from loopwise.cli.stopwatch import format_seconds, median_seconds
+from loopwise.cli.stopwatch import format_seconds
 from loopwise.schedule.memory import planning as memory
 from tests.schedule.graphs import random_model, random_steps
 
-MODES = ("incremental", "fast", "full")
-SETTINGS = {mode: {"cycle_detection": mode} for mode in MODES} | {"off": {"skip": "inplace"}}
 STEPS = [(pipeline, "update_in_place"), (memory, "choose_in_place"), (pipeline, "plan_memory")]
 
 
@@ -43,12 +39,6 @@ def timed_steps():
 
 def row(*cells):
     print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def header(*cells):
-    print()
-    row(*cells)
-    row(*["---"] * len(cells))
 
 
 def random_row(count, mode):
@@ -91,69 +81,13 @@ def pytensor_row(count, mode):
     row(f"{count:,}", f"PyTensor {mode}", share, format_seconds(seconds), "", "")
 
 
-def random_graphs(_):
-    header("nodes", "mode", "in place", "the pass", "all memory planning", "all of `lw.plan`")
-    for mode in MODES:
-        random_row(2000, mode)
-    if importlib.util.find_spec("pytensor"):
-        for mode in ("regular", "fast"):
-            pytensor_row(2000, mode)
-
-
-def scaling(_):
-    header("nodes", "mode", "in place", "the pass", "all memory planning", "all of `lw.plan`")
-    for count in (1000, 10_000, 100_000):
-        random_row(count, "incremental")
-
-
-def models(data):
-    """The path, shapes and constants of each."""
-    found = {}
-    for name, facts in json.loads((data / "models" / "models.json").read_text()).items():
-        found[name] = data / "models" / f"{name}.onnx", facts["shapes"], facts["constants"]
-    for name, facts in json.loads((data / "streams" / "streams.json").read_text()).items():
-        length = facts["minimum"] + 10 * facts["chunk"] // facts["multiple"] * facts["multiple"]
-        shapes = {k: [length if n == "T" else n for n in v] for k, v in facts["inputs"].items()}
-        found[name] = data / "streams" / f"{name}.onnx", shapes, {}
-    return found
-
-
-def arenas(data):
-    header("model", "kernels", "in place", "arena", "live", "arena without both passes")
-    for name, (path, shapes, constants) in models(data).items():
-        plan, off = (
-            lw.plan(path, shapes=shapes, constants=constants, skip=skip)
-            for skip in (None, "inplace,order")
-        )
-        sizes = (plan.arena_bytes, plan.live_bytes, off.arena_bytes)
-        row(name, plan.kernels, plan.inplace, *(f"{size:,}" for size in sizes))
-
-
-def modes(data):
-    header("model", "mode", "in place", "arena", "compile", "run")
-    for name in ("tcn", "gtcrn"):
-        path, shapes, _ = models(data)[name]
-        random = np.random.default_rng(0)
-        feeds = {key: random.standard_normal(shape, np.float32) for key, shape in shapes.items()}
-        runs, compiles = {}, {}
-        lw.compile(path, shapes=shapes, cache=False)  # The first mode must not pay for imports.
-        for mode, options in SETTINGS.items():
-            start = time.perf_counter()
-            runs[mode] = partial(
-                lw.compile(path, shapes=shapes, threads=1, cache=False, **options).run, feeds
-            )
-            compiles[mode] = time.perf_counter() - start
-        for mode, seconds in median_seconds(runs, 1.0).items():
-            plan = lw.plan(path, shapes=shapes, **SETTINGS[mode])
-            times = map(format_seconds, (compiles[mode], seconds))
-            row(name, mode, f"{plan.inplace} of {plan.kernels}", f"{plan.arena_bytes:,}", *times)
-
-
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (arenas, modes, random_graphs, scaling)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that holds models/ and streams/")
-    parser.add_argument("--only", choices=tables)
-    arguments = parser.parse_args()
-    for name in [arguments.only] if arguments.only else tables:
-        tables[name](arguments.data)
+    columns = "nodes", "mode", "in place", "the pass", "all memory planning", "all of `lw.plan`"
+    row(*columns)
+    row(*["---"] * len(columns))
+    for mode in ("incremental", "fast", "full"):
+        random_row(2000, mode)
+    for mode in ("regular", "fast") if importlib.util.find_spec("pytensor") else ():
+        pytensor_row(2000, mode)
+    for count in (10_000, 100_000):
+        random_row(count, "incremental")

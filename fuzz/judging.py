@@ -257,10 +257,9 @@ def _leaves_open(node, operands, results):
     if node.op_type == "Cast" and floats and results[0].dtype.kind in "iu":
         limits, x = np.iinfo(results[0].dtype), np.trunc(np.float64(operands[0]))
         return not ((x >= limits.min) & (x < limits.max + 1.0)).all()
-    if node.op_type == "Cast" and floats and results[0].dtype == bool:
-        sizes = abs(operands[0][np.isfinite(operands[0])])
-        if ((sizes > 0) & (sizes < 1e-7 * sizes.max(initial=0))).any():
-            return True  # What is left where terms cancel. Another order of the sum may leave 0.
+    is_zero_test = node.op_type in ("Cast", "Equal") and results[0].dtype == bool
+    if (is_zero_test or node.op_type == "Sign") and any(map(_has_residue, floats)):
+        return True
     if node.op_type in ("ArgMax", "ArgMin") and floats and _has_near_tie(node, operands[0]):
         return True
     if node.op_type == "ReduceLogSumExp" and not floats:
@@ -290,6 +289,12 @@ def _leaves_open(node, operands, results):
     # Masks of minus infinity are what a softmax is for.
     is_masked = node.op_type == "Softmax" and np.isfinite(results[0]).all()
     return not is_masked and not all(np.isfinite(x).all() for x in floats)
+
+
+def _has_residue(x):
+    """Whether it holds what is left where terms cancel. Another order of the sum may leave 0."""
+    sizes = abs(x[np.isfinite(x)])
+    return ((sizes > 0) & (sizes < 1e-7 * sizes.max(initial=0))).any()
 
 
 def _has_near_tie(node, x):
