@@ -204,7 +204,9 @@ class _Generator(KernelFacts):
         unrolled = dims.product(self.tiling.unroll.get(axis, 1) for axis in axes)
         lanes = self.lanes if self.vector in axes else 1  # Those that share one sum.
         steps = dims.bounds(dims.product(map(extent, axes)))[1] / lanes
-        chains = int(max(min(dims.bounds(unrolled)[0], CHAINS // len(wanted), steps // 4), 1))
+        # As many as in a whole tile, so that equal terms give equal bits in the smaller ones too.
+        whole = sum(math.prod(self.tiling.unroll.get(a, 1) for a in self.needs[f]) for f in folds)
+        chains = int(max(min(dims.bounds(unrolled)[0], CHAINS // whole, steps // 4), 1))
         sums = {key: [self.accumulator(f) for _ in range(chains)] for key, (f, _) in wanted.items()}
 
         runs = plan_runs(axes, self.tiling, chains)
