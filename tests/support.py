@@ -12,7 +12,7 @@ import onnx.parser
 import onnxruntime
 import pytest
 
-DATA = Path(os.environ.get("LOOPWISE_DATA", Path(__file__).parents[2] / "shared"))
+DATA = Path(os.environ.get("LOOPWISE_DATA", Path(__file__).parents[2] / "shared")).resolve()
 needs_data = pytest.mark.skipif(
     not (DATA / "models").is_dir(), reason="set LOOPWISE_DATA to the folder of published models"
 )
