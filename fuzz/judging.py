@@ -222,9 +222,11 @@ def all_values(case, number):
     """The values of the main graph by name, for each time that the run goes through it."""
     model = copied(case.model)
     outputs = {info.name for info in model.graph.output}
-    inner = [
-        name for node in model.graph.node for name in node.output if name and name not in outputs
-    ]
+    # ONNX Runtime cannot return tables of 4 bits, so their constants stay inside.
+    tables = {node.input[0] for node in model.graph.node if node.op_type == "DequantizeLinear"}
+    hidden = {n.output[0] for n in model.graph.node if n.op_type == "Constant"} & tables
+    produced = (name for node in model.graph.node for name in node.output)
+    inner = [name for name in produced if name and name not in outputs | hidden]
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
     weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     passes = []
@@ -246,7 +248,9 @@ def _open_operators(case, number):
         for values in all_values(case, number)
         for node in case.model.graph.node
         if _leaves_open(
-            node, [values[n] for n in node.input if n], [values[n] for n in node.output if n]
+            node,
+            [values.get(n) for n in node.input if n],
+            [values.get(n) for n in node.output if n],
         )
     }
 

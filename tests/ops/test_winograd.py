@@ -185,6 +185,19 @@ def test_sums_of_small_integers_are_exact():
     np.testing.assert_array_equal(y[:, 7], own_terms(x, w, (0, 0))[0][:, 7])
 
 
+@pytest.mark.parametrize(
+    ("source", "is_used"),
+    [
+        ("a = Relu(x)", True),
+        ("h = Hardmax<axis=2>(x)  a = Identity(h)", False),
+        ("b = Greater(x, zero)  a = Cast<to=1>(b)", False),
+    ],
+)
+def test_a_lookup_by_zeros_and_ones_stays_exact(source, is_used):
+    text = f"g (float[1, 64, 400] x) => (float[1, 64, ?] y) {{ {source}  y = Conv(a, w) }}"
+    assert uses_tiles(parse(text, w=noise(64, 64, 5), zero=np.float32(0))) == is_used
+
+
 def test_equal_windows_keep_their_tie():
     x, w = np.repeat(noise(1, 64, 1), 400, axis=2), noise(64, 64, 3)
     model = parse(

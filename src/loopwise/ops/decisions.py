@@ -5,6 +5,8 @@ equal results.
 """
 
 from loopwise.graph import Graph, Node, Value
+from loopwise.graph.types import BOOL
+from loopwise.ops.base import definition
 
 _STEPS = frozenset(
     {"Ceil", "Floor", "Hardmax", "Mod", "Round", "Shrink", "Sign", "ThresholdedRelu"}
@@ -24,6 +26,15 @@ def decisive_values(graph: Graph) -> set[Value]:
             bodies = (each for body in node.subgraphs for each in body.walk())
             found.update(v for body in bodies for each in body.members for v in each.outputs)
     return found
+
+
+def is_indicator(value: Value) -> bool:
+    """Whether it holds only zeros and ones. A product with it picks weights, and loses no bit."""
+    while (node := value.producer) and (op := definition(node)):
+        if not (op.moves_data or node.op_type in ("Pad", "Cast")):
+            break
+        value = node.input(0)
+    return value.dtype == BOOL or (node is not None and node.op_type in ("Hardmax", "OneHot"))
 
 
 def _jumps(node: Node) -> bool:

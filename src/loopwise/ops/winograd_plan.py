@@ -15,7 +15,7 @@ from loopwise.graph.types import FLOAT32
 from loopwise.kernel.builder import AxisTile, Tiles
 from loopwise.ops.base import Undetermined, definition
 from loopwise.ops.convolution import Conv, convolution_shapes
-from loopwise.ops.decisions import decisive_values
+from loopwise.ops.decisions import decisive_values, is_indicator
 from loopwise.ops.windows import SlidingWindow
 from loopwise.ops.winograd import POINTS, group_count
 from loopwise.targets.target import Target
@@ -61,7 +61,7 @@ def _layers(
     for node in dense:
         with suppress(Undetermined):  # Lowering explains that to the user.
             (batch, *_), (filters, depth, *_) = convolution_shapes(node)
-            if node.outputs[0] not in decisive:
+            if node.outputs[0] not in decisive and not is_indicator(node.input(0)):
                 windows = Conv.windows(node)
                 yield (
                     node,
