@@ -102,6 +102,7 @@ class Target:
     loads_ahead: bool = (
         False  # Its compiler issues all loads of a loop's body before they are used.
     )
+    broadcast_cycles: float = 0.5  # To load one element of a tile's row into all lanes.
     converts_halves: bool = True  # One instruction widens a vector of float16.
     has_rounding: bool = True  # One instruction rounds a float to a whole number.
     has_float64: bool = True  # Otherwise the C compiler's library does that arithmetic, slowly.

@@ -86,6 +86,7 @@ AVX2 = Target.first_of(
     cpu="x86-64-v3",
     vector_bytes=32,
     registers=16,
+    broadcast_cycles=1.0,  # The rows of a tile tend to lie in one bank of the cache.
     processor_check=partial(_processor_check, 3),
 )
 AVX512 = replace(

@@ -32,7 +32,6 @@ _LONGEST_WAIT = 80  # Cycles.
 _FAR_STORE = 8  # Cycles for each line that a transposed store fills a part of.
 _WIDENING_SHARE = 1 / 3  # Of a multiply-add. Many processors widen in other pipelines.
 _HALF_EMPTY = 2  # Cycles to discourage an odd count of 4-bit vectors, which wastes bytes.
-_BROADCAST = 1.0  # Cycles. The rows of a tile tend to lie in one bank of the cache.
 _TIE = 1.01  # The cost model cannot tell tiles apart that are closer.
 _FAR_TIE = 1.08  # What it is worth to hold weights beyond the caches only once.
 _LARGEST_REPAIR = 12  # Accumulators. These keep the multipliers busy, and repairs are rare.
@@ -74,7 +73,15 @@ def _tile_kernel(
     if vector is not None:
         widest = profile.widest
         lanes = lanes_for(profile.extents[vector], widest) if is_static[vector] else widest
-    search = _search_for(profile, is_static, vector, lanes, target.registers, target.loads_ahead)
+    search = _search_for(
+        profile,
+        is_static,
+        vector,
+        lanes,
+        target.registers,
+        target.loads_ahead,
+        target.broadcast_cycles,
+    )
     running = running_axis(kernel)
     tile: Tile = {}
     reverses_on = None
@@ -154,7 +161,9 @@ class _TileSearch:
         lanes: int,
         registers: int,
         loads_ahead: bool,
+        broadcast_cycles: float,
     ) -> None:
+        self.broadcast_cycles = broadcast_cycles
         self.profile, self.is_static, self.vector = profile, is_static, vector
         self.lanes, self.registers, self.loads_ahead = lanes, registers, loads_ahead
         # How many vectors or rows there are along each axis.
@@ -278,8 +287,8 @@ class _TileSearch:
                     broadcasts += count
             steps = math.prod(self.counts[axis] for axis in group.axes)
             work = size * group.operations + widening * _WIDENING_SHARE
-            busy = max(work * ISSUE, every * ISSUE, streamed * 1.5, broadcasts * _BROADCAST)
-            busy += nibbles % 2 * _HALF_EMPTY
+            loading = max(every * ISSUE, streamed * 1.5, broadcasts * self.broadcast_cycles)
+            busy = max(work * ISSUE, loading) + nibbles % 2 * _HALF_EMPTY
             # Few accumulators can be made up for by splitting the sum, at a price.
             cost += steps * (max(busy, (busy + LATENCY) / 2) + 0.1 * every + 0.25)
         return cost
