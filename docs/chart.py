@@ -14,6 +14,7 @@ ROWS = (
     ("Other streams, against ONNX Runtime", "Other streams", "gain"),
     ("Recurrent cells", "Recurrent cells", "gain"),
     ("Offline models", "The shared offline models", "gain"),
+    ("Sensor models", "Sensor models", "gain"),
     ("Other whole models", "Other whole models", "gain"),
     ("Large models", "Large models", "gain"),
 )
